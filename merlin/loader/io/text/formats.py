@@ -1,0 +1,20 @@
+"""What a file's name says about its contents."""
+
+from pathlib import PurePosixPath
+
+_COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip"}
+_FORMATS = {
+    **dict.fromkeys([".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data"], "csv"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".json"], "jsonl"),
+}
+
+
+def text_format(path: str) -> str | None:
+    """Return "csv" or "jsonl" as the file's name suggests, or None when it is not text."""
+    return _FORMATS.get(plain_suffix(path))
+
+
+def plain_suffix(path: str) -> str:
+    """Return the suffix in lower case, looking past that of any compression."""
+    name = PurePosixPath(path.lower())
+    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
