@@ -1,0 +1,32 @@
+"""Values that are computed only when their batch is handed over."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Stands in a column for vectors from a table that is being trained.
+
+    Operators run ahead of the training loop, so vectors gathered then would be stale.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    resolve: Callable[[], Any]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            f"Column {self.name!r} comes from a table that is being trained, so its vectors do "
+            "not exist until the batch is handed over. It can be passed on, selected and renamed. "
+            "Do other work on the ids before the lookup, or on the vectors in loader.map()."
+        )
+
+    __array__ = __getitem__ = refuse

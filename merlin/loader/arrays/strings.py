@@ -1,0 +1,97 @@
+"""An array of strings that kernels can move and hash."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.kernels.memory import HostArray
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    """Strings in C order: number `i` is `data[offsets[i]:offsets[i + 1]]`.
+
+    `data` is uint8, UTF-8 unless `binary`. `offsets` is int64, has `prod(shape) + 1` entries,
+    never decreases and stays within `data`; it need not start at 0. Neither is ever written to.
+    """
+
+    data: HostArray
+    offsets: HostArray
+    shape: tuple[int, ...]
+    binary: bool = False
+
+    dtype = np.dtype(object)
+
+    @classmethod
+    def from_arrow(cls, array: pa.Array) -> Self:
+        """Share the bytes of a string or binary array. A null holds whatever its slot holds."""
+        binary = "binary" in str(array.type)
+        array = array.cast(pa.large_binary() if binary else pa.large_string())
+        _, offsets, data = array.buffers()
+        if len(array) == 0:
+            return cls(np.empty(0, np.uint8), np.zeros(1, np.int64), (0,), binary)
+        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+        return cls(np.frombuffer(data or b"", np.uint8), bounds, (len(array),), binary)
+
+    @classmethod
+    def from_numpy(cls, array: HostArray) -> Self:
+        """Encode an array that holds only `str` or only `bytes`."""
+        flat = array.astype(object, copy=False).ravel()
+        converted = pa.array(flat, None if len(flat) else pa.large_string())
+        if converted.null_count or converted.type not in _TEXT_TYPES:
+            raise TypeError(f"Expected only strings or only bytes, got values like {flat[:3]}.")
+        if isinstance(converted, pa.ChunkedArray):  # More than 2 GiB.
+            binary = pa.types.is_binary(converted.type)
+            converted = pa.array(flat, pa.large_binary() if binary else pa.large_string())
+        return cls.from_arrow(converted).reshape(array.shape)
+
+    def to_arrow(self) -> pa.Array:
+        """A flat Arrow array over the same bytes."""
+        kind = pa.large_binary() if self.binary else pa.large_string()
+        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
+        return pa.Array.from_buffers(kind, self.size, buffers)
+
+    @cached_property
+    def objects(self) -> HostArray:
+        """The strings as a NumPy array of Python objects."""
+        objects: HostArray = self.to_arrow().to_numpy(zero_copy_only=False, writable=True)
+        return objects.reshape(self.shape)
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.offsets[-1] - self.offsets[0]) + self.offsets.nbytes
+
+    def reshape(self, shape: tuple[int, ...]) -> Self:
+        if math.prod(shape) != self.size:
+            raise ValueError(f"Cannot reshape {self.size} strings to {shape}.")
+        return replace(self, shape=shape)
+
+    def take(self, rows: HostArray) -> Self:
+        """A copy of these rows. Trusts them."""
+        per_row = math.prod(self.shape[1:])
+        items = (rows[:, None] * per_row + np.arange(per_row)).ravel()
+        return self.from_arrow(self.to_arrow().take(items)).reshape((len(rows), *self.shape[1:]))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Self:
+        """A view of consecutive rows."""
+        start, stop, _ = rows.indices(len(self))
+        stop, per_row = max(start, stop), math.prod(self.shape[1:])
+        offsets = self.offsets[start * per_row : stop * per_row + 1]
+        return type(self)(self.data, offsets, (stop - start, *self.shape[1:]), self.binary)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return self.objects.astype(dtype or object, copy=bool(copy))
+
+
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())

@@ -1,0 +1,87 @@
+"""Gathers from several arrays at once, which need only the width of an item.
+
+A *pick* names one item of one of the arrays: `part << PART_SHIFT | position`. With a single
+array, picks are plain positions. `bases[part]` is the address of that contiguous array.
+All of these trust their picks and offsets.
+"""
+
+import numpy as np
+
+from merlin.loader.kernels.compiler import copy, inline, kernel, load, prefetch, prefetch_span
+from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+
+PART_SHIFT = 40
+_POSITION = (1 << PART_SHIFT) - 1
+_AHEAD = 16
+
+
+def gather_items(bases: HostArray, like: HostArray, picks: HostArray) -> HostArray:
+    """The picked rows of arrays that have the dtype and row shape of `like`."""
+    out = empty((len(picks), *like.shape[1:]), like.dtype)
+    _gather_items(bases, row_bytes(like), picks, address(out))
+    return out
+
+
+def find_spans(bases: HostArray, picks: HostArray) -> tuple[HostArray, HostArray]:
+    """From arrays of offsets: a pick for the first value of each picked list, and new offsets."""
+    starts, offsets = empty((len(picks),), np.int64), empty((len(picks) + 1,), np.int64)
+    _find_spans(bases, picks, starts, offsets)
+    return starts, offsets
+
+
+def gather_spans(
+    bases: HostArray, like: HostArray, starts: HostArray, offsets: HostArray
+) -> HostArray:
+    """The values of the lists that `find_spans` found, end to end."""
+    out = empty((int(offsets[-1]), *like.shape[1:]), like.dtype)
+    _gather_spans(bases, row_bytes(like), starts, offsets, address(out))
+    return out
+
+
+def expand_spans(starts: HostArray, offsets: HostArray) -> HostArray:
+    """A pick for every value of the lists that `find_spans` found."""
+    picks = np.repeat(starts - offsets[:-1], np.diff(offsets))
+    picks += np.arange(len(picks))
+    return picks
+
+
+@inline
+def _locate(bases: HostArray, pick: int, width: int) -> int:
+    start: int = bases[pick >> PART_SHIFT]
+    return start + (pick & _POSITION) * width
+
+
+@kernel
+def _gather_items(bases: HostArray, width: int, picks: HostArray, out: int) -> None:
+    for i in range(len(picks)):
+        prefetch(_locate(bases, picks[min(i + _AHEAD, len(picks) - 1)], width))
+        if width == 8:
+            copy(out + i * 8, _locate(bases, picks[i], 8), 8)
+        elif width == 4:
+            copy(out + i * 4, _locate(bases, picks[i], 4), 4)
+        else:
+            copy(out + i * width, _locate(bases, picks[i], width), width)
+
+
+@kernel
+def _find_spans(bases: HostArray, picks: HostArray, starts: HostArray, offsets: HostArray) -> None:
+    offsets[0] = total = 0
+    for i in range(len(picks)):
+        prefetch(_locate(bases, picks[min(i + 2 * _AHEAD, len(picks) - 1)], 8))
+        bounds = _locate(bases, picks[i], 8)
+        start = load(bounds)
+        total += load(bounds + 8) - start
+        starts[i] = (picks[i] & ~_POSITION) | start
+        offsets[i + 1] = total
+
+
+@kernel
+def _gather_spans(
+    bases: HostArray, width: int, starts: HostArray, offsets: HostArray, out: int
+) -> None:
+    for i in range(len(starts)):
+        later = min(i + _AHEAD, len(starts) - 1)
+        later_size = (offsets[later + 1] - offsets[later]) * width
+        prefetch_span(_locate(bases, starts[later], width), later_size)
+        size = (offsets[i + 1] - offsets[i]) * width
+        copy(out + offsets[i] * width, _locate(bases, starts[i], width), size)

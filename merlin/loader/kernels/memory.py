@@ -1,0 +1,34 @@
+"""Buffers for kernels to fill."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+HostArray = NDArray[Any]
+
+_POOLED_BYTES = 1 << 15
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
+    """Like `np.empty`, but large arrays come from Arrow's pool.
+
+    The pool reuses pages that NumPy would fault in afresh, and aligns to 64 bytes, which
+    TensorFlow and JAX need in order to share memory.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _POOLED_BYTES:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, pa.allocate_buffer(size))
+
+
+def address(array: HostArray) -> int:
+    """Where `array` starts. The caller keeps the array alive while the address is in use."""
+    return int(array.__array_interface__["data"][0])
+
+
+def row_bytes(array: HostArray) -> int:
+    """The size of `array[i]`."""
+    return array.itemsize * math.prod(array.shape[1:])

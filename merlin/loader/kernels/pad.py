@@ -1,0 +1,45 @@
+"""Lists to rows of one length."""
+
+import numpy as np
+
+from merlin.loader.kernels.compiler import copy, kernel
+from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+
+
+def pad_lists(
+    values: HostArray, offsets: HostArray, size: int, fill: object, *, left: bool, last: bool
+) -> tuple[HostArray, HostArray]:
+    """Each list as `size` items, and a `(rows, size)` mask of those that came from the list.
+
+    `left` puts the filling first; `last` keeps the end of a long list. Trusts the offsets.
+    """
+    values = np.ascontiguousarray(values)
+    filler = np.full((size, *values.shape[1:]), fill, values.dtype)
+    out = empty((len(offsets) - 1, *filler.shape), values.dtype)
+    mask = empty(out.shape[:2], np.bool_)
+    source, width = address(values), row_bytes(values)
+    _pad(source, width, offsets, address(filler), left, last, address(out), mask)
+    return out, mask
+
+
+@kernel
+def _pad(
+    source: int,
+    width: int,
+    offsets: HostArray,
+    filler: int,
+    left: bool,
+    last: bool,
+    out: int,
+    mask: HostArray,
+) -> None:
+    rows, size = mask.shape
+    for row in range(rows):
+        count = min(offsets[row + 1] - offsets[row], size)
+        start = offsets[row + 1] - count if last else offsets[row]
+        first = size - count if left else 0
+        # Filling the whole row costs less than a second copy of unpredictable length.
+        copy(out + row * size * width, filler, size * width)
+        copy(out + (row * size + first) * width, source + start * width, count * width)
+        for position in range(size):
+            mask[row, position] = np.uint64(position - first) < np.uint64(count)
