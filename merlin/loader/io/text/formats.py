@@ -11,10 +11,7 @@ _FORMATS = {
 
 def text_format(path: str) -> str | None:
     """Return "csv" or "jsonl" as the file's name suggests, or None when it is not text."""
-    return _FORMATS.get(plain_suffix(path))
-
-
-def plain_suffix(path: str) -> str:
-    """Return the suffix in lower case, looking past that of any compression."""
     name = PurePosixPath(path.lower())
-    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
+    if name.suffix in _COMPRESSED:
+        name = name.with_suffix("")
+    return _FORMATS.get(name.suffix)

@@ -1,8 +1,17 @@
 """What a user can say about text files, and the limits on them."""
 
+import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+MAX_LINE_BYTES = 32 * 2**20
+MAX_COLUMNS = 20_000
+MAX_NESTING = 32
+
+
+class TextError(ValueError):
+    """A fault in a text file. The converter puts the file's name in front."""
 
 
 @dataclass(frozen=True)
@@ -15,3 +24,62 @@ class TextOptions:
     dtypes: Mapping[str, Any] = field(default_factory=dict)
     encoding: str | None = None
     decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    quote: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.names is not None:
+            self._require("names", _are_names(self.names), "a list of different, non-empty strings")
+            object.__setattr__(self, "names", tuple(self.names))
+        for name in ("list_sep", "dtypes"):
+            object.__setattr__(self, name, getattr(self, name) or {})
+            self._require(name, isinstance(getattr(self, name), Mapping), "a dict by column name")
+        self._require("sep", self.sep is None or _is_separator(self.sep), 'text such as ","')
+        self._require(
+            "list_sep",
+            all(isinstance(sep, str) and sep for sep in self.list_sep.values()),
+            'like {"genres": "|"}',
+        )
+        self._require("decimal", self.decimal in (None, ".", ","), '"." or ","')
+        self._require("header", self.header is None or type(self.header) is bool, "True or False")
+        self._require("quote", self.quote in (None, "", '"', "'"), '\'"\', "\'" or "" for none')
+        skipped = self.skip_rows or 0
+        self._require("skip_rows", isinstance(skipped, int) and skipped >= 0, "a number of lines")
+        self._require("encoding", _is_encoding(self.encoding or "utf-8"), 'a name such as "cp1252"')
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+
+def too_many_columns() -> TextError:
+    return TextError(
+        f"it has more than {MAX_COLUMNS:,} columns, which is the limit. Store long vectors, and "
+        "objects whose keys are ids, as lists."
+    )
+
+
+def excerpt(text: str | bytes) -> str:
+    """Quote the start of a line or value for a message."""
+    start = text[:240].decode(errors="replace") if isinstance(text, bytes) else text
+    return repr(start if len(start) <= 60 else start[:57] + "...")
+
+
+def _are_names(names: Any) -> bool:
+    if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+        return False
+    return 0 < len(set(names)) == len(names)
+
+
+def _is_separator(sep: object) -> bool:
+    return isinstance(sep, str) and sep != "" and not set(sep) & set('"\r\n')
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        codecs.getincrementaldecoder(name)
+        "".encode(name)  # Refuses codecs such as "hex" that are not for text.
+    except LookupError:
+        return False
+    return True

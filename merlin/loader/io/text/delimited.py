@@ -1,0 +1,207 @@
+"""Read CSV and its relatives as tables of text."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from merlin.loader.io.text.blocks import BLOCK_BYTES, Block, arrow_input, from_line
+from merlin.loader.io.text.dialect import Dialect, Row, detect_dialect, make_dialect
+from merlin.loader.io.text.header import find_header
+from merlin.loader.io.text.options import MAX_LINE_BYTES, TextError, TextOptions
+from merlin.loader.io.text.source import Source
+
+# Arrow splits on one byte, so this control character stands in for a longer separator.
+_UNIT_SEPARATOR = b"\x1f"
+_QUOTES_AS_TEXT = 'If quotes are ordinary characters in this file, pass quote="".'
+
+
+@dataclass(frozen=True)
+class DelimitedFile:
+    """A file whose first rows have been examined.
+
+    `decimal_marks` holds the marks that those rows prove, and `is_padded` says that a space follows
+    every separator.
+    """
+
+    source: Source
+    dialect: Dialect
+    header: tuple[str, ...] = ()
+    first_line: int = 1
+    is_padded: bool = False
+    decimal_marks: frozenset[str] = frozenset()
+
+    @classmethod
+    def examine(cls, source: Source, options: TextOptions) -> "DelimitedFile":
+        blocks = from_line(source.blocks(2**20), 1 + (options.skip_rows or 0))
+        block = next((block for block in blocks if block.data.strip()), Block(b"", 1))
+        block = block.after(_match_end(rb"(?:[ \t]*+[\r\n])*", block.data))
+        if re.match(rb'\{\s*"[^"]*"\s*:', block.data):
+            raise TextError('it looks like JSON. Pass engine="jsonl".')
+        if hint := re.match(rb'"?sep=([^\r\n])"?[,;\t]*(?:\r\n?|\n)', block.data):  # For Excel.
+            block = block.after(hint.end())
+            dialect = make_dialect(options.sep or hint[1].decode(), options.quote)
+        else:
+            dialect = detect_dialect(block.data, options) if block.data else Dialect(b",", b"")
+        sample = dialect.sample(block.data)
+        if not any(row.filled for row in sample):
+            if block.data.translate(None, b'" \t\r\n' + dialect.sep):
+                raise TextError("it begins with many empty rows. Pass skip_rows=.")
+            return cls(source, dialect)
+        header = find_header(block, sample, options, source.note)
+        rows = [row for row in sample if row.stop >= header.stop and row.filled]
+        return cls(
+            source,
+            dialect,
+            header.names,
+            block.line_at(header.stop),
+            _is_padded(block, rows, dialect),
+            _decimal_marks(rows) if dialect.sep == b";" else frozenset(),
+        )
+
+    @property
+    def names(self) -> list[str]:
+        """The header's names, and for a column that has none its position."""
+        names = list(self.header)
+        for index in range(len(names)):
+            name = f"column_{index}"
+            while not names[index]:
+                names[index], name = "" if name in names else name, name + "_"
+        return names
+
+    def tables(self, advance: Callable[[int], object]) -> Iterator[tuple[pa.Table, int]]:
+        """Yield blocks of rows, each with its size. Cells are text, or null when empty."""
+        if not self.header:
+            return
+        names, empty_rows = self.names, 0
+        yield pa.table([pa.array([], pa.string())] * len(names), names), 0  # If no row follows.
+        # Each column of a block has a fixed cost, so wide files take larger blocks.
+        size = min(max(BLOCK_BYTES, len(names) * 2**14), MAX_LINE_BYTES)
+        blocks = from_line(self.source.blocks(size, advance), self.first_line)
+        for block in _whole_rows(blocks, self.dialect):
+            table = self._parse(block, names)
+            if self.is_padded:
+                table = pa.table([_trim(column) for column in table.columns], names)
+            if len(names) > 1 and all(column.null_count for column in table.columns):
+                filled = functools.reduce(pc.or_, map(pc.is_valid, table.columns))
+                empty_rows += len(table) - pc.sum(filled).as_py()
+                table = table.filter(filled)
+            yield table, len(block.data)
+        if empty_rows:
+            self.source.note(f"rows that hold only separators are left out: {empty_rows:,}.")
+
+    def _parse(self, block: Block, names: list[str]) -> pa.Table:
+        data, sep, quote = block.data, self.dialect.sep, self.dialect.quote
+        quoted, padding = self.dialect.quoted, self.dialect.padding
+        if quote and padding and _may_pad_quotes(data, self.dialect):
+            start = rb"(?:\A|(?<=[\r\n])|(?<=%b))" % re.escape(sep)
+            data = re.sub(rb"%b *+(%b) *+" % (start, quoted), rb"\1", data)
+        if len(sep) > 1:
+            if _UNIT_SEPARATOR in data:
+                raise TextError(f"it holds the character \\x1f beside sep={sep.decode()!r}.")
+            data = data.replace(sep, _UNIT_SEPARATOR)
+        try:
+            table = _read_csv(data, self.dialect, names)
+        except pa.ArrowInvalid:
+            table = self._parse_without_blank_lines(block, data, names)
+        if len(sep) > 1 and quote:  # A separator inside quotes was replaced too.
+            marks = _UNIT_SEPARATOR, sep
+            return pa.table([pc.replace_substring(cells, *marks) for cells in table.columns], names)
+        return table
+
+    def _parse_without_blank_lines(self, block: Block, data: bytes, names: list[str]) -> pa.Table:
+        blank = rb"(?<![^\r\n])(?:[ \t\x1a%b]++|```)(?=[\r\n])" % re.escape(self.dialect.sep)
+        sep = _UNIT_SEPARATOR if len(self.dialect.sep) > 1 else re.escape(self.dialect.sep)
+        kept = rb"(?<![^\r\n%b])(%b)" % (sep, self.dialect.quoted)
+        try:
+            return _read_csv(re.sub(kept + b"|" + blank, rb"\1", data), self.dialect, names)
+        except pa.ArrowInvalid as error:
+            for row in self.dialect.rows(block.data):
+                if row.filled and len(row.cells) != len(names):
+                    raise TextError(
+                        f"{block.describe(row.start)} has {len(row.cells)} cells, not "
+                        f"{len(names)}. Mend that line, or check sep= (it is "
+                        f"{self.dialect.sep.decode()!r}) and skip_rows=."
+                    ) from None
+            raise TextError(f"from line {block.first_line:,} on: {error}") from error
+
+
+def _read_csv(data: bytes, dialect: Dialect, names: list[str]) -> pa.Table:
+    return pyarrow.csv.read_csv(
+        arrow_input(data),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+        pyarrow.csv.ParseOptions(
+            delimiter=(dialect.sep if len(dialect.sep) == 1 else _UNIT_SEPARATOR).decode(),
+            quote_char=dialect.quote.decode() or False,
+            newlines_in_values=True,
+        ),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+
+
+def _whole_rows(blocks: Iterable[Block], dialect: Dialect) -> Iterator[Block]:
+    """Cut the blocks outside quotes, and refuse a stray quote, with which Arrow would eat rows."""
+    sep, padding = re.escape(dialect.sep), dialect.padding
+    bare = rb"[^%b\r\n]*+" % sep if len(dialect.sep) == 1 else rb"(?:(?!%b)[^\r\n])*" % sep
+    opening = padding + dialect.quote
+    cell = rb"(?>%b%b%b|(?!%b)%b)" % (padding, dialect.quoted, padding, opening, bare)
+    rows = rb"(?:(?>(?:%b%b)*%b[\r\n]))*" % (cell, sep, cell)
+    unfinished = rb"(?:%b%b)*%b(?>[^Q]*(?:QQ[^Q]*)*)\Z".replace(b"Q", dialect.quote or b'"')
+    rest = Block(b"", 0)
+    for block in blocks:
+        if rest.data:
+            block = Block(rest.data + block.data, rest.first_line)
+        if not dialect.quote or dialect.quote not in block.data:
+            yield block
+            continue
+        end = _match_end(rows, block.data)
+        rest = block.after(end)
+        if rest.data and not re.match(unfinished % (cell, sep, opening), rest.data):
+            raise TextError(f"{rest.describe(0)} has text after a closing quote. {_QUOTES_AS_TEXT}")
+        if end:
+            yield Block(block.data[:end], block.first_line)
+        if len(rest.data) > MAX_LINE_BYTES:
+            break
+    if rest.data:
+        raise TextError(
+            f"{rest.describe(0)} opens a quote that does not close within the file or the limit "
+            f"of {MAX_LINE_BYTES >> 20} MB a row. {_QUOTES_AS_TEXT}"
+        )
+
+
+def _match_end(pattern: bytes, data: bytes) -> int:
+    match = re.match(pattern, data)
+    return match.end() if match else 0
+
+
+def _may_pad_quotes(data: bytes, dialect: Dialect) -> bool:
+    return dialect.quote in data and (b" " + dialect.quote in data or dialect.quote + b" " in data)
+
+
+def _trim(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    cells = pc.ascii_trim(cells, " ")
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def _is_padded(block: Block, rows: list[Row], dialect: Dialect) -> bool:
+    spaced = dialect.sep + b" "
+    return len(rows[0].cells) > 1 and all(
+        block.data.count(spaced, row.start, row.stop) >= len(row.filled) - 1 for row in rows
+    )
+
+
+def _decimal_marks(rows: list[Row]) -> frozenset[str]:
+    """Return the marks that cannot be separating thousands: those of 2,5 and 0.125, not 1,234."""
+    grouped_only = r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*$"
+    proof = re.compile(rf"[-+]?(?!{grouped_only})(?:\d{{1,3}}(?:[.,\s']\d{{3}})+|\d+)([.,])\d+")
+    matches = (proof.fullmatch(cell.strip()) for row in rows for cell in row.cells)
+    return frozenset(match[2] for match in matches if match)

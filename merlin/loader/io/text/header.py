@@ -1,0 +1,142 @@
+"""Find the column names, and the first row of data, among a delimited file's first rows."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from merlin.loader.io.text.blocks import Block
+from merlin.loader.io.text.dialect import Row, usual_width
+from merlin.loader.io.text.kinds import MISSING
+from merlin.loader.io.text.options import MAX_COLUMNS, TextError, TextOptions, too_many_columns
+
+_NUMBER_OR_DATE = re.compile(r"[-+]?[.,]?\d[-+\d.,:/ ]*(?:[eET][-+\d:.]+Z?)?")
+
+
+@dataclass(frozen=True)
+class Header:
+    """`names` has "" for a column without a name. The data begins at byte `stop`."""
+
+    names: tuple[str, ...]
+    stop: int
+
+
+def find_header(
+    block: Block, sample: list[Row], options: TextOptions, note: Callable[[str], None]
+) -> Header:
+    if any(len(row.cells) > MAX_COLUMNS for row in sample):
+        raise too_many_columns()
+    rows = [row for row in sample if row.filled]
+    if options.names is not None or options.header is False:
+        return _given_names(block, rows, options)
+    index = _below_title(block, sample, rows) if options.skip_rows is None else 0
+    row, where = rows[index], block.describe(rows[index].start)
+    if options.header is None:
+        _check_is_header(block, rows[index:])
+    if index:
+        note(
+            f"{block.describe(rows[0].start)} is taken for a title and {where} for the header. "
+            f"Pass skip_rows={block.line_at(row.start) - 1} to confirm it."
+        )
+    names = tuple(cell.strip() for cell in row.cells)
+    if any("\0" in name for name in names):
+        raise TextError(f"{where} is not text. If the file is UTF-16 or UTF-32, pass encoding=.")
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise TextError(
+                f"{where} names {count} columns {name!r}. Pass names=[...], and header=True if "
+                "that line is a header."
+            )
+    return Header(names, row.stop)
+
+
+def _given_names(block: Block, rows: list[Row], options: TextOptions) -> Header:
+    width = usual_width(rows)
+    names = options.names or tuple(f"column_{index}" for index in range(width))
+    if len(names) != width and len(names) != len(rows[0].cells):
+        if len(names) > width or any("".join(row.cells[len(names) :]).strip() for row in rows):
+            raise TextError(f"it has {width} columns but names= has {len(names)}. Check sep= too.")
+        names += ("",) * (width - len(names))
+    if options.header is not None:
+        return Header(names, rows[0].stop if options.header else 0)
+    if _folded(rows[0].filled) == _folded([name for name in names if name]):
+        return Header(names, rows[0].stop)
+    if not _has_numbers(rows[0]) and (_words_above_numbers(rows) or _has_names(rows[0], names)):
+        raise TextError(
+            f"{block.describe(rows[0].start)} looks like a header. Pass header=True to replace it "
+            "with names=, or header=False if it is data."
+        )
+    return Header(names, 0)
+
+
+def _below_title(block: Block, sample: list[Row], rows: list[Row]) -> int:
+    """Return the index in `rows` of the first that is not part of a title."""
+    width = usual_width(rows)
+    used = len({index for row in rows for index, cell in enumerate(row.cells) if cell.strip()})
+
+    def is_full(row: Row) -> bool:
+        if len(row.cells) != width or row.cells[0].startswith("# "):
+            return False
+        unnamed_index = not row.cells[0].strip()
+        return len(row.filled) + unnamed_index >= min(used, width, 3)
+
+    index = next((index for index, row in enumerate(rows) if is_full(row)), 0)
+    if index == 0 or _has_numbers(rows[index]):
+        return 0
+    set_apart = not sample[sample.index(rows[index]) - 1].filled
+    is_prose = all(len(row.filled) == 1 or row.cells[0].startswith("#") for row in rows[:index])
+    if set_apart or (is_prose and _words_above_numbers(rows[index:])):
+        return index
+    raise TextError(
+        f"either {block.describe(rows[0].start)} or {block.describe(rows[index].start)} could be "
+        f"its header. Pass skip_rows=0 or skip_rows={block.line_at(rows[index].start) - 1}, and "
+        "check sep=."
+    )
+
+
+def _check_is_header(block: Block, rows: list[Row]) -> None:
+    if _has_numbers(rows[0]) and not _is_index_and_labels(rows):
+        raise TextError(
+            f"{block.describe(rows[0].start)} looks like data, not a header. Pass names=[...], or "
+            "header=False to number the columns, or header=True if it is the header."
+        )
+    if len(rows) > 3 and not _has_numbers(rows[1]) and _words_above_numbers(rows[1:]) > 1:
+        line = block.line_at(rows[1].start)
+        raise TextError(
+            f"{block.describe(rows[1].start)} looks like units or a second header. Pass "
+            f"skip_rows={line - 1} if it holds the names, names=[...] with skip_rows={line} to "
+            "leave it out, or header=True if it is data."
+        )
+
+
+def _is_index_and_labels(rows: list[Row]) -> bool:
+    """Whether the first row is like `id,0,1,2`, as pandas heads the columns of an array."""
+    numbers = [cell for cell in rows[0].cells if _is_number(cell)]
+    return numbers == [str(n) for n in range(len(numbers))] and _words_above_numbers(rows) > 0
+
+
+def _words_above_numbers(rows: list[Row]) -> int:
+    """Count the columns that hold a word in the first row and only numbers below it."""
+    below = [row.cells for row in rows[1:] if len(row.cells) == len(rows[0].cells)]
+    count = 0
+    for first, *rest in zip(rows[0].cells, *below, strict=True):
+        values = [cell for cell in rest if cell.strip() not in MISSING]
+        is_word = first.strip() not in MISSING and not _is_number(first)
+        count += is_word and bool(values) and all(map(_is_number, values))
+    return count
+
+
+def _has_names(row: Row, names: tuple[str, ...]) -> bool:
+    return sorted(_folded(row.cells)) == sorted(_folded(list(names)))
+
+
+def _has_numbers(row: Row) -> bool:
+    return any(map(_is_number, row.cells))
+
+
+def _is_number(cell: str) -> bool:
+    return _NUMBER_OR_DATE.fullmatch(cell.strip()) is not None
+
+
+def _folded(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
