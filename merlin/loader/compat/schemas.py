@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import merlin.dtypes
-import merlin.schema
 import numpy as np
 
+import merlin.dtypes
+import merlin.schema
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.encode import merlin_dims, tag_names
 from merlin.loader.schema.tags import of_one_kind

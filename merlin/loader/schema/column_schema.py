@@ -20,7 +20,7 @@ class Domain(NamedTuple):
     name: str | None = None
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class ColumnSchema:
     """A column's name, tags, value type and shape.
 
@@ -136,8 +136,16 @@ class ColumnSchema:
             holds_floats = self.dtype.kind == "f"
         return domain if holds_floats == floats else None
 
+    def _identity(self) -> tuple[Any, ...]:
+        return self.name, self.tags, str(self.dtype), self.shape  # To NumPy, None is float64.
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ColumnSchema):
+            return NotImplemented
+        return self._identity() == other._identity() and self.properties == other.properties
+
     def __hash__(self) -> int:
-        return hash((self.name, self.tags, self.dtype, self.shape))
+        return hash(self._identity())
 
     def __repr__(self) -> str:
         text = f"ColumnSchema({self.name!r}, dtype={self.dtype}, shape={self.shape}"
