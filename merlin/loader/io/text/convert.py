@@ -1,11 +1,12 @@
 """Keep the Parquet form of text files in a cache, so that they are converted once."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import fsspec
@@ -43,9 +44,9 @@ def convert_text(
     def build(folder: Path) -> None:
         folder.mkdir()
         size = sum(int(identity["size"]) for identity in identities)
-        with _progress(paths, 2 * size) as bar:
+        with _progress(paths, size) as advance:
             targets = [folder / name for name in names]
-            notes = convert_files(sources, targets, format, options, bar.update)
+            notes = convert_files(sources, targets, format, options, advance)
         for source, identity in zip(sources, identities, strict=True):
             if source.identity() != identity:
                 raise ValueError(f"{source.path} changed while it was read. Try again.")
@@ -73,12 +74,18 @@ def _safe_name(path: str) -> str:
     return re.sub(r"[^-.\w]", "_", PurePosixPath(path).name, flags=re.ASCII)[:100]
 
 
-def _progress(paths: Sequence[str], total: int) -> tqdm:
+@contextlib.contextmanager
+def _progress(paths: Sequence[str], total: int) -> Iterator[Callable[[int], None]]:
     name = PurePosixPath(paths[0]).name if len(paths) == 1 else f"{len(paths)} files"
-    return tqdm(
-        desc=f"Converting {name}",
-        total=total,
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-        mininterval=1,
-        disable=total < _QUIET_BYTES,
-    )
+    quiet = total < _QUIET_BYTES
+    with tqdm(
+        desc=f"Converting {name}", total=total, unit="B", unit_scale=True, disable=quiet
+    ) as bar:
+
+        def advance(count: int) -> None:
+            if count and bar.n == bar.total:
+                bar.set_description(f"Widening the types of {name}", refresh=False)
+                bar.reset()
+            bar.update(count)
+
+        yield advance

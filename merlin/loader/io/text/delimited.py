@@ -17,6 +17,8 @@ from merlin.loader.io.text.source import Source
 
 # Arrow splits on one byte, so this control character stands in for a longer separator.
 _UNIT_SEPARATOR = b"\x1f"
+# Each column of a block has a fixed cost, so wide files take larger blocks.
+_BLOCK_BYTES_A_COLUMN = 2**14
 _QUOTES_AS_TEXT = 'If quotes are ordinary characters in this file, pass quote="".'
 
 
@@ -79,8 +81,7 @@ class DelimitedFile:
             return
         names, empty_rows = self.names, 0
         yield pa.table([pa.array([], pa.string())] * len(names), names), 0  # If no row follows.
-        # Each column of a block has a fixed cost, so wide files take larger blocks.
-        size = min(max(BLOCK_BYTES, len(names) * 2**14), MAX_LINE_BYTES)
+        size = min(max(BLOCK_BYTES, len(names) * _BLOCK_BYTES_A_COLUMN), MAX_LINE_BYTES)
         blocks = from_line(self.source.blocks(size, advance), self.first_line)
         for block in _whole_rows(blocks, self.dialect):
             table = self._parse(block, names)
@@ -193,10 +194,10 @@ def _trim(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _is_padded(block: Block, rows: list[Row], dialect: Dialect) -> bool:
-    spaced = dialect.sep + b" "
-    return len(rows[0].cells) > 1 and all(
-        block.data.count(spaced, row.start, row.stop) >= len(row.filled) - 1 for row in rows
-    )
+    text = re.sub(dialect.quoted, b"\n", block.data[rows[0].start : rows[-1].stop])
+    sep = re.escape(dialect.sep)
+    unspaced = rb"%b(?![ \r\n]|%b)" % (sep, sep)
+    return dialect.sep + b" " in text and not re.search(unspaced, text)
 
 
 def _decimal_marks(rows: list[Row]) -> frozenset[str]:

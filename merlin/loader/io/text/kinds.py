@@ -113,7 +113,7 @@ class Kinds:
         """Count cells of one kind, and check what a pattern cannot: that they are in range."""
         self._count(kind, cells, path)
         if kind == "integer":
-            self._widen(cells.filter(pc.greater(pc.binary_length(cells), 15)))
+            self._widen(cells)
         elif kind == "real":
             self._count("long", _with_huge_exponents(cells), path)
         elif kind in _TIMES:
@@ -130,10 +130,13 @@ class Kinds:
             self.examples.setdefault(kind, f"{excerpt(cells[0].as_py())} in {path}")
 
     def _widen(self, integers: pa.Array) -> None:
-        if len(integers):
-            extremes = pc.min_max(integers.cast(pa.decimal128(38, 0))).as_py()
-            self.lowest = min(self.lowest, int(extremes["min"]))
-            self.highest = max(self.highest, int(extremes["max"]))
+        try:
+            values = integers.cast(pa.int64())
+        except pa.ArrowInvalid:
+            values = integers.cast(pa.decimal128(38, 0))
+        extremes = pc.min_max(values).as_py()
+        self.lowest = min(self.lowest, int(extremes["min"]))
+        self.highest = max(self.highest, int(extremes["max"]))
 
 
 def first_invalid(cells: pa.Array, type: pa.DataType) -> str | None:

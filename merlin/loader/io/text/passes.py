@@ -1,6 +1,12 @@
-"""Convert text files in two passes: one to settle the types, one to write."""
+"""Convert text files to Parquet with types that are settled over all of them.
 
-from collections.abc import Callable, Iterator, Mapping
+Each file is written while it is surveyed, with the types known after its first block. Only a file
+whose types turn out differently is read a second time.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,45 +22,114 @@ from merlin.loader.io.text.writer import group_rows, write_groups
 _MAX_NOTES = 10
 
 _File = DelimitedFile | JsonLinesFile
-_Advance = Callable[[int], object]
+_Rows = tuple[pa.StructArray, int]  # With their size as text.
 
 
 def convert_files(
-    sources: list[Source], targets: list[Path], format: str, options: TextOptions, advance: _Advance
+    sources: list[Source],
+    targets: list[Path],
+    format: str,
+    options: TextOptions,
+    advance: Callable[[int], object],
 ) -> list[str]:
-    """Write each file to its target, and return the warnings."""
-    files = _examine(sources, format, options)
-    survey = Survey(_spelling(files, options))
-    for file in files:
-        with file.source.named_in_errors():
-            for rows, _ in _rows(file, survey.spelling, options.list_sep, advance):
-                survey.add(rows, file.source.path)
-                if sum(1 for _ in survey.leaves()) > MAX_COLUMNS:
-                    raise too_many_columns()
-    with files[0].source.named_in_errors():
-        _check_columns(survey, options)
-    notes = [note for file in files for note in file.source.notes]
-    columns = survey.settle(options.dtypes, notes.append)
+    """Write each source to its target, and return the warnings."""
+    files = [_examine(source, format, options) for source in sources]
+    converter = _Converter(Survey(_spelling(files, options)), options, advance)
+    written = []
     for file, target in zip(files, targets, strict=True):
         with file.source.named_in_errors():
-            _write(file, target, survey, _own_columns(file, survey, columns), options, advance)
+            written.append(converter.survey_and_write(file, target))
+    with sources[0].named_in_errors():
+        _check_columns(converter.survey, options)
+    notes = [note for source in sources for note in source.notes]
+    columns = converter.survey.settle(options.dtypes, notes.append)
+    for file, target, guess in zip(files, targets, written, strict=True):
+        if guess != (layout := converter.layout(file, columns)):
+            with file.source.named_in_errors():
+                converter.write(converter.rows(file), target, layout)
     if len(notes) > _MAX_NOTES:
         notes[_MAX_NOTES:] = [f"{len(notes) - _MAX_NOTES:,} more warnings like these are left out."]
     return notes
 
 
-def _examine(sources: list[Source], format: str, options: TextOptions) -> list[_File]:
-    files: list[_File] = []
-    for source in sources:
-        with source.named_in_errors():
-            if format == "csv":
-                files.append(DelimitedFile.examine(source, options))
-                continue
-            for name in ("sep", "names", "header", "quote", "decimal"):
-                if getattr(options, name) is not None:
-                    raise TextError(f"{name}= is for delimited files, not JSON Lines.")
-            files.append(JsonLinesFile(source, options.skip_rows or 0))
-    return files
+@dataclass(frozen=True)
+class _Layout:
+    columns: pa.StructType
+    group_rows: int
+
+
+@dataclass(frozen=True)
+class _Converter:
+    survey: Survey
+    options: TextOptions
+    advance: Callable[[int], object]
+
+    def survey_and_write(self, file: _File, target: Path) -> _Layout | None:
+        """Survey the whole file. Return the layout that it was written in, if one lasted."""
+        blocks = self._surveyed(file)
+        first = list(itertools.islice(blocks, 2))  # The first can be a header without rows.
+        guess = self._guess(file)
+        if guess is not None:
+            fitting = itertools.takewhile(lambda _: self._guess(file) == guess, blocks)
+            self.write(itertools.chain(first, fitting), target, guess)
+        lasted = self._guess(file) == guess
+        for _ in blocks:
+            pass
+        return guess if lasted else None
+
+    def rows(self, file: _File) -> Iterator[_Rows]:
+        """Yield blocks of rows, with their delimited cells split into lists."""
+        list_sep = self.options.list_sep
+        for table, size in file.tables(self.advance):
+            arrays = {name: table[name].combine_chunks() for name in table.column_names}
+            for name in list_sep.keys() & arrays.keys():
+                if arrays[name].type == pa.string():
+                    arrays[name] = self.survey.spelling.split(arrays[name], list_sep[name])
+            if arrays:
+                yield pa.StructArray.from_arrays(list(arrays.values()), list(arrays)), size
+            else:
+                yield pa.repeat(pa.scalar({}, pa.struct([])), len(table)), size
+
+    def layout(self, file: _File, columns: pa.StructType) -> _Layout:
+        """JSON may leave a key out, but a column that a header lacks must not appear as nulls."""
+        if isinstance(file, DelimitedFile) and file.header:
+            # A separator at the end of each line leaves a column with neither name nor values.
+            names = zip(file.names, file.header, strict=True)
+            kept = (name for name, given in names if given or self.survey.children[name].cells)
+            columns = pa.struct([columns.field(name) for name in kept])
+        return _Layout(columns, group_rows(self.survey.width))
+
+    def write(self, blocks: Iterable[_Rows], target: Path, layout: _Layout) -> None:
+        def pieces() -> Iterator[tuple[pa.RecordBatch, int]]:
+            for rows, size in blocks:
+                for start in range(0, len(rows), layout.group_rows):
+                    piece = rows[start : start + layout.group_rows]
+                    values = self.survey.convert(piece, layout.columns)
+                    yield pa.RecordBatch.from_struct_array(values), size * len(piece) // len(rows)
+
+        write_groups(target, pa.schema(list(layout.columns)), pieces(), layout.group_rows)
+
+    def _surveyed(self, file: _File) -> Iterator[_Rows]:
+        for rows, size in self.rows(file):
+            self.survey.add(rows, file.source.path)
+            if self.survey.width > MAX_COLUMNS:
+                raise too_many_columns()
+            yield rows, size
+
+    def _guess(self, file: _File) -> _Layout | None:
+        if not self.survey.children:
+            return None
+        return self.layout(file, self.survey.settle(self.options.dtypes, lambda _: None))
+
+
+def _examine(source: Source, format: str, options: TextOptions) -> _File:
+    with source.named_in_errors():
+        if format == "csv":
+            return DelimitedFile.examine(source, options)
+        for name in ("sep", "names", "header", "quote", "decimal"):
+            if getattr(options, name) is not None:
+                raise TextError(f"{name}= is for delimited files, not JSON Lines.")
+    return JsonLinesFile(source, options.skip_rows or 0)
 
 
 def _spelling(files: list[_File], options: TextOptions) -> Spelling:
@@ -64,54 +139,8 @@ def _spelling(files: list[_File], options: TextOptions) -> Spelling:
     return Spelling(decimal, is_marked=not delimited)
 
 
-def _rows(
-    file: _File, spelling: Spelling, list_sep: Mapping[str, str], advance: _Advance
-) -> Iterator[tuple[pa.StructArray, int]]:
-    """Yield blocks of rows with their lists split, and the size of each as text."""
-    for table, size in file.tables(advance):
-        columns = dict(zip(table.column_names, table.columns, strict=True))
-        arrays = {name: column.combine_chunks() for name, column in columns.items()}
-        for name in list_sep.keys() & arrays.keys():
-            if arrays[name].type == pa.string():
-                arrays[name] = spelling.split(arrays[name], list_sep[name])
-        if arrays:
-            yield pa.StructArray.from_arrays(list(arrays.values()), list(arrays)), size
-        else:
-            yield pa.repeat(pa.scalar({}, pa.struct([])), len(table)), size
-
-
 def _check_columns(survey: Survey, options: TextOptions) -> None:
     if not survey.children:
         raise TextError("it is empty.")
-    for name in options.list_sep.keys() - survey.children.keys():
-        raise TextError(f"list_sep names {name!r}, but the columns are {list(survey.children)}.")
-
-
-def _own_columns(file: _File, survey: Survey, columns: pa.StructType) -> pa.StructType:
-    """JSON may leave a key out, but a column that a header lacks must not appear as nulls."""
-    if isinstance(file, JsonLinesFile) or not file.header:
-        return columns
-    return pa.struct(
-        columns.field(name)
-        for name, given in zip(file.names, file.header, strict=True)
-        if given or survey.children[name].cells  # A separator at the end of each line adds none.
-    )
-
-
-def _write(
-    file: _File,
-    target: Path,
-    survey: Survey,
-    columns: pa.StructType,
-    options: TextOptions,
-    advance: _Advance,
-) -> None:
-    limit = group_rows(sum(1 for _ in survey.leaves()))
-
-    def pieces() -> Iterator[tuple[pa.RecordBatch, int]]:
-        for rows, size in _rows(file, survey.spelling, options.list_sep, advance):
-            for start in range(0, len(rows), limit):
-                piece = survey.convert(rows[start : start + limit], columns)
-                yield pa.RecordBatch.from_struct_array(piece), size * len(piece) // len(rows)
-
-    write_groups(target, pa.schema(list(columns)), pieces(), limit)
+    if unknown := [name for name in options.list_sep if name not in survey.children]:
+        raise TextError(f"list_sep names {unknown}, but the columns are {list(survey.children)}.")

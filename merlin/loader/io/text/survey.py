@@ -1,6 +1,6 @@
 """Settle each column's type over all the files, then convert the column to it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,11 +42,10 @@ class Survey:
             self.strings += self.spelling.strings(array)
             self.kinds.add(self.spelling.plain(array).drop_null(), path)
 
-    def leaves(self) -> Iterator["Survey"]:
-        if not self.children:
-            yield self
-        for child in self.children.values():
-            yield from child.leaves()
+    @property
+    def width(self) -> int:
+        """The number of columns once objects are flattened."""
+        return sum(child.width for child in self.children.values()) or 1
 
     def settle(self, dtypes: Mapping[str, Any], note: Callable[[str], None]) -> pa.DataType:
         """Return the type that holds every value, or the one that `dtypes` asks for."""
@@ -72,9 +71,8 @@ class Survey:
             offsets = array.offsets.to_numpy()
             return pa.ListArray.from_arrays(offsets - offsets[0], items, mask=array.is_null())
         if self.shape == _OBJECT:
-            present = dict(
-                zip((member.name for member in array.type), array.flatten(), strict=True)
-            )
+            keys = (member.name for member in array.type)
+            present = dict(zip(keys, array.flatten(), strict=True))
             absent = pa.nulls(len(array))
             members = [
                 self.children[member.name].convert(present.get(member.name, absent), member.type)
@@ -85,7 +83,7 @@ class Survey:
 
     def _found_type(self) -> tuple[pa.DataType | None, str]:
         found, surprise = self.kinds.settle()
-        if found is None:
+        if found is None:  # At most words such as NA, which are missing values only among others.
             return pa.string() if self.cells else None, ""
         if not self.strings or pa.types.is_temporal(found):
             return found, surprise
@@ -93,7 +91,7 @@ class Survey:
             return pa.string(), surprise or "some of its values are in quotes and some are not"
         if found == pa.float64():
             return pa.string(), f"numbers such as {self.kinds.examples['real']} are in quotes"
-        return pa.string(), surprise if "local date" in self.kinds.counts else ""
+        return pa.string(), surprise
 
     def _child(self, key: str) -> "Survey":
         if key not in self.children:
@@ -117,9 +115,7 @@ def _type_to_parse(found: pa.DataType | None, wanted: pa.DataType) -> pa.DataTyp
     if found is None or found == pa.string():
         if pa.types.is_floating(wanted) and not is_number:
             return pa.float64()
-        is_parsed = (
-            is_number or wanted in (pa.bool_(), pa.date32()) or pa.types.is_timestamp(wanted)
-        )
-        return wanted if is_parsed else pa.string()
+        is_time = wanted == pa.date32() or pa.types.is_timestamp(wanted)
+        return wanted if is_number or is_time or wanted == pa.bool_() else pa.string()
     is_numeric = pa.types.is_integer(found) or pa.types.is_floating(found)
     return wanted if is_number and is_numeric else found

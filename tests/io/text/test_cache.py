@@ -1,0 +1,69 @@
+import fsspec
+import pyarrow.parquet as pq
+import pytest
+
+from merlin.loader.io.text import TextOptions, convert_text
+
+
+def group_sizes(path):
+    metadata = pq.read_metadata(path)
+    return [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+
+
+def convert_path(path, cache_dir, protocol="file", **options):
+    filesystem = fsspec.filesystem(protocol)
+    return convert_text(filesystem, [str(path)], "csv", TextOptions(**options), cache_dir)[0]
+
+
+def test_a_file_is_converted_once_for_each_set_of_options(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (source := tmp_path / "a.csv").write_text("x\n1\n")
+    first = convert_path(source, None)
+    written = first.stat().st_mtime_ns
+    assert first.is_relative_to(tmp_path / "merlin-loader")
+    assert convert_path(source, None).stat().st_mtime_ns == written
+    assert pq.read_schema(convert_path(source, None, dtypes={"x": "int8"})).types == ["int8"]
+
+
+@pytest.mark.parametrize("way", ["file", "link", "memory"])
+def test_a_changed_file_is_converted_again(tmp_path, way):
+    protocol = "memory" if way == "memory" else "file"
+    path = target = tmp_path / "a.csv"
+    if way == "link":
+        (path := tmp_path / "link.csv").symlink_to(target)
+    for value in (1, 2):
+        fsspec.filesystem(protocol).pipe(str(target), f"x\n{value}\n".encode())
+        converted = convert_path(path, tmp_path / "cache", protocol)
+        assert pq.ParquetFile(converted).read().to_pydict() == {"x": [value]}
+
+
+def test_warnings_are_repeated_from_the_cache(tmp_path):
+    (source := tmp_path / "a.csv").write_text("Title\n\nx,y\n1,2\n")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="title"):
+            convert_path(source, tmp_path)
+
+
+def test_row_groups_have_a_fixed_size_and_keep_the_order(convert, capsys):
+    (path,) = convert({"a.csv": "x\n" + "\n".join(map(str, range(140_000)))})
+    assert group_sizes(path) == [65_536, 65_536, 8_928]
+    assert pq.ParquetFile(path).read()["x"].to_pylist() == list(range(140_000))
+    assert capsys.readouterr().err == ""
+
+
+def test_long_rows_make_smaller_groups(convert, small_blocks, monkeypatch):
+    monkeypatch.setattr("merlin.loader.io.text.writer.GROUP_BYTES", 1000)
+    (path,) = convert({"a.csv": "x\n" + ("w" * 127 + "\n") * 20})
+    assert group_sizes(path) == [8, 8, 4]
+
+
+def test_a_large_file_shows_progress(convert, capsys, monkeypatch):
+    monkeypatch.setattr("merlin.loader.io.text.convert._QUIET_BYTES", 1)
+    convert({"a.csv": "x\n1\n"})
+    assert "Converting a.csv: 100%" in capsys.readouterr().err
+
+
+def test_a_type_that_changes_and_changes_back_loses_no_rows(read, small_blocks):
+    # Without values a column is float64, then int64, then float64 again.
+    data = "id,x\n" + "1,\n" * 40 + "1,7\n" * 40 + "1,2.5\n"
+    assert read(data)["x"].to_pylist() == [None] * 40 + [7] * 40 + [2.5]

@@ -1,0 +1,127 @@
+import datetime as dt
+import json
+import math
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture(params=["csv", "jsonl"])
+def column(request, read):
+    """Read cells as a column of either format; in JSON, what is not a literal is a string."""
+
+    def literal(cell):
+        try:
+            json.loads(cell)
+        except ValueError:
+            return json.dumps(cell)
+        return cell
+
+    def column(cells, **options):
+        if request.param == "csv":
+            data = "id\tx\n" + "".join(f"0\t{cell}\n" for cell in cells)
+        else:
+            data = "".join(f'{{"x": {literal(cell)}}}\n' for cell in cells)
+        return read(data, f"data.{request.param}", **options)["x"]
+
+    return column
+
+
+@pytest.mark.parametrize(
+    ("cells", "type", "values"),
+    [
+        (["7"] * 1000 + ["2.5"], "double", [7] * 1000 + [2.5]),
+        ([str(2**60 + 1), "null", "-3"], "int64", [2**60 + 1, None, -3]),
+        (["1", str(2**64 - 1)], "uint64", [1, 2**64 - 1]),
+        (["1e-3", "1E5", "-Infinity"], "double", [0.001, 1e5, -math.inf]),
+        (["true", "false", "null"], "bool", [True, False, None]),
+        (["12345678", "123e4567"], "string", ["12345678", "123e4567"]),
+        (["12", "007"], "string", ["12", "007"]),
+        (["NA", "US", " x "], "string", ["NA", "US", " x "]),
+        (["2024-01-31"], "date32[day]", [dt.date(2024, 1, 31)]),
+        (
+            ["2024-01-31", "2024-01-31 10:00:00.5"],
+            "timestamp[us]",
+            [dt.datetime(2024, 1, 31), dt.datetime(2024, 1, 31, 10, 0, 0, 500000)],
+        ),
+        (
+            ["2024-01-31T10:00:00+02:00"],
+            "timestamp[us, tz=UTC]",
+            [dt.datetime(2024, 1, 31, 8, tzinfo=dt.UTC)],
+        ),
+    ],
+)
+def test_the_type_holds_every_value(column, cells, type, values):
+    warnings.filterwarnings("ignore", ".*in quotes and some are not")  # JSON's mixed columns.
+    result = column(cells)
+    assert (str(result.type), result.to_pylist()) == (type, values)
+
+
+@pytest.mark.parametrize(
+    ("cells", "reason"),
+    [
+        ([str(2**53 + 1), "2.5"], "would round 9007199254740993"),
+        (["-1", str(2**63)], "no 64-bit type"),
+        (["1", str(10**30)], "more digits"),
+        (["1.5", "1.5e999"], "more digits"),
+        (["1.5", "2.5", "#DIV/0!"], "#DIV/0!"),
+        (["1,234", "5"], "decimal="),
+        (["2.5 kg", "3 kg"], "not a plain number"),
+        (["01/02/2024"], "order of day and month"),
+        (["2024-01-31", "2024-02-30"], "2024-02-30"),
+        (["2024-01-31 10:00", "2024-01-31 10:00Z"], "unlike"),
+    ],
+)
+def test_values_that_no_type_holds_stay_text_with_a_warning(column, cells, reason):
+    with pytest.warns(UserWarning, match=f"Column 'x' is read as text: .*{reason}"):
+        assert column(cells).to_pylist() == cells
+    assert column(cells, dtypes={"x": "string"}).to_pylist() == cells
+
+
+def test_a_late_value_in_a_later_block_counts(column, small_blocks):
+    assert column(["1"] * 40 + ["2.5"]).to_pylist() == [1] * 40 + [2.5]
+
+
+@pytest.mark.parametrize(
+    ("cells", "dtype", "type", "values"),
+    [
+        (["007", "+8", "12.0", "NaN"], "int32", pa.int32(), [7, 8, 12, None]),
+        (["1", "2"], str, pa.string(), ["1", "2"]),
+        ([str(2**53 + 1), "2.5"], np.float64, pa.float64(), [2.0**53, 2.5]),
+        (["null"], pa.int8(), pa.int8(), [None]),
+    ],
+)
+def test_dtypes_settle_a_column(column, cells, dtype, type, values):
+    result = column(cells, dtypes={"x": dtype})
+    assert (result.type, result.to_pylist()) == (type, values)
+
+
+@pytest.mark.parametrize("cell", ["2.5", "300", "many"])
+def test_a_value_that_dtypes_cannot_hold_is_named(column, cell):
+    with pytest.raises(ValueError, match=f"column 'x' holds '{cell}', which is not int8"):
+        column(["1", cell, "3"], dtypes={"x": "int8"})
+
+
+def test_decimal_says_what_separators_in_numbers_mean(read):
+    data = "id\tx\n1\t1,234\n2\t5\n"
+    assert read(data, decimal=",")["x"].to_pylist() == [1.234, 5]
+    assert read(data, decimal=".")["x"].to_pylist() == [1234, 5]
+    assert read("a;b\n1.234;2,5\n").to_pydict() == {"a": [1234], "b": [2.5]}
+    with pytest.warns(UserWarning, match="2.5"):
+        assert read("a;b\n1.234;1\n2.5;2\n", decimal=",")["a"].to_pylist() == ["1.234", "2.5"]
+
+
+def test_types_are_settled_over_all_files(convert):
+    paths = convert({"a.csv": "x,y\n1,2\n", "b.csv": "", "c.csv": "y;x\n03;2.5\n", "d.csv": "x\n4"})
+    assert [pq.ParquetFile(path).read().to_pydict() for path in paths] == [
+        {"x": [1.0], "y": ["2"]},
+        {"x": [], "y": []},
+        {"x": [2.5], "y": ["03"]},
+        {"x": [4.0]},
+    ]
+    assert {pq.read_schema(path).field("x").type for path in paths} == {pa.float64()}
