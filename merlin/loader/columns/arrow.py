@@ -1,6 +1,7 @@
 """Arrow arrays and Python values as columns."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,18 @@ from merlin.loader.arrays import Strings
 from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.leaves import nest
 from merlin.loader.kernels.memory import HostArray
+
+Convert = Callable[[pa.Array], pa.Array]
+
+_NUMBERS = {
+    pa.from_numpy_dtype(dtype).id: dtype
+    for dtype in map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+}
+LARGE_TEXT = {
+    **{kind.id: pa.large_string() for kind in (pa.string(), pa.large_string(), pa.string_view())},
+    **{kind.id: pa.large_binary() for kind in (pa.binary(), pa.large_binary(), pa.binary_view())},
+    pa.binary(1).id: pa.large_binary(),
+}
 
 
 def as_column(value: Any) -> Column:
@@ -31,30 +44,35 @@ def as_column(value: Any) -> Column:
     return ScalarColumn(value)
 
 
-def from_arrow(array: pa.Array | pa.ChunkedArray, fill: Any = None) -> Column:
+def from_arrow(
+    array: pa.Array | pa.ChunkedArray, fill: Any = None, convert: Convert | None = None
+) -> Column:
     """Numbers, strings and lists of them as a column, sharing memory where that is possible.
 
     A null list is empty. A null value is not valid and holds `fill`: by default NaN for
-    floats, and 0, False or "" otherwise.
+    floats, and 0, False or "" otherwise. `convert` is first applied to the innermost values.
+
+    Plain data takes no call into Arrow's compute functions, each of which would give up the GIL
+    and then wait to get it back.
     """
     if isinstance(array, pa.ChunkedArray):
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        array = array.chunk(0) if array.num_chunks == 1 else _join(array)
     kind = array.type
-    if pa.types.is_dictionary(kind):
-        return from_arrow(array.dictionary_decode(), fill)
-    if pa.types.is_null(kind):  # Lists that are all empty; most lists hold ids.
-        return from_arrow(array.cast(pa.int64()), fill)
-    if pa.types.is_fixed_size_list(kind):
-        return _from_fixed_size_lists(array, fill)
+    if isinstance(kind, pa.DictionaryType):
+        return from_arrow(array.dictionary_decode(), fill, convert)
+    if isinstance(kind, pa.FixedSizeListType):
+        return _from_fixed_size_lists(array, fill, convert)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return nest(from_arrow(array.flatten(), fill), [_offsets(array)])
+        items, offsets = _items(array)
+        return nest(from_arrow(items, fill, convert), [offsets])
+    if convert is not None:
+        array = convert(array)
+        kind = array.type
+    if pa.types.is_null(kind):  # Lists that are all empty; most lists hold ids.
+        array = pa.nulls(len(array), pa.int64())
     valid = _bits(array.buffers()[0], array) if array.null_count else None
-    if any(text in str(kind) for text in ("string", "binary")) and not pa.types.is_nested(kind):
-        strings = Strings.from_arrow(array)
-        if valid is not None:
-            text = array.cast(strings.to_arrow().type)
-            strings = Strings.from_arrow(text.fill_null(pa.scalar(fill or "", text.type)))
-        return ScalarColumn._of(strings, valid)
+    if kind.id in LARGE_TEXT:
+        return ScalarColumn._of(_strings(array, valid, fill), valid)
     values = _numbers(array)
     if valid is not None:
         default = np.nan if values.dtype.kind == "f" else 0
@@ -62,19 +80,50 @@ def from_arrow(array: pa.Array | pa.ChunkedArray, fill: Any = None) -> Column:
     return ScalarColumn._of(values, valid)
 
 
+def _join(array: pa.ChunkedArray) -> pa.Array:
+    """One array, with 64-bit offsets where the chunks together might outgrow 32."""
+    if array.num_chunks == 0:
+        return pa.nulls(0, array.type)
+    if array.nbytes >= 2**28 or pa.types.is_dictionary(array.type):
+        array = array.cast(_large(array.type))
+    return pa.concat_arrays(array.chunks)
+
+
+def _large(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return _large(kind.value_type)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_large(kind.value_type), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_large(kind.value_type))
+    return LARGE_TEXT.get(kind.id, kind)
+
+
+def _strings(array: pa.Array, valid: HostArray | None, fill: Any) -> Strings:
+    large = LARGE_TEXT[array.type.id]
+    if array.type not in (large, pa.string(), pa.binary()):
+        array = array.cast(large)
+    binary = large == pa.large_binary()
+    if len(array) == 0:
+        return Strings(np.empty(0, np.uint8), np.zeros(1, np.int64), (0,), binary)
+    _, bounds, data = array.buffers()
+    width = np.dtype(np.int64 if array.type == large else np.int32)
+    offsets = np.frombuffer(bounds, width, len(array) + 1, array.offset * width.itemsize)
+    if valid is not None and (fill or np.diff(offsets)[~valid].any()):
+        return _strings(array.cast(large).fill_null(pa.scalar(fill or "", large)), None, None)
+    text = np.frombuffer(data or b"", np.uint8)
+    return Strings(text, offsets.astype(np.int64, copy=False), (len(array),), binary)
+
+
 def _numbers(array: pa.Array) -> HostArray:
     kind = array.type
-    if pa.types.is_boolean(kind):
-        return _bits(array.buffers()[1], array)
-    if pa.types.is_floating(kind):
-        code = "f"
-    elif pa.types.is_unsigned_integer(kind):
-        code = "u"
-    elif pa.types.is_integer(kind) or (pa.types.is_temporal(kind) and kind.bit_width <= 64):
-        code = "i"
-    else:
-        raise TypeError(f"A column holds numbers, strings or lists of them, got {kind}.")
-    dtype = np.dtype(f"{code}{kind.bit_width // 8}")
+    dtype = _NUMBERS.get(kind.id)
+    if dtype is None:
+        if pa.types.is_boolean(kind):
+            return _bits(array.buffers()[1], array)
+        if not pa.types.is_temporal(kind) or kind.bit_width > 64:
+            raise TypeError(f"A column holds numbers, strings or lists of them, got {kind}.")
+        dtype = np.dtype(f"i{kind.bit_width // 8}")
     if len(array) == 0:
         return np.empty(0, dtype)
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
@@ -88,25 +137,27 @@ def _bits(buffer: pa.Buffer | None, array: pa.Array) -> HostArray:
     return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
 
 
-def _offsets(array: pa.Array) -> HostArray:
-    """Offsets into `array.flatten()`, which skips any values that lie under null lists."""
+def _items(array: pa.Array) -> tuple[pa.Array, HostArray]:
+    """The items of lists, and offsets into them. Any that lie under null lists are skipped."""
     if len(array) == 0:
-        return np.zeros(1, np.int64)
+        return array.values.slice(0, 0), np.zeros(1, np.int64)
     bounds = _numbers(array.offsets)
-    if not array.null_count:
-        offsets: HostArray = np.subtract(bounds, bounds[0], dtype=np.int64)
-        return offsets
-    lengths = np.diff(bounds) * _bits(array.buffers()[0], array)
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    first, last = int(bounds[0]), int(bounds[-1])
+    if array.null_count:
+        lengths = np.diff(bounds) * _bits(array.buffers()[0], array)
+        if lengths.sum() != last - first:
+            return array.flatten(), np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    offsets = np.subtract(bounds, first, dtype=np.int64) if first else bounds
+    return array.values.slice(first, last - first), offsets.astype(np.int64, copy=False)
 
 
-def _from_fixed_size_lists(array: pa.Array, fill: Any) -> Column:
+def _from_fixed_size_lists(array: pa.Array, fill: Any, convert: Convert | None) -> Column:
     rows, size = len(array), array.type.list_size
     items = array.values.slice(array.offset * size, rows * size)
     if array.null_count:  # A dense row cannot be empty, so each of its values is null instead.
         absent = np.repeat(~_bits(array.buffers()[0], array), size)
         items = items.take(pa.array(np.arange(rows * size), mask=absent))
-    inner = from_arrow(items, fill)
+    inner = from_arrow(items, fill, convert)
     if inner.offsets is not None:
         return nest(inner, [np.arange(rows + 1) * size])
     valid = inner._valid

@@ -1,0 +1,120 @@
+"""Works out a data set's schema from the data and from what the user says about it."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.io.cast import declared_kind
+from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.fields import Field
+from merlin.loader.io.reader import complete_field, known_field, located
+from merlin.loader.io.sizes import spread
+from merlin.loader.io.source import Source
+from merlin.loader.io.sources.chain import Chain
+from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.schema import Names, each_name
+
+DTypes = Mapping[str, np.dtype[Any]]
+
+
+def expand(fields: Mapping[str, Field], names: Names) -> list[str]:
+    """The columns that `names` stand for: the name of a struct or a map means all its members."""
+    found = []
+    for name in each_name(names):
+        members = [] if name in fields else [one for one in fields if one.startswith(f"{name}.")]
+        if not members:
+            known_field(fields, name)
+        found += members or [name]
+    return each_name(found)
+
+
+def with_time_units(fields: Mapping[str, Field], dtypes: DTypes) -> dict[str, Field]:
+    """A batch holds times as integers, so the unit that `dtypes` chooses is kept in the field."""
+    result = dict(fields)
+    for name, dtype in dtypes.items():
+        field = known_field(fields, name)
+        if dtype.kind in "mM":
+            result[name] = replace(field, kind=declared_kind(name, field, dtype), conflict=None)
+    return result
+
+
+def default_names(source: Source) -> list[str]:
+    """The columns of the first file that has rows."""
+    later = source.later_names if isinstance(source, Chain) else []
+    if later:
+        warnings.warn(
+            f"The columns {later[:10]} are left out, because not every file has them. For "
+            f"{later[0]!r}, {source.fields[later[0]].absence}. Choose columns with columns=.",
+            stacklevel=4,
+        )
+    return [name for name in source.fields if name not in later]
+
+
+def describe(
+    fields: Mapping[str, Field],
+    names: Iterable[str],
+    declared: Schema,
+    targets: list[str] | None,
+    dtypes: DTypes,
+) -> Schema:
+    """The complete schema of `names` and `targets`, which replace any that were declared."""
+    columns = []
+    for name in each_name([*names, *(targets or [])]):
+        field = known_field(fields, name)
+        column = declared[name] if name in declared else ColumnSchema(name)
+        if name in dtypes:
+            column = column.with_dtype(field.dtype if dtypes[name].kind in "mM" else dtypes[name])
+        if targets is not None:
+            tags = column.tags | {Tags.TARGET} if name in targets else column.tags - {Tags.TARGET}
+            column = replace(column, tags=tags)
+        columns.append(Decoder.of(column, field).describe(column))
+    return Schema(columns)
+
+
+def trusted_part(found: Schema, source: Source) -> Schema | None:
+    """What to take from a schema file that lay beside the data and may be out of date.
+
+    The data keeps its own types, and a dense shape must agree with a sample of the rows.
+    """
+    columns = [
+        replace(column, dtype=None, shape=column.shape if _fits(column, source) else (None,))
+        for column in found
+        if column.name in source.fields
+    ]
+    return Schema(columns) if columns else None
+
+
+def _fits(column: ColumnSchema, source: Source) -> bool:
+    field = source.fields[column.name]
+    if len(column.shape) != len(field.shape) or field.problem or field.conflict or field.absence:
+        return False
+    if column.shape.count(None) >= field.shape.count(None):
+        return False
+    decoder = Decoder.of(replace(column, dtype=None), field)
+    filled = [group for group, rows in enumerate(source.group_rows) if rows]
+    for position in spread(len(filled), 3):
+        with located(source, filled[position]):
+            sample = next(source.stream(filled[position], [column.name], 65_536))
+        try:
+            decoder(sample.column(0))
+        except ValueError:
+            return False
+    return True
+
+
+def comparable_kinds(
+    fields: Mapping[str, Field], names: Iterable[str], dtypes: DTypes
+) -> dict[str, pa.DataType]:
+    """The types in which filters see these columns."""
+    kinds = {}
+    for name in names:
+        field = complete_field(fields, name)
+        if len(field.shape) > 1:
+            raise TypeError(f"filters compare single values, but column {name!r} holds lists.")
+        kind = Decoder.of(ColumnSchema(name, dtype=dtypes.get(name)), field).kind
+        kinds[name] = pa.from_numpy_dtype(field.dtype) if pa.types.is_decimal(kind) else kind
+    return kinds

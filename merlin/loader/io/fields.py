@@ -1,0 +1,135 @@
+"""The columns that an Arrow schema stands for, once structs and maps are flattened."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.columns.arrow import LARGE_TEXT
+from merlin.loader.schema.column_schema import Shape
+
+MAX_COLUMNS = 100_000
+MAX_NESTING = 32
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+
+
+@dataclass(frozen=True)
+class Field:
+    """One column as a source holds it.
+
+    `kind` is the Arrow type of the innermost values. `path` names the stored column and then the
+    members to follow. The rest are messages, raised only if the column is wanted: it cannot be
+    read at all (`problem`), needs a declared dtype (`conflict`), or some file lacks it (`absence`).
+    """
+
+    kind: pa.DataType
+    shape: Shape = (None,)
+    path: tuple[str, ...] = ()
+    problem: str | None = None
+    conflict: str | None = None
+    absence: str | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.kind)
+
+    @property
+    def varies_in_size(self) -> bool:
+        return None in self.shape[1:] or self.dtype == object
+
+    def arrow_type(self) -> pa.DataType:
+        kind = self.kind
+        for size in reversed(self.shape[1:]):
+            kind = pa.large_list(kind) if size is None else pa.list_(kind, size)
+        return kind
+
+
+def fields_of(schema: pa.Schema) -> dict[str, Field]:
+    fields: dict[str, Field] = {}
+    for field in leaves(schema):
+        name = ".".join(field.path)
+        if name in fields:
+            field = replace(field, problem="two columns have this name; rename one of them")
+        if not _PANDAS_INDEX.fullmatch(name):
+            fields[name] = field
+        if len(fields) > MAX_COLUMNS:
+            raise ValueError(
+                f"The data has more than {MAX_COLUMNS:,} columns, which is the limit. "
+                "Store wide features as one list column."
+            )
+    return fields
+
+
+def leaves(schema: pa.Schema) -> Iterator[Field]:
+    """Every innermost column, in the order in which Parquet stores them."""
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        yield from _walk(kind, (name,), (None,))
+
+
+def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
+    """The dtype that values of an innermost type have in a batch."""
+    if is_text(kind):
+        return np.dtype(object)
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    if pa.types.is_decimal(kind):
+        return np.dtype(np.float64 if kind.scale > 0 else np.int64)
+    if pa.types.is_null(kind):
+        return np.dtype(np.int64)
+    code = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{code}{kind.bit_width // 8}")
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind.id in LARGE_TEXT
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return kind.id in _LISTS
+
+
+def held_shape(shape: Shape) -> Shape:
+    """`shape` as columns hold it: only the axes after the last ragged one can be dense."""
+    last = max(axis for axis, size in enumerate(shape) if size is None)
+    return (None,) * last + shape[last:]
+
+
+def _walk(kind: pa.DataType, path: tuple[str, ...], shape: Shape) -> Iterator[Field]:
+    if len(path) + len(shape) - 2 > MAX_NESTING:
+        raise ValueError(
+            f"Column {path[0]!r} is nested more than {MAX_NESTING} levels deep, which is the "
+            "limit. Flatten it or store the data without it."
+        )
+    if isinstance(kind, pa.FixedShapeTensorType):
+        yield from _walk(kind.value_type, path, (*shape, *tensor_shape(kind)))
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from _walk(kind.storage_type, path, shape)
+    elif pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        yield from _walk(kind.value_type, path, shape)
+    elif pa.types.is_map(kind):
+        yield from _walk(kind.key_type, (*path, "key"), (*shape, None))
+        yield from _walk(kind.item_type, (*path, "value"), (*shape, None))
+    elif is_list(kind):
+        yield from _walk(kind.value_type, path, (*shape, getattr(kind, "list_size", None)))
+    elif pa.types.is_struct(kind):
+        for member in kind:
+            yield from _walk(member.type, (*path, member.name), shape)
+    elif is_text(kind):
+        yield Field(LARGE_TEXT[kind.id], held_shape(shape), path)
+    elif pa.types.is_union(kind) or pa.types.is_interval(kind):
+        yield Field(pa.null(), shape, path, f"a batch cannot hold values of type {kind}")
+    else:
+        yield Field(kind, held_shape(shape), path)
+
+
+def tensor_shape(kind: pa.FixedShapeTensorType) -> list[int]:
+    return [kind.shape[axis] for axis in kind.permutation or range(len(kind.shape))]
+
+
+_LISTS = {
+    pa.list_(pa.null(), 1).id,
+    *(make(pa.null()).id for make in (pa.list_, pa.large_list, pa.list_view, pa.large_list_view)),
+}

@@ -1,0 +1,1 @@
+"""Finding files, and getting at their bytes."""

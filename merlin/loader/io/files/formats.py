@@ -1,0 +1,91 @@
+"""Which files hold data, and in what format."""
+
+import posixpath
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+
+from merlin.loader.io.files.file import File
+from merlin.loader.io.text import text_format
+
+ENGINES = {
+    "parquet": "parquet",
+    **dict.fromkeys(["arrow", "ipc", "feather"], "arrow"),
+    **dict.fromkeys(["csv", "tsv"], "csv"),
+    **dict.fromkeys(["jsonl", "json", "ndjson"], "jsonl"),
+}
+_SUFFIXES = {
+    **dict.fromkeys([".parquet", ".parq", ".pq", ".pqt"], "parquet"),
+    **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], "arrow"),
+}
+_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_SIDE_NAMES = {
+    "schema.json",
+    "schema.pbtxt",
+    "dataset_info.json",
+    "dataset_dict.json",
+    "state.json",
+}
+_SIDE_ENDINGS = (".crc", "_$folder$", ".md", ".tmp", "._copying_", ".inprogress", ".metadata.json")
+_NOTES = ("readme", "license", "licence")
+
+
+def is_side_file(relative: str, pattern: str = "") -> bool:
+    """Whether a path below the data's folder is a writer's bookkeeping. A glob `pattern` that
+    itself starts like a hidden name asks for such files."""
+    *folders, name = relative.lower().strip("/").split("/")
+    if any(folder[:1] == "." or (folder[:1] == "_" and "=" not in folder) for folder in folders):
+        return True
+    if name.startswith(("_", ".")):
+        return pattern[:1] != name[0]
+    is_note = name.removesuffix(".txt") in _NOTES
+    return is_note or name in _SIDE_NAMES or name.endswith(_SIDE_ENDINGS)
+
+
+def choose_format(
+    files: Sequence[File], engine: str | None, location: str, named: bool
+) -> tuple[str, list[File]]:
+    """The format, and the files that have it. Beside Parquet, other files are passed over."""
+    if named and engine:
+        return engine, list(files)
+    formats = [_format_of(file, named) for file in files]
+    by_format = defaultdict(list)
+    for file, format in zip(files, formats, strict=True):
+        by_format[format].append(file)
+    chosen = engine or next((one for one in ENGINES.values() if one in formats), None)
+    if engine in ("csv", "jsonl"):  # Text is often saved under any name, or none.
+        pairs = zip(files, formats, strict=True)
+        by_format[engine] = [file for file, format in pairs if format in (engine, None)]
+    if chosen and by_format[chosen]:
+        if not engine:
+            others = [
+                file for one in by_format if one not in (chosen, None) for file in by_format[one]
+            ]
+            _warn_of_others(others, chosen, location)
+        return chosen, by_format[chosen]
+    if engine and files:
+        return engine, list(files)
+    if not files:
+        raise FileNotFoundError(f"There are no data files in {location}.")
+    raise ValueError(
+        f"Cannot tell the format of {files[0].name}. If it is Parquet, Arrow, CSV or JSON Lines, "
+        "say which with engine='parquet', 'arrow', 'csv' or 'jsonl'."
+    )
+
+
+def _format_of(file: File, named: bool) -> str | None:
+    if binary := _SUFFIXES.get(posixpath.splitext(file.path)[1].lower()):
+        return binary
+    text = text_format(file.path)
+    if text and not named:
+        return text
+    return _MAGIC.get(file.read(0, 4), text)  # Hive's files have no suffix.
+
+
+def _warn_of_others(others: Sequence[File], chosen: str, location: str) -> None:
+    if names := [file.name for file in others if not file.path.endswith((".txt", ".json"))]:
+        warnings.warn(
+            f"Reading only the {chosen} files of {location}, and not {len(names)} of other "
+            f"formats such as {names[0]}. Choose with engine= or a glob.",
+            stacklevel=2,
+        )

@@ -1,0 +1,150 @@
+"""What Parquet footers say, and how many of them stay in memory."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from merlin.loader.io.fields import fields_of, leaves
+from merlin.loader.io.files.file import File
+from merlin.loader.io.files.remote import Span
+from merlin.loader.io.source import Bounds
+
+_KEPT_BYTES = 16 * 2**20  # As stored. Parsed, a footer takes about ten times as much.
+_TAIL = 64 * 2**10
+
+
+class Layout:
+    """Where the columns of one schema are stored. Files with the same schema share it."""
+
+    def __init__(self, footer: pq.FileMetaData, dtypes: Mapping[str, np.dtype[Any]]) -> None:
+        stored = [footer.schema.column(position) for position in range(footer.num_columns)]
+        schema = _arrow_schema(footer, "ns")
+        paths = [field.path for field in leaves(schema)]
+        self.positions = {".".join(path): position for position, path in enumerate(paths)}
+        int96 = {name for name, at in self.positions.items() if stored[at].physical_type == "INT96"}
+        # Arrow takes one unit for all the int96 columns of a file.
+        coarser = any(
+            dtypes[name].kind == "M" and dtypes[name] != "M8[ns]" for name in int96 & {*dtypes}
+        )
+        self.int96_unit = "us" if coarser else "ns"
+        self.int96_in_nanoseconds = set() if coarser else int96
+        self.fields = fields_of(_arrow_schema(footer, "us") if coarser else schema)
+        siblings = defaultdict(list)
+        for position, path in enumerate(paths):
+            siblings[path[0]].append(position)
+        # Arrow reads any members of a struct alone, but a map only whole.
+        self._columns = {
+            name: siblings[paths[at][0]] if {"key", "value"} & {*paths[at][1:]} else [at]
+            for name, at in self.positions.items()
+        }
+        self._witnesses = self._choose_witnesses()
+
+    def columns(self, names: Sequence[str]) -> list[int]:
+        return list(dict.fromkeys(column for name in names for column in self._columns[name]))
+
+    def extremes(self, groups: Sequence[pq.RowGroupMetaData]) -> int:
+        """A checksum of a few columns' least and greatest values in the first and last group."""
+        found = []
+        for group in [*groups[:1], *groups[1:][-1:]]:
+            for name in self._witnesses:
+                statistics = group.column(self.positions[name]).statistics
+                if statistics is not None and statistics.has_min_max:
+                    found.append(f"{statistics.min_raw + 0} {statistics.max_raw + 0}")
+        return zlib.crc32(" ".join(found).encode())
+
+    def _choose_witnesses(self) -> list[str]:
+        """Integers, because readers of every version agree on their statistics."""
+        signed = [n for n, field in self.fields.items() if pa.types.is_signed_integer(field.kind)]
+        return sorted(signed)[:8]
+
+
+class Footers:
+    """The footers of a data set. Past a budget, they are parsed again when they are needed."""
+
+    def __init__(self, dtypes: Mapping[str, np.dtype[Any]]) -> None:
+        self._dtypes = dtypes
+        self._layouts: dict[tuple[str, bytes], Layout] = {}
+        self._kept: dict[File, pq.FileMetaData] = {}
+        self._latest: tuple[File, pq.FileMetaData] | None = None
+        self._kept_bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Footers, (self._dtypes,)
+
+    def get(self, file: File) -> pq.FileMetaData:
+        if (footer := self._kept.get(file)) is not None:
+            return footer
+        if (latest := self._latest) is not None and latest[0] is file:
+            return latest[1]
+        footer = _read_footer(file)
+        self._latest = (file, footer)
+        if self._kept_bytes < _KEPT_BYTES:
+            self._kept_bytes += footer.serialized_size
+            self._kept[file] = footer
+        return footer
+
+    def layout(self, footer: pq.FileMetaData) -> Layout:
+        stored = repr(footer.schema).partition("\n")[2]  # The first line is an address.
+        key = (stored, _arrow_schema(footer, "ns").remove_metadata().serialize().to_pybytes())
+        if key not in self._layouts:
+            self._layouts.setdefault(key, Layout(footer, self._dtypes))
+        return self._layouts[key]
+
+
+def chunk_span(chunk: pq.ColumnChunkMetaData) -> Span:
+    start = chunk.data_page_offset
+    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+        start = chunk.dictionary_page_offset
+    return start, start + chunk.total_compressed_size
+
+
+def chunk_bounds(chunk: pq.ColumnChunkMetaData, kind: pa.DataType) -> Bounds | None:
+    statistics = chunk.statistics
+    if statistics is None or not statistics.has_min_max or chunk.physical_type == "INT96":
+        return None
+    has_nulls = not statistics.has_null_count or statistics.null_count > 0
+    if pa.types.is_timestamp(kind) and kind.unit != "s":  # Parquet has no unit of seconds.
+        unit = {"ms": "milli", "us": "micro", "ns": "nano"}[kind.unit]
+        if unit in str(statistics.logical_type):
+            return Bounds(statistics.min_raw, statistics.max_raw, has_nulls)
+    if pa.types.is_date32(kind):
+        return Bounds(statistics.min_raw, statistics.max_raw, has_nulls)
+    if pa.types.is_integer(kind) or kind in (
+        pa.float32(),
+        pa.float64(),
+        pa.large_string(),
+        pa.bool_(),
+    ):
+        try:
+            return Bounds(statistics.min, statistics.max, has_nulls)
+        except UnicodeDecodeError:  # A long string was cut in the middle of a character.
+            return None
+    return None
+
+
+def _arrow_schema(footer: pq.FileMetaData, int96_unit: str) -> pa.Schema:
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(b""), metadata=footer, coerce_int96_timestamp_unit=int96_unit)
+    return reader.schema_arrow
+
+
+def _read_footer(file: File) -> pq.FileMetaData:
+    source = file.open([(max(0, file.size - _TAIL), file.size)])
+    try:
+        reader = pq.ParquetReader()
+        reader.open(source)
+        return reader.metadata
+    except (OSError, pa.ArrowException) as error:
+        if getattr(error, "__notes__", None):  # The store has failed, and been retried.
+            raise
+        raise ValueError(
+            f"{file.name} is not a whole Parquet file; it may be cut short, still being written "
+            f"or in another format. Write it again or leave it out. ({error})"
+        ) from None
+    finally:
+        source.close()

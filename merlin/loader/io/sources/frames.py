@@ -1,0 +1,101 @@
+"""Data frames and dicts of arrays as Arrow tables."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader import arrays
+from merlin.loader.arrays import Strings
+from merlin.loader.columns import Column
+from merlin.loader.columns.flat import unflatten
+from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
+from merlin.loader.io.flatten import nested_array
+
+Converted = tuple[pa.Table, dict[str, str]]
+_REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+
+
+def from_pandas(frame: Any) -> Converted:
+    """The table, and why any other columns are not in it. A named index counts as columns."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    indexes = [(name, frame.index.get_level_values(name)) for name in levels]
+    return _convert([*frame.items(), *indexes], len(frame))
+
+
+def from_mapping(columns: Mapping[Any, Any]) -> Converted:
+    entries = unflatten({str(name): values for name, values in columns.items()})
+    lengths = {}
+    for name, values in entries.items():
+        shape = getattr(values, "shape", None)
+        if isinstance(values, str | bytes) or shape == () or not hasattr(values, "__len__"):
+            raise TypeError(f"Column {name!r} must be an array or a list, got {values!r}.")
+        lengths[len(values)] = name
+    if len(lengths) > 1:
+        found = ", ".join(f"{name!r} has {rows}" for rows, name in lengths.items())
+        raise ValueError(f"Every column must have the same number of rows: {found}.")
+    return _convert(entries.items(), next(iter(lengths), 0))
+
+
+def _convert(columns: Iterable[tuple[Any, Any]], rows: int) -> Converted:
+    names, converted, problems = [], [], {}
+    for name, values in columns:
+        try:
+            converted.append(_to_arrow(values))
+            names.append(str(name))
+        except _REFUSALS as error:
+            problems[str(name)] = f"its values are not all numbers, strings or lists ({error})"
+    if not names:
+        return pa.table({"rows": pa.nulls(rows)}).select([]), problems
+    return pa.Table.from_arrays(converted, names), problems
+
+
+def _to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, Column):
+        return _from_column(values.cpu())
+    if hasattr(values, "to_arrow"):
+        return values.to_arrow()
+    if hasattr(values, "sparse"):
+        values = values.sparse.to_dense()
+    if not isinstance(values, np.ndarray) and arrays.library_of(values):
+        values = arrays.to_numpy(values)
+    if isinstance(values, np.ndarray):
+        return _from_numpy(values)
+    return _from_objects(values)
+
+
+def _from_numpy(values: Any) -> pa.Array:
+    flat = values.reshape(-1) if np.ma.isMaskedArray(values) else np.asarray(values).reshape(-1)
+    if flat.dtype.kind in "OUST":
+        items = _from_objects(flat.astype(object, copy=False))
+    else:
+        items = pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
+    return nested_array(items, len(values), values.shape[1:])
+
+
+def _from_objects(values: Any) -> pa.Array:
+    try:
+        return pa.array(values)
+    except OverflowError:
+        return pa.array(values, pa.uint64())
+    except pa.ArrowInvalid:
+        cells = list(values)
+        if not all(isinstance(cell, np.ndarray) and cell.ndim > 1 for cell in cells):
+            raise
+    # Arrow does not take cells of several axes. As with any list in a cell, the first is ragged.
+    offsets = np.cumsum([0, *map(len, cells)], dtype=np.int64)
+    return pa.LargeListArray.from_arrays(offsets, _from_numpy(np.concatenate(cells)))
+
+
+def _from_column(column: Column) -> pa.Array:
+    data, valid = leaf(column)._data, valid_values(column)
+    items = data.to_arrow() if isinstance(data, Strings) else pa.array(data.reshape(-1))
+    if valid is not None:
+        items = items.take(pa.array(np.arange(len(items)), mask=~valid.reshape(-1)))
+    array = nested_array(items, len(data), data.shape[1:])
+    for offsets in reversed(all_offsets(column)):
+        array = pa.LargeListArray.from_arrays(offsets, array)
+    return array
