@@ -39,6 +39,7 @@ SAME = {
     "double colons": SEMICOLONS.replace(";", "::"),
     "separator hint": "sep=;\n" + SEMICOLONS,
     "trailing separator": CLEAN.replace("\n", ",\n"),
+    "trailing separator below the header": CLEAN.replace("\n", ",\n").replace("price,", "price"),
     "padded": 'id, name, price\n1, Café, 2.5\n2, "Smith, J", 1234.5\n3, x, \n',
     "padded outside quotes": 'id, name, price\n1, Café, 2.5\n2,"Smith, J", 1234.5\n3, x,\n',
     "all quoted": '"id","name","price"\n"1","Café","2.5"\n"2","Smith, J","1234.5"\n"3","x",""\n',
@@ -82,6 +83,7 @@ def test_an_assumption_is_a_warning(read, data, warning):
         ("a;b,c\nx;y,z\n", 'sep=";"', {"sep": ";"}, {"a": ["x"], "b,c": ["y,z"]}),
         ("a\n电影\n".encode("gbk"), "encoding=", {"encoding": "gbk"}, {"a": ["电影"]}),
         ('a\tb\n1\t"Al" Y\n', 'line 2 .*quote=""', {"quote": ""}, {"a": [1], "b": ['"Al" Y']}),
+        ('a\n"x \\"y\\" \\\\"\n', "Spark", {"escape": "\\"}, {"a": ['x "y" \\']}),
         ('a,b\n1,"x\n2,y\n', "not close", {"quote": ""}, {"a": [1, 2], "b": ['"x', "y"]}),
         (
             "a,a\n1,2\n",
@@ -162,6 +164,13 @@ def test_movielens_with_double_colons(read):
 )
 def test_list_cells(read, cells, sep):
     assert read(f"id,x\n1,{cells}\n", list_sep={"x": sep})["x"].to_pylist() == [[1, 2], [], [3]]
+
+
+def test_lists_of_words_as_pandas_writes_them(read):
+    data = """id,x\n1,"['a b', 'c']"\n2,[]\n3,"[REC], d"\n"""
+    assert read(data, list_sep={"x": ","})["x"].to_pylist() == [["a b", "c"], [], ["[REC]", "d"]]
+    with pytest.raises(ValueError, match="cannot be split"):
+        read("""id,x\n1,"['a, b', 'c']"\n""", list_sep={"x": ","})
 
 
 def test_headers_as_pandas_writes_them(read):

@@ -41,6 +41,10 @@ class Block:
     def after(self, position: int) -> "Block":
         return Block(self.data[position:], self.line_at(position))
 
+    def match_end(self, pattern: bytes) -> int:
+        match = re.match(pattern, self.data)
+        return match.end() if match else 0
+
     def describe(self, position: int) -> str:
         """Name and quote the line that begins at `position`."""
         text = re.split(rb"[\r\n]", self.data[position : position + 240])[0]

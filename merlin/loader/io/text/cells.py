@@ -1,5 +1,6 @@
 """Turn cells of text into values."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin.loader.io.text.jsonl import LITERAL_MARK, STRING_MARK
 from merlin.loader.io.text.kinds import MISSING, first_invalid
+from merlin.loader.io.text.marking import LITERAL_MARK, STRING_MARK
 from merlin.loader.io.text.options import TextError, excerpt
 
 _SPACES = " \t\xa0"
@@ -42,16 +43,16 @@ class Spelling:
             cells = pc.if_else(is_missing, None, cells)
         return cells if self.decimal is None else _with_point(cells, self.decimal)
 
-    def split(self, cells: pa.Array, sep: str) -> pa.ListArray:
-        """Return a list for each cell. Brackets around numbers, as in `[1, 2]`, are dropped."""
+    def split(self, cells: pa.Array, sep: str, name: str) -> pa.ListArray:
+        """Return a list for each cell."""
         cells = self.text(cells)
         if pc.starts_with(cells, "[").true_count:
-            cells = pc.replace_substring_regex(cells, r"^\[\s*([-+.,\deE\s]*?)\s*\]$", r"\1")
+            cells = _without_brackets(cells, sep, name)
         if sep == " ":
             cells = pc.ascii_trim_whitespace(cells)
         cells = pc.if_else(pc.equal(cells, ""), None, cells)
         lists = pc.ascii_split_whitespace(cells) if sep == " " else pc.split_pattern(cells, sep)
-        items = lists.values
+        items = pc.ascii_trim(lists.values, " ")
         if self.is_marked:
             items = pc.binary_join_element_wise(LITERAL_MARK, items, "")
         return pa.ListArray.from_arrays(lists.offsets, items)
@@ -88,6 +89,24 @@ def requested_type(dtype: Any) -> pa.DataType | None:
         return pa.string() if dtype.kind in "OSTU" else pa.from_numpy_dtype(dtype)
     except (TypeError, pa.ArrowNotImplementedError):
         return None
+
+
+def _without_brackets(cells: pa.Array, sep: str, name: str) -> pa.Array:
+    """Rewrite `[1, 2]` and `['a', 'b']`, as pandas saves lists, without brackets and quotes."""
+    cells = pc.replace_substring_regex(cells, r"^\[\s*((?:[-+.,\deE\s]|nan|None)*?)\s*\]$", r"\1")
+    is_quoted = pc.match_substring_regex(cells, r"""(?s)^\[['"].*['"]\]$""")
+    if not is_quoted.true_count:
+        return cells
+    word = rf"""['"][^'"\\{re.escape(sep)}]*['"]"""
+    is_simple = pc.match_substring_regex(cells, rf"^\[{word}({re.escape(sep)}\s*{word})*\]$")
+    if len(others := cells.filter(pc.and_not(is_quoted, is_simple))):
+        raise TextError(
+            f"column {name!r} holds {excerpt(others[0].as_py())}, which cannot be split at {sep!r} "
+            "safely. Save such lists as Parquet or JSON Lines."
+        )
+    return pc.if_else(
+        is_simple, pc.replace_substring_regex(cells, r"""^\[|['"]\]$|['"]""", ""), cells
+    )
 
 
 def _with_point(cells: pa.Array, decimal: str) -> pa.Array:

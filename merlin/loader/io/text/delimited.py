@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -13,13 +13,13 @@ from merlin.loader.io.text.blocks import BLOCK_BYTES, Block, arrow_input, from_l
 from merlin.loader.io.text.dialect import Dialect, Row, detect_dialect, make_dialect
 from merlin.loader.io.text.header import find_header
 from merlin.loader.io.text.options import MAX_LINE_BYTES, TextError, TextOptions
+from merlin.loader.io.text.quotes import unescaped, whole_rows
 from merlin.loader.io.text.source import Source
 
 # Arrow splits on one byte, so this control character stands in for a longer separator.
 _UNIT_SEPARATOR = b"\x1f"
 # Each column of a block has a fixed cost, so wide files take larger blocks.
 _BLOCK_BYTES_A_COLUMN = 2**14
-_QUOTES_AS_TEXT = 'If quotes are ordinary characters in this file, pass quote="".'
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class DelimitedFile:
     """
 
     source: Source
+    options: TextOptions
     dialect: Dialect
     header: tuple[str, ...] = ()
     first_line: int = 1
@@ -39,9 +40,9 @@ class DelimitedFile:
 
     @classmethod
     def examine(cls, source: Source, options: TextOptions) -> "DelimitedFile":
-        blocks = from_line(source.blocks(2**20), 1 + (options.skip_rows or 0))
+        blocks = from_line(unescaped(source.blocks(2**20), options), 1 + (options.skip_rows or 0))
         block = next((block for block in blocks if block.data.strip()), Block(b"", 1))
-        block = block.after(_match_end(rb"(?:[ \t]*+[\r\n])*", block.data))
+        block = block.after(block.match_end(rb"(?:[ \t]*+[\r\n])*"))
         if re.match(rb'\{\s*"[^"]*"\s*:', block.data):
             raise TextError('it looks like JSON. Pass engine="jsonl".')
         if hint := re.match(rb'"?sep=([^\r\n])"?[,;\t]*(?:\r\n?|\n)', block.data):  # For Excel.
@@ -53,16 +54,18 @@ class DelimitedFile:
         if not any(row.filled for row in sample):
             if block.data.translate(None, b'" \t\r\n' + dialect.sep):
                 raise TextError("it begins with many empty rows. Pass skip_rows=.")
-            return cls(source, dialect)
+            return cls(source, options, dialect)
         header = find_header(block, sample, options, source.note)
         rows = [row for row in sample if row.stop >= header.stop and row.filled]
+        commas_are_free = dialect.sep == b";" and "," not in options.list_sep.values()
         return cls(
             source,
+            options,
             dialect,
             header.names,
             block.line_at(header.stop),
             _is_padded(block, rows, dialect),
-            _decimal_marks(rows) if dialect.sep == b";" else frozenset(),
+            _decimal_marks(rows) if commas_are_free and len(header.names) > 1 else frozenset(),
         )
 
     @property
@@ -82,8 +85,8 @@ class DelimitedFile:
         names, empty_rows = self.names, 0
         yield pa.table([pa.array([], pa.string())] * len(names), names), 0  # If no row follows.
         size = min(max(BLOCK_BYTES, len(names) * _BLOCK_BYTES_A_COLUMN), MAX_LINE_BYTES)
-        blocks = from_line(self.source.blocks(size, advance), self.first_line)
-        for block in _whole_rows(blocks, self.dialect):
+        blocks = unescaped(self.source.blocks(size, advance), self.options)
+        for block in whole_rows(from_line(blocks, self.first_line), self.dialect):
             table = self._parse(block, names)
             if self.is_padded:
                 table = pa.table([_trim(column) for column in table.columns], names)
@@ -147,41 +150,6 @@ def _read_csv(data: bytes, dialect: Dialect, names: list[str]) -> pa.Table:
             strings_can_be_null=True,
         ),
     )
-
-
-def _whole_rows(blocks: Iterable[Block], dialect: Dialect) -> Iterator[Block]:
-    """Cut the blocks outside quotes, and refuse a stray quote, with which Arrow would eat rows."""
-    sep, padding = re.escape(dialect.sep), dialect.padding
-    bare = rb"[^%b\r\n]*+" % sep if len(dialect.sep) == 1 else rb"(?:(?!%b)[^\r\n])*" % sep
-    opening = padding + dialect.quote
-    cell = rb"(?>%b%b%b|(?!%b)%b)" % (padding, dialect.quoted, padding, opening, bare)
-    rows = rb"(?:(?>(?:%b%b)*%b[\r\n]))*" % (cell, sep, cell)
-    unfinished = rb"(?:%b%b)*%b(?>[^Q]*(?:QQ[^Q]*)*)\Z".replace(b"Q", dialect.quote or b'"')
-    rest = Block(b"", 0)
-    for block in blocks:
-        if rest.data:
-            block = Block(rest.data + block.data, rest.first_line)
-        if not dialect.quote or dialect.quote not in block.data:
-            yield block
-            continue
-        end = _match_end(rows, block.data)
-        rest = block.after(end)
-        if rest.data and not re.match(unfinished % (cell, sep, opening), rest.data):
-            raise TextError(f"{rest.describe(0)} has text after a closing quote. {_QUOTES_AS_TEXT}")
-        if end:
-            yield Block(block.data[:end], block.first_line)
-        if len(rest.data) > MAX_LINE_BYTES:
-            break
-    if rest.data:
-        raise TextError(
-            f"{rest.describe(0)} opens a quote that does not close within the file or the limit "
-            f"of {MAX_LINE_BYTES >> 20} MB a row. {_QUOTES_AS_TEXT}"
-        )
-
-
-def _match_end(pattern: bytes, data: bytes) -> int:
-    match = re.match(pattern, data)
-    return match.end() if match else 0
 
 
 def _may_pad_quotes(data: bytes, dialect: Dialect) -> bool:

@@ -29,6 +29,8 @@ def find_header(
     rows = [row for row in sample if row.filled]
     if options.names is not None or options.header is False:
         return _given_names(block, rows, options)
+    if len(rows) > 1 and all(row.cells[len(rows[0].cells) :] == [""] for row in rows[1:]):
+        rows[0].cells.append("")  # Each line but the header ends with a separator.
     index = _below_title(block, sample, rows) if options.skip_rows is None else 0
     row, where = rows[index], block.describe(rows[index].start)
     if options.header is None:

@@ -1,42 +1,23 @@
-"""Read JSON Lines as tables whose every scalar is text.
-
-Arrow would round large integers to floats and guess types from one block. So each scalar is first
-rewritten as a string that begins with a mark: `{"a": 12, "b": "x"}` is `{"a": "#12", "b": "'x"}`.
-"""
+"""Read JSON Lines as tables whose every scalar is marked text."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
 from merlin.loader.io.text.blocks import BLOCK_BYTES, Block, arrow_input, from_line
-from merlin.loader.io.text.options import MAX_COLUMNS, MAX_NESTING, TextError, too_many_columns
+from merlin.loader.io.text.marking import mark_scalars
+from merlin.loader.io.text.options import TextError
 from merlin.loader.io.text.source import Source
 
-LITERAL_MARK, STRING_MARK = "#", "'"
-
-_LITERAL = r"^(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|true|false|null|NaN|-?Inf(inity)?)$"
 _MAX_CELLS = 2**24
 _ONE_OBJECT_A_LINE = (
     "Each line must be one JSON object, as `jq -c '.[]'` makes of an array and pandas writes "
     'with to_json(orient="records", lines=True).'
 )
-
-# Every byte's role, as a table for `bytes.translate`.
-_OTHER, _SPACE, _LINE_END, _COMMA, _COLON, _QUOTE, _OPEN, _CLOSE = range(8)
-_MEMBERS = (b"", b" \t", b"\r\n", b",", b":", b'"', b"{[", b"}]")
-_ROLES = bytes(
-    next((role for role, members in enumerate(_MEMBERS) if byte in members), _OTHER)
-    for byte in range(256)
-)
-
-_Positions = npt.NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -56,75 +37,39 @@ def _parse(block: Block) -> Iterator[tuple[pa.Table, int]]:
     if not block.data.strip():
         return
     try:
-        marked, keys = _mark_scalars(block)
+        marked, keys = mark_scalars(block)
         middle = block.data.find(b"\n", len(block.data) // 2, -1) + 1
         if middle and keys * block.data.count(b"{") > _MAX_CELLS:
             # Sparse objects: Arrow would fill in every absent key of every one.
             yield from _parse(Block(block.data[:middle], block.first_line))
             yield from _parse(block.after(middle))
             return
-        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(marked) + 1)
-        table = pyarrow.json.read_json(arrow_input(marked), options)
-        table.validate(full=True)
+        table = _read_json(marked)
     except (pa.ArrowInvalid, UnicodeError) as error:
         raise _explain(block, error) from None
     yield table, len(block.data)
 
 
-def _mark_scalars(block: Block) -> tuple[memoryview, int]:
-    """Return the rewritten lines and the number of different keys in them."""
-    data = np.frombuffer(block.data, np.uint8)
-    unescaped = block.data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    roles = np.frombuffer(unescaped.translate(_ROLES), np.uint8)
-    is_quote = roles == _QUOTE
-    outside = ~np.logical_xor.accumulate(is_quote)
-    quotes = np.flatnonzero(is_quote)
-    # A literal is a run of other bytes outside strings, so its edges come in pairs.
-    edges = np.flatnonzero(np.diff(outside & (roles == _OTHER), prepend=False))
-    _check_structure(block, roles, outside, np.concatenate([quotes, edges]))
-
-    keys = np.searchsorted(quotes, np.flatnonzero(outside & (roles == _COLON))) // 2 - 1
-    starts, stops = edges[::2], edges[1::2]
-    literals = pc.match_substring_regex(_spans(block, edges), _LITERAL)
-    if keys.min(initial=0) < 0 or literals.false_count:
-        raise pa.ArrowInvalid("a word is not in quotes")
-    key_count = pc.count_distinct(_spans(block, quotes).take(keys)).as_py()
-    if key_count > 2 * MAX_COLUMNS:  # Parents have keys too; columns are counted exactly later.
-        raise too_many_columns()
-
-    is_kept = data[starts] != ord("n")  # null can stand for a list or an object too.
-    starts, stops, strings = starts[is_kept], stops[is_kept], np.delete(quotes[::2], keys) + 1
-    marks = np.frombuffer(f'"{LITERAL_MARK}"{STRING_MARK}'.encode(), np.uint8)
-    places = [starts, starts, stops, strings]
-    marked = np.insert(data, np.concatenate(places), marks.repeat([len(at) for at in places]))
-    return marked.data, key_count
+def _read_json(marked: memoryview) -> pa.Table:
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(marked) + 1)
+    table = pyarrow.json.read_json(arrow_input(marked), options)
+    try:
+        table.validate(full=True)
+    except pa.ArrowInvalid:  # Older Arrow drops the nulls of a list whose type it has yet to see.
+        schema = pa.schema(list(_without_null_types(pa.struct(list(table.schema)))))
+        table = pyarrow.json.read_json(
+            arrow_input(marked), options, pyarrow.json.ParseOptions(schema)
+        )
+        table.validate(full=True)
+    return table
 
 
-def _check_structure(
-    block: Block, roles: npt.NDArray[np.uint8], outside: npt.NDArray[np.bool_], scalars: _Positions
-) -> None:
-    """Refuse what can crash Arrow: deep nesting, and lines that are not objects."""
-    brackets = np.flatnonzero(outside & (roles >= _OPEN))
-    depths = np.append(0, np.where(roles[brackets] == _OPEN, 1, -1).cumsum())
-    line_ends = np.flatnonzero(roles == _LINE_END)
-    if depths.max() > MAX_NESTING:
-        line = block.line_at(int(brackets[np.argmax(depths > MAX_NESTING) - 1]))
-        raise TextError(f"line {line:,} is nested deeper than the limit of {MAX_NESTING} levels.")
-    if (
-        not outside[line_ends].all()
-        or depths[np.searchsorted(brackets, line_ends)].any()
-        or (depths[np.searchsorted(brackets, scalars)] < 1).any()
-        or (np.frombuffer(block.data, np.uint8)[brackets[depths[:-1] < 1]] != ord("{")).any()
-    ):
-        raise pa.ArrowInvalid("a line is not one object")
-
-
-def _spans(block: Block, edges: _Positions) -> pa.Array:
-    """Return the bytes between each pair of edges."""
-    if not len(edges):
-        return pa.array([], pa.large_binary())
-    buffers = [None, pa.py_buffer(edges.astype(np.int64)), pa.py_buffer(block.data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)[::2]
+def _without_null_types(type: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(type):
+        return pa.list_(_without_null_types(type.value_type))
+    if pa.types.is_struct(type):
+        return pa.struct([(member.name, _without_null_types(member.type)) for member in type])
+    return pa.string()
 
 
 def _explain(block: Block, error: Exception) -> TextError:
@@ -137,7 +82,8 @@ def _explain(block: Block, error: Exception) -> TextError:
         except (ValueError, RecursionError) as invalid:
             fault = f"is not valid JSON ({getattr(invalid, 'msg', invalid)})"
         return TextError(f"{block.describe(line.start())} {fault}. {_ONE_OBJECT_A_LINE}")
-    reason = str(error).removeprefix("JSON parse error: ").replace("string", "a single value")
+    reason = str(error).removeprefix("JSON parse error: ")
+    reason = re.sub(r"\b(from|to) string\b", r"\1 a single value", reason)
     if row := re.search(r" in row (\d+)$", reason):
         lines = list(re.finditer(rb"\S[^\r\n]*", block.data))
         where = block.describe(lines[min(int(row[1]), len(lines) - 1)].start())

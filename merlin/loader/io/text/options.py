@@ -27,6 +27,7 @@ class TextOptions:
     header: bool | None = None
     skip_rows: int | None = None
     quote: str | None = None
+    escape: str | None = None
 
     def __post_init__(self) -> None:
         if self.names is not None:
@@ -44,6 +45,7 @@ class TextOptions:
         self._require("decimal", self.decimal in (None, ".", ","), '"." or ","')
         self._require("header", self.header is None or type(self.header) is bool, "True or False")
         self._require("quote", self.quote in (None, "", '"', "'"), '\'"\', "\'" or "" for none')
+        self._require("escape", self.escape in (None, "\\"), "a backslash")
         skipped = self.skip_rows or 0
         self._require("skip_rows", isinstance(skipped, int) and skipped >= 0, "a number of lines")
         self._require("encoding", _is_encoding(self.encoding or "utf-8"), 'a name such as "cp1252"')

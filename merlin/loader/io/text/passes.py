@@ -84,7 +84,7 @@ class _Converter:
             arrays = {name: table[name].combine_chunks() for name in table.column_names}
             for name in list_sep.keys() & arrays.keys():
                 if arrays[name].type == pa.string():
-                    arrays[name] = self.survey.spelling.split(arrays[name], list_sep[name])
+                    arrays[name] = self.survey.spelling.split(arrays[name], list_sep[name], name)
             if arrays:
                 yield pa.StructArray.from_arrays(list(arrays.values()), list(arrays)), size
             else:
@@ -126,7 +126,7 @@ def _examine(source: Source, format: str, options: TextOptions) -> _File:
     with source.named_in_errors():
         if format == "csv":
             return DelimitedFile.examine(source, options)
-        for name in ("sep", "names", "header", "quote", "decimal"):
+        for name in ("sep", "names", "header", "quote", "escape", "decimal"):
             if getattr(options, name) is not None:
                 raise TextError(f"{name}= is for delimited files, not JSON Lines.")
     return JsonLinesFile(source, options.skip_rows or 0)

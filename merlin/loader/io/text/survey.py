@@ -64,7 +64,7 @@ class Survey:
         return pa.float64() if found is None else found
 
     def convert(self, array: pa.Array, type: pa.DataType) -> pa.Array:
-        if pa.types.is_null(array.type) or (self.shape == _OBJECT and not self.children):
+        if array.null_count == len(array) or (self.shape == _OBJECT and not self.children):
             return pa.nulls(len(array), type)
         if self.shape == _LIST:
             items = self.children[""].convert(array.flatten(), type.value_type)
