@@ -30,3 +30,7 @@ class Deferred:
         )
 
     __array__ = __getitem__ = refuse
+
+
+def resolved(array: Any) -> Any:
+    return array.resolve() if isinstance(array, Deferred) else array

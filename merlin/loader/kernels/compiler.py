@@ -52,18 +52,23 @@ def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
-def _load(typing: Any, address: Any) -> Any:
-    """Read the int64 at `address`, aligned or not."""
+def _loader(kind: Any) -> Any:
+    def read(typing: Any, address: Any) -> Any:
+        """Read the integer at `address`, aligned or not."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()), align=1)
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pointer = builder.inttoptr(arguments[0], ir.IntType(kind.bitwidth).as_pointer())
+            return builder.load(pointer, align=1)
 
-    return types.int64(types.int64), generate
+        return kind(types.int64), generate
+
+    return intrinsic(read)
 
 
 prefetch: Callable[[Any], None] = intrinsic(_prefetch)
 copy: Callable[[Any, Any, Any], None] = intrinsic(_copy)
-load: Callable[[Any], int] = intrinsic(_load)
+load: Callable[[Any], int] = _loader(types.int64)
+load_byte: Callable[[Any], int] = _loader(types.uint8)
 
 
 @inline

@@ -11,20 +11,21 @@ def pad_lists(
 ) -> tuple[HostArray, HostArray]:
     """Each list as `size` items, and a `(rows, size)` mask of those that came from the list.
 
-    `left` puts the filling first; `last` keeps the end of a long list. Trusts the offsets.
+    `left` puts the filling first; `last` keeps the end of a long list.
     """
     values = np.ascontiguousarray(values)
     filler = np.full((size, *values.shape[1:]), fill, values.dtype)
     out = empty((len(offsets) - 1, *filler.shape), values.dtype)
     mask = empty(out.shape[:2], np.bool_)
-    source, width = address(values), row_bytes(values)
-    _pad(source, width, offsets, address(filler), left, last, address(out), mask)
+    source = address(values), len(values), row_bytes(values)
+    _pad(*source, offsets, address(filler), left, last, address(out), mask)
     return out, mask
 
 
 @kernel
 def _pad(
     source: int,
+    source_rows: int,
     width: int,
     offsets: HostArray,
     filler: int,
@@ -35,6 +36,8 @@ def _pad(
 ) -> None:
     rows, size = mask.shape
     for row in range(rows):
+        if not 0 <= offsets[row] <= offsets[row + 1] <= source_rows:
+            raise IndexError("A list's offsets lie outside its values.")
         count = min(offsets[row + 1] - offsets[row], size)
         start = offsets[row + 1] - count if last else offsets[row]
         first = size - count if left else 0

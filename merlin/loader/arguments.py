@@ -1,0 +1,32 @@
+"""Checks of users' arguments, whose errors give the name, the value and what is allowed."""
+
+import operator
+import re
+from collections.abc import Collection
+from typing import Any
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def check_integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return operator.index(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
+
+
+def parse_bytes(name: str, value: int | str) -> int:
+    """A number of bytes, or text such as "256MB" or "1.5GiB"."""
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value)):
+            raise ValueError(f"{name} must be bytes or a size such as '256MB', got {value!r}.")
+        number, prefix, binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        value = int(float(number) * (1024 if binary else 1000) ** power)
+    return check_integer(name, value, 1)

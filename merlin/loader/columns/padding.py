@@ -1,0 +1,63 @@
+"""Filling out host columns: lists to one length, and batches to a number of rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from merlin.loader.arrays import Strings
+from merlin.loader.columns.batch import Batch
+from merlin.loader.columns.column import Column, ScalarColumn
+from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.parts import Parts, concatenate, picks_of
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.pad import pad_lists
+
+
+def pad_column(
+    column: Column, size: int, fill: Any = 0, *, left: bool = False, last: bool = False
+) -> ScalarColumn:
+    """Every ragged axis padded or cut to `size`. The padding is not valid."""
+    dense = leaf(column)
+    for offsets in reversed(all_offsets(column)):
+        dense = _pad_level(dense, offsets, size, fill, left, last)
+    return dense
+
+
+def _pad_level(
+    items: ScalarColumn, offsets: HostArray, size: int, fill: Any, left: bool, last: bool
+) -> ScalarColumn:
+    data: Any = items._data
+    if isinstance(data, Strings):
+        # Pad the strings' picks instead, with the pick of a second part that holds the filling.
+        items_picks, fill_pick = picks_of(0, len(data)), picks_of(1, 1)
+        picks, valid = pad_lists(items_picks, offsets, size, fill_pick, left=left, last=last)
+        text = fill or (b"" if data.binary else "")
+        filler = ScalarColumn(np.full((1, *data.shape[1:]), text, object))
+        taken = Parts([ScalarColumn._of(data), filler]).take(picks.ravel())
+        data = taken._data.reshape((*picks.shape, *data.shape[1:]))
+    else:
+        data, valid = pad_lists(data, offsets, size, fill, left=left, last=last)
+    if items._valid is not None:
+        valid, _ = pad_lists(items._valid, offsets, size, False, left=left, last=last)
+    return ScalarColumn._of(data, valid)
+
+
+def pad_rows(batch: Batch, rows: int) -> Batch:
+    """`batch` filled to `rows` with empty lists, and with zeros or "" that are not valid."""
+    missing = rows - batch.num_rows
+    blanks = {name: _blank(column, missing) for name, column in batch.items()}
+    return concatenate([batch, Batch._of(blanks, missing)])
+
+
+def _blank(like: Column, rows: int) -> Column:
+    data, depth = leaf(like)._data, len(all_offsets(like))
+    shape = (0 if depth else rows, *data.shape[1:])
+    if isinstance(data, Strings):
+        values: Any = Strings(
+            data.data, np.zeros(math.prod(shape) + 1, np.int64), shape, data.binary
+        )
+    else:
+        values = np.zeros(shape, data.dtype)
+    levels = [np.zeros(1 if level else rows + 1, np.int64) for level in range(depth)]
+    return nest(ScalarColumn._of(values, None if depth else np.zeros(shape, bool)), levels)

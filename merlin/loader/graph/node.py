@@ -1,0 +1,158 @@
+"""The graph as users write it: `["a", "b"] >> Op() >> Op()`, `left + right`, `node - ["a"]`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from merlin.loader.columns import Batch
+from merlin.loader.schema import Schema
+from merlin.loader.schema.schema import Names, each_name
+from merlin.loader.schema.tags import TagsLike, each_tag
+
+
+class Node:
+    """A set of columns and how to compute them. Nodes are immutable and can be shared."""
+
+    def __rshift__(self, operator: Any) -> "Node":
+        return Apply(self, operator() if isinstance(operator, type) else operator)
+
+    def __add__(self, other: Any) -> "Node":
+        return Union((*_branches(self), *_branches(as_node(other))))
+
+    def __radd__(self, other: Any) -> "Node":
+        return self if other == 0 else as_node(other) + self  # 0 is where sum() starts.
+
+    def __sub__(self, other: Any) -> "Node":
+        return Drop(self, as_node(other))
+
+    def __getitem__(self, columns: Any) -> "Node":
+        return Select(self, as_selector(columns))
+
+    def transform(self, batch: Mapping[str, Any], schema: Schema | None = None) -> Batch:
+        """Run the graph on one batch without a loader. Selecting by tag needs the `schema`."""
+        from merlin.loader.graph.serving import transform  # It is built on this module.
+
+        return transform(self, Batch(batch), schema)
+
+    def __repr__(self) -> str:
+        return "\n".join(_tree(self, set()))
+
+    def _parents(self) -> tuple["Node", ...]:
+        return ()
+
+    def _label(self) -> str:
+        raise NotImplementedError
+
+
+class ColumnSelector(Node):
+    """The input columns with these names (`"*"` for all), and those with any of these tags."""
+
+    def __init__(self, names: Names | None = None, tags: TagsLike | None = None) -> None:
+        self.names = each_name(() if names is None else names)
+        self.tags = each_tag(tags)
+        if not all(isinstance(name, str) for name in self.names):
+            raise TypeError(f"Column names are strings, got {self.names}. Tags go in tags=.")
+
+    def _resolve(self, schema: Schema) -> list[str]:
+        if "*" in self.names and "*" not in schema:
+            return schema.column_names
+        return (schema.select_by_name(self.names) + schema.select_by_tag(self.tags)).column_names
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ColumnSelector) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((*self.names, *self.tags))
+
+    def _label(self) -> str:
+        return str([*self.names, *self.tags])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Node):
+    parent: Node
+    operator: Any
+
+    def __post_init__(self) -> None:
+        usable = callable(self.operator) or hasattr(self.operator, "transform")
+        if not usable or isinstance(self.operator, Node):
+            raise TypeError(
+                f"Expected an operator or a function from batch to batch, got {self.operator!r}. "
+                "Graphs are joined with +, and passed as transforms= without a list."
+            )
+
+    def _parents(self) -> tuple[Node, ...]:
+        return (self.parent,)
+
+    def _label(self) -> str:
+        return str(getattr(self.operator, "__name__", None) or repr(self.operator))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Union(Node):
+    branches: tuple[Node, ...]
+
+    def _parents(self) -> tuple[Node, ...]:
+        return self.branches
+
+    def _label(self) -> str:
+        return "+"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(Node):
+    parent: Node
+    selector: ColumnSelector
+
+    def _parents(self) -> tuple[Node, ...]:
+        return (self.parent,)
+
+    def _label(self) -> str:
+        return f"only {self.selector._label()}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Drop(Node):
+    parent: Node
+    dropped: Node
+
+    def _parents(self) -> tuple[Node, ...]:
+        return (self.parent,)
+
+    def _label(self) -> str:
+        return f"without {self.dropped._label()}"
+
+
+def as_selector(columns: Any) -> ColumnSelector:
+    """A selector from a name, a tag, or a list of them."""
+    if isinstance(columns, ColumnSelector):
+        return columns
+    listed = [columns] if isinstance(columns, str | Enum) else columns
+    if not isinstance(listed, list | tuple):
+        raise TypeError(f"Expected a column name, a tag or a list of them, got {columns!r}.")
+    names = [entry for entry in listed if not isinstance(entry, Enum)]
+    tags: list[Any] = [entry for entry in listed if isinstance(entry, Enum)]
+    return ColumnSelector(names, tags)
+
+
+def as_node(value: Any) -> Node:
+    return value if isinstance(value, Node) else as_selector(value)
+
+
+def _branches(node: Node) -> tuple[Node, ...]:
+    """Keeps a long sum flat, so that its depth does not grow with the number of features."""
+    return node.branches if isinstance(node, Union) else (node,)
+
+
+def _tree(node: Node, shown: set[int]) -> Iterator[str]:
+    parents = node._parents()
+    if parents and id(node) in shown:
+        yield f"{node._label()} (as above)"
+        return
+    shown.add(id(node))
+    yield node._label()
+    for index, parent in enumerate(parents, 1):
+        first, rest = ("└─ ", "   ") if index == len(parents) else ("├─ ", "│  ")
+        for number, line in enumerate(_tree(parent, shown)):
+            yield (rest if number else first) + line

@@ -1,0 +1,86 @@
+"""A graph that is bound to its input and ready to run on batches."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from merlin.loader.columns import Batch
+from merlin.loader.columns.leaves import leaf
+from merlin.loader.graph.binder import Binder
+from merlin.loader.graph.node import ColumnSelector, Node, as_node
+from merlin.loader.graph.operator import Operator, is_builtin
+from merlin.loader.graph.steps import Evaluation, OperatorStep, Sources, Step, owned
+from merlin.loader.graph.trial import Sampler
+from merlin.loader.schema import Schema
+
+
+@dataclass(frozen=True)
+class Program:
+    input_schema: Schema  # Only the columns that are needed.
+    output_schema: Schema
+    steps: tuple[Step, ...]
+    outputs: Sources
+
+    @classmethod
+    def bind(cls, transforms: Any, schema: Schema, samples: Sampler, blanks: Sampler) -> "Program":
+        binder = Binder(schema, samples, blanks)
+        view = binder.bind(as_graph(transforms))
+        if binder.steps and (binder.all_builtin or binder.trial.evaluations):
+            binder.trial.run(binder.steps)  # Costs no more reading, and finds mistakes now.
+        reads = [*view.sources.items(), *(read for step in binder.steps for read in step.reads)]
+        needed = {name for name, step in reads if step == 0}
+        inputs = Schema(column for column in schema if column.name in needed)
+        return cls(inputs, view.schema, tuple(binder.steps), view.sources)
+
+    @cached_property
+    def rowwise(self) -> bool:
+        """Whether running several batches as one gives the same result."""
+        operators = [step.operator for step in self.steps if isinstance(step, OperatorStep)]
+        return all(is_builtin(operator) and operator._rowwise for operator in operators)
+
+    def run(self, batch: Batch, record: Callable[[str, float], None]) -> Batch:
+        """Transform `batch`, and `record` each operator's name and seconds."""
+        evaluation = Evaluation.of(batch)
+        for step in self.steps:
+            started = time.perf_counter()
+            evaluation.results.append(step.run(evaluation))
+            if isinstance(step, OperatorStep):
+                record(step.name, time.perf_counter() - started)
+        result = evaluation.batch(self.outputs)
+        if self.steps:
+            _separate(result)
+        return result
+
+
+def as_graph(transforms: Any) -> Node:
+    """A graph as it is; a list, or one operator, as a chain over all columns."""
+    if isinstance(transforms, Node):
+        return transforms
+    listed = transforms if isinstance(transforms, list | tuple) else [transforms]
+    if listed and all(isinstance(entry, str) for entry in listed):
+        return as_node(listed)
+    node: Node = ColumnSelector("*")
+    for operator in () if transforms is None else listed:
+        if isinstance(operator, Operator) and operator._needs_selection:
+            raise ValueError(
+                f"In a list, {type(operator).__name__} would change every column, ids and labels "
+                "too. Name the ones that you mean with columns=[...]."
+            )
+        node = node >> operator
+    return node
+
+
+def _separate(batch: Batch) -> None:
+    """Copy any column that shares memory with another, so that a write changes only one."""
+    owners = set()
+    for name, column in batch._columns.items():
+        owner = leaf(column)._data
+        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if id(owner) in owners:
+            batch._columns[name] = owned(column)
+        owners.add(id(owner))

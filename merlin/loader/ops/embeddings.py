@@ -1,0 +1,218 @@
+"""Looks up vectors by id."""
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from merlin.loader import arrays
+from merlin.loader.arguments import check_choice, check_integer
+from merlin.loader.arrays.deferred import Deferred
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
+from merlin.loader.columns.padding import pad_column
+from merlin.loader.graph import ColumnSelector, Operator
+from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.column_schema import Shape
+from merlin.loader.tables import as_table
+from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
+from merlin.loader.tables.table import COMBINERS, Bags, bag_divisors, pooled_dtype
+
+_INHERITED_TAGS = {Tags.USER, Tags.ITEM, Tags.SESSION, Tags.CONTEXT, Tags.LIST, Tags.SEQUENCE}
+
+
+class EmbeddingOperator(Operator):
+    """Adds the column `embedding_name`: the vector of each id in the column `lookup_key`.
+
+    Args:
+        embeddings: the `(rows, dim)` table, or the path of a `.npy` file.
+        lookup_key: by default the one selected column, else `"id"`.
+        id_lookup_table: the id of each row. Without it, an id is its row.
+        mmap: map a `.npy` file instead of loading it.
+        unknown_value: the number or vector for an id that `id_lookup_table` does not have.
+            Nulls and padding are not unknown but absent: they give zeros and are not counted.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"` pools each list into one vector.
+        weights: the column that holds a weight for each id, for the combiner.
+        max_sequence_length: gives `(rows, length, dim)`: each list's first ids, then zeros.
+        on_unknown: `"raise"` makes an unknown id an error.
+    """
+
+    def __init__(
+        self,
+        embeddings: Any,
+        lookup_key: str | None = None,
+        embedding_name: str = "embeddings",
+        id_lookup_table: Any = None,
+        mmap: bool = False,
+        unknown_value: Any = 0,
+        *,
+        combiner: Literal["sum", "mean", "sqrtn"] | None = None,
+        weights: str | None = None,
+        max_sequence_length: int | None = None,
+        on_unknown: Literal["fill", "raise"] = "fill",
+    ) -> None:
+        check_choice("combiner", combiner, (None, *COMBINERS))
+        check_choice("on_unknown", on_unknown, ("fill", "raise"))
+        if weights is not None and not (combiner and isinstance(weights, str)):
+            raise ValueError("weights= names a column, and needs a combiner such as 'sum'.")
+        if max_sequence_length is not None:
+            max_sequence_length = check_integer("max_sequence_length", max_sequence_length, 1)
+            if combiner:
+                raise ValueError(
+                    "Give combiner or max_sequence_length, not both. To pool the first ids of "
+                    "each list, put Padding before this operator."
+                )
+        self.lookup_key, self.embedding_name = lookup_key, embedding_name
+        self.dependencies = [name for name in (lookup_key, weights) if name is not None]
+        self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
+        self._on_unknown, self._may_warn = on_unknown, True
+        self._table = as_table(embeddings, mmap)
+        self._rowwise = not self._table.live
+        self._unknown = _unknown_vector(unknown_value, self._table.shape[1], self._table.dtype)
+        self._index = None
+        if id_lookup_table is not None:
+            self._index = IdIndex(id_lookup_table, "id_lookup_table")
+            if len(self._index) != self._table.shape[0]:
+                raise ValueError(
+                    f"id_lookup_table has {len(self._index)} ids, but the table has "
+                    f"{self._table.shape[0]} rows. Give one id for each row."
+                )
+
+    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
+        key, name = input_schema[self._key(col_selector)], self.embedding_name
+        if name in input_schema:
+            raise ValueError(f"There is already a column {name!r}; choose another embedding_name.")
+        if self._index is not None:
+            self._index.check(key)
+        elif key.dtype is not None and id_kind(key) == "strings":
+            raise TypeError(f"Column {key.name!r} holds strings, so it needs an id_lookup_table.")
+        if self._weights is not None:
+            weights = input_schema[self._weights]
+            if weights.shape != key.shape or weights.dtype == object:
+                raise ValueError(f"The weights must be numbers shaped like {key}, got {weights}.")
+        tags = [Tags.EMBEDDING, *(key.tags & _INHERITED_TAGS)]
+        shape = (*self._id_axes(key), self._table.shape[1])
+        return input_schema + Schema([ColumnSchema(name, tags, dtype=self._dtype, shape=shape)])
+
+    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
+        name = self._key(col_selector)
+        key = batch[name] if self._length is None else _first_ids(batch[name], self._length)
+        ids, levels = leaf(key), all_offsets(key)
+        rows = self._rows(ids, name)
+        if self._combiner is None:
+            vectors = self._read(partial(self._table.gather, rows), rows.shape)
+            column = nest(ScalarColumn._of(vectors, ids.valid), levels)
+        else:
+            weights = None if self._weights is None else self._parallel(batch, levels, rows)
+            bags = _bags(rows, levels, weights, self._combiner)
+            vectors = self._read(partial(self._table.pool, bags), bags.shape)
+            column = nest(ScalarColumn._of(vectors), levels if rows.ndim > 1 else levels[:-1])
+        return Batch._of(batch._columns | {self.embedding_name: column}, batch.num_rows)
+
+    def __repr__(self) -> str:
+        options = {"lookup_key": self.lookup_key, "combiner": self._combiner}
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+        rows, dim = self._table.shape
+        return f"EmbeddingOperator({rows} x {dim} -> {self.embedding_name!r}{given})"
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return pooled_dtype(self._table.dtype) if self._combiner else self._table.dtype
+
+    def _key(self, selector: ColumnSelector) -> str:
+        if self.lookup_key is not None:
+            return self.lookup_key
+        if len(selector.names) != 1 and "id" not in selector.names:
+            raise ValueError(f"Say with lookup_key= which of {selector.names} holds the ids.")
+        return selector.names[0] if len(selector.names) == 1 else "id"
+
+    def _id_axes(self, key: ColumnSchema) -> Shape:
+        if self._length is None:
+            return key.shape[:-1] if self._combiner and key.is_list else key.shape
+        if len(key.shape) != 2:
+            raise ValueError(f"max_sequence_length needs one list of ids in each row, got {key}.")
+        return (None, self._length)
+
+    def _rows(self, ids: ScalarColumn, name: str) -> HostArray:
+        if self._index is None:
+            return ids_as_rows(ids, self._table.shape[0], name)
+        rows = self._index.find(ids)
+        if self._on_unknown == "raise" and (rows == UNKNOWN).any():
+            raise KeyError(
+                f"Column {name!r} has ids that id_lookup_table lacks, such as "
+                f"{_examples(ids, rows)}. Add them, or use on_unknown='fill'."
+            )
+        if self._may_warn and (best := rows.max(initial=ABSENT)) != ABSENT:
+            self._may_warn = False
+            if best == UNKNOWN:
+                warnings.warn(
+                    f"None of the first ids of column {name!r}, such as {_examples(ids, rows)}, "
+                    "is in id_lookup_table. Are they the same kind of id?",
+                    stacklevel=2,
+                )
+        return rows
+
+    def _parallel(self, batch: Batch, levels: list[HostArray], rows: HostArray) -> HostArray:
+        """The weight of each id: 0 where either is not valid."""
+        column = batch[str(self._weights)]
+        weights, offsets = leaf(column).values, all_offsets(column)
+        if weights.shape != rows.shape or not all(map(np.array_equal, offsets, levels)):
+            raise ValueError(
+                f"The lists in column {self._weights!r} and the lists of ids differ in length. "
+                "Each id needs one weight."
+            )
+        valid = valid_values(column)
+        return np.where((rows != ABSENT) if valid is None else (rows != ABSENT) & valid, weights, 0)
+
+    def _read(self, read: Callable[[HostArray], Any], axes: tuple[int, ...]) -> Any:
+        if not self._table.live:
+            return read(self._unknown)
+        shape = (*axes, self._table.shape[1])
+        return Deferred(self.embedding_name, shape, self._dtype, partial(read, self._unknown))
+
+
+def _bags(
+    rows: HostArray, levels: list[HostArray], weights: HostArray | None, combiner: str
+) -> Bags:
+    """Bags along the last axis of the ids, be it ragged or dense. A scalar is a bag of one."""
+    if rows.ndim == 1 and levels:
+        offsets, shape = levels[-1], (len(levels[-1]) - 1,)
+    else:
+        *axes, size = rows.shape if rows.ndim > 1 else (len(rows), 1)
+        offsets, shape = np.arange(math.prod(axes) + 1) * size, tuple(axes)
+    rows, weights = rows.ravel(), None if weights is None else weights.ravel()
+    return Bags(rows, offsets, shape, weights, bag_divisors(combiner, rows, offsets, weights))
+
+
+def _first_ids(key: Column, length: int) -> Column:
+    if isinstance(key, ScalarColumn):
+        rows, size = key._data.shape
+        valid = valid_values(key)
+        flat = ScalarColumn._of(
+            key._data.reshape((rows * size,)), None if valid is None else valid.ravel()
+        )
+        key = nest(flat, [np.arange(rows + 1) * size])
+    return pad_column(key, length)
+
+
+def _examples(ids: ScalarColumn, rows: HostArray) -> list[Any]:
+    unknown = np.flatnonzero(rows == UNKNOWN)[:100]
+    values = np.asarray(arrays.take(ids._data.reshape((rows.size,)), unknown))
+    return list(dict.fromkeys(values.tolist()))[:5]
+
+
+def _unknown_vector(value: Any, dim: int, dtype: np.dtype[Any]) -> HostArray:
+    given = arrays.to_numpy(value)
+    if given.shape in ((), (dim,)) and given.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore"):
+            vector = np.broadcast_to(given, (dim,)).astype(dtype)
+        if dtype.kind == "f" or (vector == given).all():
+            return vector
+    raise ValueError(
+        f"unknown_value must be one number or {dim}, which {dtype} can hold; got {value!r}."
+    )

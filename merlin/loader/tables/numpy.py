@@ -1,0 +1,90 @@
+"""Tables in NumPy arrays and `.npy` files."""
+
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.pool import gather_vectors, pool_vectors
+from merlin.loader.tables.table import Bags, pooled_dtype
+
+
+class NumpyTable:
+    live = False
+
+    def __init__(self, array: HostArray) -> None:
+        if array.ndim != 2 or array.dtype.kind not in "biuf" or array.itemsize > 8:
+            raise ValueError(
+                "An embedding table is a 2-D array of numbers, one row for each id; got "
+                f"{array.dtype} of shape {array.shape}."
+            )
+        if not _has_plain_rows(array):
+            if isinstance(array, np.memmap) and array.filename:
+                raise ValueError(
+                    f"The rows of {array.filename} are not contiguous, native numbers, so it "
+                    "cannot be memory-mapped. Save np.ascontiguousarray(table, np.float32)."
+                )
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        self._array = np.asarray(array)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, dim = self._array.shape
+        return rows, dim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._array.dtype
+
+    def gather(self, rows: HostArray, unknown: HostArray) -> HostArray:
+        vectors = gather_vectors(self._array, rows.ravel(), unknown)
+        return vectors.reshape(*rows.shape, self.shape[1])
+
+    def pool(self, bags: Bags, unknown: HostArray) -> HostArray:
+        table, rows = self._array, bags.rows
+        if table.dtype.kind != "f":  # Rare enough not to deserve kernels of its own.
+            table = self.gather(rows, unknown).astype(pooled_dtype(table.dtype))
+            rows = np.arange(len(rows))
+        sums = pool_vectors(table, rows, bags.offsets, bags.weights, bags.divisors, unknown)
+        return sums.reshape(*bags.shape, self.shape[1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NumpyTable, (self._array,)
+
+
+class NpyFileTable(NumpyTable):
+    def __init__(self, path: str | os.PathLike[str], mapped: bool) -> None:
+        self._path, self._mapped = os.path.abspath(path), mapped
+        array = load_npy(path, mapped)
+        try:
+            super().__init__(array)
+        except ValueError as error:
+            error.add_note(f"In {path}.")
+            raise
+        if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_RANDOM"):
+            array.base.madvise(mmap.MADV_RANDOM)  # Read-ahead would pull in the whole file.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (NpyFileTable, (self._path, True)) if self._mapped else super().__reduce__()
+
+
+def load_npy(path: str | os.PathLike[str], mapped: bool = False) -> HostArray:
+    try:
+        array = np.load(path, mmap_mode="r" if mapped else None, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} is not a whole .npy file of numbers or fixed-width strings. Write it with "
+            "np.save (strings as array.astype(str)), or use EmbeddingOperator.from_file."
+        ) from error
+    if not isinstance(array, np.ndarray):
+        array.close()
+        raise ValueError(f"{path} holds several arrays; use EmbeddingOperator.from_file.")
+    return array
+
+
+def _has_plain_rows(array: HostArray) -> bool:
+    row_stride, item_stride = array.strides
+    contiguous = item_stride == array.itemsize or array.shape[1] <= 1
+    return contiguous and row_stride >= 0 and array.dtype.isnative and array.flags.aligned
