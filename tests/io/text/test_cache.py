@@ -51,6 +51,13 @@ def test_row_groups_have_a_fixed_size_and_keep_the_order(convert, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_threads_change_no_byte(convert, monkeypatch):
+    data = "a,b,c\n" + "".join(f"{n},w{n},{n / 4}\n" for n in range(100))
+    alone = convert({"a.csv": data})[0].read_bytes()
+    monkeypatch.setattr("merlin.loader.io.text.passes._THREAD_BYTES", 0)
+    assert convert({"b.csv": data})[0].read_bytes() == alone
+
+
 def test_long_rows_make_smaller_groups(convert, small_blocks, monkeypatch):
     monkeypatch.setattr("merlin.loader.io.text.writer.GROUP_BYTES", 1000)
     (path,) = convert({"a.csv": "x\n" + ("w" * 127 + "\n") * 20})

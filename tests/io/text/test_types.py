@@ -37,6 +37,7 @@ def column(request, read):
     [
         (["7"] * 1000 + ["2.5"], "double", [7] * 1000 + [2.5]),
         ([str(2**60 + 1), "null", "-3"], "int64", [2**60 + 1, None, -3]),
+        (["1", "n/a", ""], "int64", [1, None, None]),
         (["1", str(2**64 - 1)], "uint64", [1, 2**64 - 1]),
         (["1e-3", "1E5", "-Infinity"], "double", [0.001, 1e5, -math.inf]),
         (["true", "false", "null"], "bool", [True, False, None]),

@@ -28,9 +28,11 @@ class Spelling:
             return cells
         return pc.binary_replace_slice(cells, 0, 1, "")
 
-    def strings(self, cells: pa.Array) -> int:
-        """Count the cells that the file declares to be strings."""
-        return int(pc.starts_with(cells, STRING_MARK).true_count) if self.is_marked else 0
+    def strings(self, cells: pa.Array, plain: pa.Array) -> int:
+        """Count the cells that the file declares to be strings, apart from missing values."""
+        if not self.is_marked:
+            return 0
+        return int(pc.and_(pc.starts_with(cells, STRING_MARK), plain.is_valid()).true_count)
 
     def plain(self, cells: pa.Array) -> pa.Array:
         """Return the cells trimmed, null where missing, and with numbers written as 1234.5."""

@@ -7,9 +7,11 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 import fsspec
+import pyarrow as pa
 from tqdm import tqdm
 
 from merlin.loader.io.atomic import build_once, cache_folder
@@ -44,9 +46,9 @@ def convert_text(
     def build(folder: Path) -> None:
         folder.mkdir()
         size = sum(int(identity["size"]) for identity in identities)
-        with _progress(paths, size) as advance:
+        with _progress(paths, size) as advance, ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
             targets = [folder / name for name in names]
-            notes = convert_files(sources, targets, format, options, advance)
+            notes = convert_files(sources, targets, format, options, advance, pool)
         for source, identity in zip(sources, identities, strict=True):
             if source.identity() != identity:
                 raise ValueError(f"{source.path} changed while it was read. Try again.")

@@ -6,8 +6,10 @@ whose types turn out differently is read a second time.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -20,6 +22,7 @@ from merlin.loader.io.text.survey import Survey
 from merlin.loader.io.text.writer import group_rows, write_groups
 
 _MAX_NOTES = 10
+_THREAD_BYTES = 2**15
 
 _File = DelimitedFile | JsonLinesFile
 _Rows = tuple[pa.StructArray, int]  # With their size as text.
@@ -31,10 +34,11 @@ def convert_files(
     format: str,
     options: TextOptions,
     advance: Callable[[int], object],
+    pool: Executor,
 ) -> list[str]:
     """Write each source to its target, and return the warnings."""
     files = [_examine(source, format, options) for source in sources]
-    converter = _Converter(Survey(_spelling(files, options)), options, advance)
+    converter = _Converter(Survey(_spelling(files, options)), options, advance, pool)
     written = []
     for file, target in zip(files, targets, strict=True):
         with file.source.named_in_errors():
@@ -63,6 +67,7 @@ class _Converter:
     survey: Survey
     options: TextOptions
     advance: Callable[[int], object]
+    pool: Executor
 
     def survey_and_write(self, file: _File, target: Path) -> _Layout | None:
         """Survey the whole file. Return the layout that it was written in, if one lasted."""
@@ -104,17 +109,21 @@ class _Converter:
             for rows, size in blocks:
                 for start in range(0, len(rows), layout.group_rows):
                     piece = rows[start : start + layout.group_rows]
-                    values = self.survey.convert(piece, layout.columns)
+                    values = self.survey.convert(piece, layout.columns, self._map(size))
                     yield pa.RecordBatch.from_struct_array(values), size * len(piece) // len(rows)
 
         write_groups(target, pa.schema(list(layout.columns)), pieces(), layout.group_rows)
 
     def _surveyed(self, file: _File) -> Iterator[_Rows]:
         for rows, size in self.rows(file):
-            self.survey.add(rows, file.source.path)
+            self.survey.add(rows, file.source.path, self._map(size))
             if self.survey.width > MAX_COLUMNS:
                 raise too_many_columns()
             yield rows, size
+
+    def _map(self, size: int) -> Callable[..., Iterator[Any]]:
+        """Arrow releases the GIL, so columns of some length are worth a thread each."""
+        return self.pool.map if size > _THREAD_BYTES * self.survey.width else map
 
     def _guess(self, file: _File) -> _Layout | None:
         if not self.survey.children:

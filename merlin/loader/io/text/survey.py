@@ -1,6 +1,7 @@
 """Settle each column's type over all the files, then convert the column to it."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +13,16 @@ from merlin.loader.io.text.options import TextError
 
 _VALUE, _LIST, _OBJECT = "a single value", "a list", "an object"
 
+_Map = Callable[..., Iterator[Any]]
+
 
 @dataclass
 class Survey:
     """What has been seen of a column, or of a whole table, which is an object without a name.
 
     A list has one child, under "". `name` is the dotted name that `dtypes` knows the column by.
+    `cells` counts all but nulls, `values` leaves out words such as NA too, and `strings` counts
+    the values that JSON has in quotes.
     """
 
     spelling: Spelling
@@ -26,21 +31,25 @@ class Survey:
     children: dict[str, "Survey"] = field(default_factory=dict)
     kinds: Kinds = field(default_factory=Kinds)
     cells: int = 0
+    values: int = 0
     strings: int = 0
 
-    def add(self, array: pa.Array, path: str) -> None:
+    def add(self, array: pa.Array, path: str, map_members: _Map = map) -> None:
+        """Take note of `array`. `map_members` can spread an object's members over threads."""
         if pa.types.is_struct(array.type):
             self._take_shape(_OBJECT)
-            for member, values in zip(array.type, array.flatten(), strict=True):
-                self._child(member.name).add(values, path)
+            members = [self._child(member.name) for member in array.type]
+            list(map_members(Survey.add, members, array.flatten(), itertools.repeat(path)))
         elif pa.types.is_list(array.type):
             self._take_shape(_LIST)
             self._child("").add(array.flatten(), path)
         elif array.null_count < len(array):
             self._take_shape(_VALUE)
             self.cells += len(array) - array.null_count
-            self.strings += self.spelling.strings(array)
-            self.kinds.add(self.spelling.plain(array).drop_null(), path)
+            plain = self.spelling.plain(array)
+            self.values += len(plain) - plain.null_count
+            self.strings += self.spelling.strings(array, plain)
+            self.kinds.add(plain.drop_null(), path)
 
     @property
     def width(self) -> int:
@@ -63,7 +72,7 @@ class Survey:
             )
         return pa.float64() if found is None else found
 
-    def convert(self, array: pa.Array, type: pa.DataType) -> pa.Array:
+    def convert(self, array: pa.Array, type: pa.DataType, map_members: _Map = map) -> pa.Array:
         if array.null_count == len(array) or (self.shape == _OBJECT and not self.children):
             return pa.nulls(len(array), type)
         if self.shape == _LIST:
@@ -74,10 +83,12 @@ class Survey:
             keys = (member.name for member in array.type)
             present = dict(zip(keys, array.flatten(), strict=True))
             absent = pa.nulls(len(array))
-            members = [
-                self.children[member.name].convert(present.get(member.name, absent), member.type)
-                for member in type
-            ]
+
+            def convert_member(member: pa.Field) -> pa.Array:
+                values = present.get(member.name, absent)
+                return self.children[member.name].convert(values, member.type)
+
+            members = list(map_members(convert_member, type))
             return pa.StructArray.from_arrays(members, fields=list(type), mask=array.is_null())
         return self.spelling.parse(array, type, self.name)
 
@@ -87,7 +98,7 @@ class Survey:
             return pa.string() if self.cells else None, ""
         if not self.strings or pa.types.is_temporal(found):
             return found, surprise
-        if self.strings < self.cells:
+        if self.strings < self.values:
             return pa.string(), surprise or "some of its values are in quotes and some are not"
         if found == pa.float64():
             return pa.string(), f"numbers such as {self.kinds.examples['real']} are in quotes"
