@@ -28,7 +28,7 @@ class NotASchemaError(ValueError):
 def decode_columns(document: Any) -> list[ColumnSchema]:
     if not isinstance(document, dict) or "feature" not in document:
         raise NotASchemaError('it has no "feature" list')
-    version = _field(_field(document, OWN_KEY, dict), "version", int)
+    version = _integer(_field(document, OWN_KEY, dict).get("version", 1))
     if version > VERSION:
         raise ValueError(f"it has format version {version}, which needs a newer merlin-loader")
     columns: dict[str, ColumnSchema] = {}
@@ -113,7 +113,8 @@ def _extra_metadata(annotation: Json) -> Json:
 def _domain(feature: Json, key: str) -> Json:
     stated = _field(feature, key, dict)
     number = _integer if key == "intDomain" else float
-    domain: Json = {end: number(stated[end]) for end in ("min", "max") if end in stated}
+    ends = [end for end in ("min", "max") if stated.get(end) is not None]
+    domain: Json = {end: number(stated[end]) for end in ends}
     if domain.get("max", -1) >= 0:
         domain = {"min": number(0)} | domain  # Merlin leaves zeros out.
     return domain | ({"name": name} if (name := _field(stated, "name", str)) else {})
