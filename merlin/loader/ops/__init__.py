@@ -2,5 +2,6 @@
 
 from merlin.loader.ops.embeddings import EmbeddingOperator
 from merlin.loader.ops.padding import Padding
+from merlin.loader.ops.preprocess import Preprocess
 
-__all__ = ["EmbeddingOperator", "Padding"]
+__all__ = ["EmbeddingOperator", "Padding", "Preprocess"]

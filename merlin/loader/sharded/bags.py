@@ -17,7 +17,7 @@ ROW_MASK = "__mask__"
 
 
 @dataclass(frozen=True, eq=False)
-class Bags:
+class FeatureBags:
     """Bag `j` of a sample is `ids[starts[sample, j]:stops[sample, j]]`.
 
     `ids` is int64, below the table's size and negative where absent. `weights` is float32 and
@@ -33,14 +33,14 @@ class Bags:
 
 def read_bags(
     inputs: Mapping[str, Any], name: str, weights: Any, size: int, length: int | None
-) -> Bags:
+) -> FeatureBags:
     """Feature `name` of `inputs`, for a table of `size` rows. `weights` may name an input."""
     column = host_column(_find(inputs, name), length)
     levels, ids = _levels(column), leaf(column).values
     present = _present(inputs, name, column)
     if weights is not None and length and len(levels) < 2:
         raise ValueError("a sequence is not pooled, so it takes no weights.")
-    starts, stops, shape = _bounds(levels, len(column), length)
+    starts, stops, shape = _bounds(levels, column, length)
     if ROW_MASK in inputs:
         rows = host_column(inputs[ROW_MASK]).values
         if rows.shape != (len(column),):
@@ -52,7 +52,7 @@ def read_bags(
     if weights is not None:
         given = _find(inputs, weights) if isinstance(weights, str) else weights
         weights = _checked_weights(host_column(given, length), levels, ids)
-    return Bags(ids, weights, starts, stops, shape)
+    return FeatureBags(ids, weights, starts, stops, shape)
 
 
 def _find(inputs: Mapping[str, Any], name: str) -> Any:
@@ -91,7 +91,7 @@ def _checked_ids(ids: HostArray, size: int) -> HostArray:
             f"ids {np.unique(ids[ids >= size])[:5].tolist()} are out of range for a table of "
             f"{size} rows. Raise vocabulary_size, or hash the ids into it."
         )
-    return np.require(ids.ravel(), np.int64, "CA")
+    return np.require(ids.ravel(), np.int64, ["C", "A"])
 
 
 def _checked_weights(column: Column, levels: list[HostArray], ids: HostArray) -> HostArray:
@@ -105,17 +105,18 @@ def _checked_weights(column: Column, levels: list[HostArray], ids: HostArray) ->
             f"of shape {column.shape} do not match its {ids.size} ids."
         )
     valid = valid_values(column)
-    weights = (values if valid is None else np.where(valid, values, np.nan)).astype(np.float32)
+    weights = (values if valid is None else np.where(valid, values, 0)).astype(np.float32)
     flat: HostArray = weights.ravel()
     if not (np.isfinite(flat) | (ids < 0)).all():
-        raise ValueError("some ids have a weight that is null or not finite. Fill those in.")
+        raise ValueError("some ids have a weight that is NaN or infinite. Fill those in.")
     return flat
 
 
 def _bounds(
-    levels: list[HostArray], rows: int, length: int | None
+    levels: list[HostArray], column: Column, length: int | None
 ) -> tuple[HostArray, HostArray, tuple[int, ...]]:
     """Follow each sample down through the levels, to the bags on the last."""
+    rows = len(column)
     if not levels:
         levels = [np.arange(rows + 1)]
     if length and len(levels) == 1:  # Each id of a sequence is a bag of its own.
@@ -123,10 +124,8 @@ def _bounds(
     *outer, last = levels
     if not outer:
         return last[:-1, None].copy(), last[1:, None].copy(), ()
-    shape = tuple(
-        length if length and depth == 0 else _common_length(offsets)
-        for depth, offsets in enumerate(outer)
-    )
+    sizes = [length, *column.shape[2:]] if length else column.shape[1:]
+    shape = tuple(size or _common_length(level) for level, size in zip(outer, sizes, strict=False))
     # Past the end of a sequence there is no list: the index one past the last stands for that.
     lists: HostArray = np.arange(rows)
     for offsets, size in zip(outer, shape, strict=True):
@@ -139,6 +138,7 @@ def _bounds(
 
 def _common_length(offsets: HostArray) -> int:
     lengths = np.diff(offsets)
+    lengths = lengths[lengths > 0]  # A null row, or one that fills a batch, has only empty slots.
     if lengths.size and lengths.min() != lengths.max():
         raise ValueError(
             f"its rows hold from {lengths.min()} to {lengths.max()} lists of ids. Give every row "

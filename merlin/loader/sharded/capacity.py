@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from merlin.loader.sharded.configs import positive
+from merlin.loader.arguments import check_integer
 from merlin.loader.sharded.placement import Engine
 
 _MULTIPLE = 8
@@ -23,7 +23,7 @@ def recommend_max_ids(
         raise ValueError(f"headroom must be at least 1, got {headroom!r}.")
     needs = [
         sharded._placement.router.largest_partitions(one[0] if isinstance(one, tuple) else one)
-        for one in islice(batches, positive("limit", limit))
+        for one in islice(batches, check_integer("limit", limit, 1))
     ]
     if not needs:
         raise ValueError("recommend_max_ids needs at least one batch.")

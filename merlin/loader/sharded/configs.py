@@ -1,11 +1,12 @@
 """What the tables are and which features read them, apart from where they live."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.kernels.route import COMBINERS
 from merlin.loader.sharded.optimizers import Optimizer
 
@@ -43,10 +44,10 @@ class TableConfig:
         owner = _named("Table", self.name)
         optional = [] if self.max_ids_per_partition is None else ["max_ids_per_partition"]
         for name in ("vocabulary_size", "dim", *optional):
-            object.__setattr__(self, name, positive(f"{owner}: {name}", getattr(self, name)))
+            value = check_integer(f"{owner}: {name}", getattr(self, name), 1)
+            object.__setattr__(self, name, value)
         for name, allowed in (("combiner", COMBINERS), ("sharding", SHARDINGS)):
-            if (value := getattr(self, name)) not in allowed:
-                raise ValueError(f"{owner}: {name} must be one of {allowed}, got {value!r}.")
+            check_choice(f"{owner}: {name}", getattr(self, name), allowed)
         check_optimizer(self.optimizer)
         given = self.initializer
         if not (given is None or callable(given) or isinstance(given, Real)):
@@ -75,15 +76,9 @@ class FeatureConfig:
         owner = _named("Feature", self.name)
         if not isinstance(self.table, TableConfig):
             raise TypeError(f"{owner}: table must be a TableConfig, got {self.table!r}.")
-        given = self.max_sequence_length  # TensorFlow writes "no sequence" as 0.
-        length = None if given in (None, 0) else positive(f"{owner}: max_sequence_length", given)
-        object.__setattr__(self, "max_sequence_length", length)
-
-
-def positive(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
-    return int(value)
+        if self.max_sequence_length is not None:  # TensorFlow writes "no sequence" as 0.
+            length = check_integer(f"{owner}: max_sequence_length", self.max_sequence_length, 0)
+            object.__setattr__(self, "max_sequence_length", length or None)
 
 
 def check_optimizer(optimizer: object) -> None:

@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.arrays import to_numpy
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.sharded.configs import positive
-
-_MODES = ("distributed", "localized")
 
 
 def distribute_keys(
@@ -21,9 +19,8 @@ def distribute_keys(
     Rows are sample-major and keys stay global. Returns `(row_offsets, values, nnz)`, each with
     one entry per shard.
     """
-    keys, shards = to_numpy(keys), positive("shards", shards)
-    if mode not in _MODES:
-        raise ValueError(f"mode must be one of {_MODES}, got {mode!r}.")
+    keys, shards = to_numpy(keys), check_integer("shards", shards, 1)
+    check_choice("mode", mode, ("distributed", "localized"))
     if keys.ndim != 3 or keys.dtype.kind not in "iu":
         raise ValueError(
             "keys must be integers of shape (batch, slots, max_nnz), got "

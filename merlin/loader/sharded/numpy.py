@@ -13,10 +13,12 @@ from merlin.loader.sharded import checkpoint
 from merlin.loader.sharded.checkpoint import Checkpoint, Folder, Piece
 from merlin.loader.sharded.configs import FeatureConfig
 from merlin.loader.sharded.optimizers import Optimizer
+from merlin.loader.sharded.partitions import by_shard
 from merlin.loader.sharded.placement import WEIGHTS, PlacedTable, Placement
-from merlin.loader.sharded.routed import Routed, Routes
-from merlin.loader.sharded.router import Weights, partition_starts
+from merlin.loader.sharded.routed import Routed
+from merlin.loader.sharded.router import Weights
 from merlin.loader.sharded.storage import MappedFiles, in_memory
+from merlin.loader.sharded.table import ShardedTable
 
 Inputs = Routed | Mapping[str, Any]
 
@@ -75,8 +77,8 @@ class ShardedEmbedding:
             routes = routed.tables[table.name]
             by_slice, by_sample = self._bag_buffer(table, routed)
             by_slice.fill(0)
-            for arrays, *partitions in self._partitions(table, routes):
-                add_partitions(arrays[WEIGHTS], *partitions, by_slice)
+            for shard, partitions in by_shard(routes, self._shards[table.name]):
+                add_partitions(self._shards[table.name][shard][WEIGHTS], *partitions, by_slice)
             for span in routes.spans:
                 pooled = np.ascontiguousarray(by_sample[:, span.start : span.stop])
                 activations[span.feature] = pooled.reshape(len(pooled), *span.shape, table.dim)
@@ -87,16 +89,22 @@ class ShardedEmbedding:
     ) -> None:
         """Update the rows that `inputs` looked up, given the gradient of each activation."""
         routed = self._placement.router.ensure_routed(inputs, weights)
-        updates = []  # Whatever can fail comes before the first change.
+        updates = {}  # Whatever can fail comes before the first change.
         for table in self._placement.trained_tables(routed, gradients):
             assert table.optimizer
             rule, constants = table.optimizer.formula(self.step)
             by_slice = self._gradient_buffer(table, routed, gradients)
-            updates.append((table, by_slice, rule, tuple(map(float, constants))))
-        for table, *update in updates:
-            for arrays, *partitions in self._partitions(table, routed.tables[table.name]):
-                update_rows(list(arrays.values()), *partitions, *update)
+            updates[table.name] = by_slice, rule, tuple(map(float, constants))
+        for name, update in updates.items():
+            for shard, partitions in by_shard(routed.tables[name], self._shards[name]):
+                update_rows(list(self._shards[name][shard].values()), *partitions, *update)
         self.step += 1
+
+    def table(self, name: str) -> ShardedTable:
+        """One table for `EmbeddingOperator`, which then always reads its current weights."""
+        table = self._placement.table(name)
+        shards = {shard: arrays[WEIGHTS] for shard, arrays in self._shards[name].items()}
+        return ShardedTable(table.layout, table.dim, shards)
 
     def weights(self, name: str) -> HostArray:
         """A copy of a whole table, `(vocabulary_size, dim)`."""
@@ -108,7 +116,7 @@ class ShardedEmbedding:
         return {slot: self._collect(table, slot) for slot in table.array_names[1:]}
 
     def save(self, folder: Folder) -> None:
-        """Write the weights, slots and step. An earlier checkpoint lasts until this one is whole."""
+        """Write the weights, slots and step. The previous save lasts until this one is whole."""
         checkpoint.save(folder, self._placement, self.step, self._pieces())
 
     def load(self, folder: Folder, *, weights_only: bool = False) -> None:
@@ -136,14 +144,6 @@ class ShardedEmbedding:
             rows = table.layout.rows(shard)
             whole[rows.start : rows.stop : rows.step] = arrays[array_name]
         return whole
-
-    def _partitions(self, table: PlacedTable, routes: Routes) -> Iterator[tuple[Any, ...]]:
-        """For each shard: its arrays, the entries, and where each slice's partition lies."""
-        entries = routes.rows.ravel(), routes.bags.ravel(), routes.weights.ravel()
-        starts = partition_starts(routes.counts, routes.rows).T.copy()
-        counts = routes.counts.T.copy()
-        for shard, arrays in self._shards[table.name].items():
-            yield arrays, entries, starts[shard], counts[shard]
 
     def _bag_buffer(self, table: PlacedTable, routed: Routed) -> tuple[HostArray, HostArray]:
         """A vector for each bag, seen as `(slices, bags, dim)` and as `(batch, width, dim)`."""

@@ -9,10 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 from tqdm import tqdm
 
+from merlin.loader.arguments import check_integer
 from merlin.loader.arrays import to_numpy
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.normal import truncated_normal
-from merlin.loader.sharded.configs import FeatureConfig, TableConfig, check_optimizer, positive
+from merlin.loader.sharded.configs import FeatureConfig, TableConfig, check_optimizer
 from merlin.loader.sharded.layouts import Layout, lay_out
 from merlin.loader.sharded.optimizers import Optimizer
 from merlin.loader.sharded.routed import Routed
@@ -102,7 +103,7 @@ class Placement:
     ) -> None:
         check_optimizer(optimizer)
         self.features = tuple(features)
-        self.shards = positive("shards", shards)
+        self.shards = check_integer("shards", shards, 1)
         configs = _distinct_tables(self.features)
         optimizers = [config.optimizer or optimizer for config in configs]
         row_bytes = [

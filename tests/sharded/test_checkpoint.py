@@ -1,0 +1,190 @@
+import json
+import multiprocessing
+import os
+import signal
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from merlin.loader.sharded import (
+    Adagrad,
+    Adam,
+    FeatureConfig,
+    ShardedEmbedding,
+    TableConfig,
+    checkpoint,
+)
+from tests.sharded.cases import (
+    IDS,
+    USER,
+    VIDEO,
+    assert_close,
+    one_feature,
+    state,
+    tpu_features,
+    train,
+)
+
+EVERY_ROW = IDS | {"watched": np.arange(8).reshape(4, 2), "friends": np.arange(16).reshape(4, 4)}
+
+
+def trained(engine=ShardedEmbedding, sharding="mod", shards=3, steps=2):
+    sharded = engine(tpu_features(sharding), Adam(0.1), shards)
+    for _ in range(steps):
+        train(sharded, EVERY_ROW)
+    return sharded
+
+
+def loaded(folder):
+    sharded = trained(steps=0)
+    sharded.load(folder)
+    return state(sharded)
+
+
+@pytest.mark.parametrize("saved_as", [("mod", 3), ("div", 4)])
+def test_training_resumes_on_any_layout(engine, shards, sharding, saved_as, tmp_path):
+    original, restored = trained(ShardedEmbedding, *saved_as), trained(engine, sharding, shards, 0)
+    original.save(tmp_path)
+    restored.load(tmp_path)
+    assert_close(state(restored), state(original), 0)
+    assert train(restored, IDS) == pytest.approx(train(original, IDS))
+    assert_close(state(restored), state(original))
+
+
+def test_what_any_engine_saves_loads_in_the_numpy_engine(engine, sharding, tmp_path):
+    original = trained(engine, sharding)
+    original.save(tmp_path)
+    assert_close(loaded(tmp_path), state(original), 0)
+
+
+def test_version_1_still_opens(engine):
+    sharded = engine(one_feature(np.zeros((8, 4))), Adagrad(), 3)
+    sharded.load(Path(__file__).with_name("version_1"))
+    gradient = np.zeros((8, 4))
+    gradient[[1, 6]] = 3
+    expected = {"weights": VIDEO - gradient / 5, "accumulators": 16 + gradient**2}
+    assert_close(state(sharded, ["table"]), {"step": 1, "table": expected})
+
+
+def test_ranges_intersect_as_sets_do():
+    ranges = [range(*each) for each in product([0, 1, 5], [3, 30], [1, 2, 3, 4, 6])]
+    for first, second in product(ranges, repeat=2):
+        assert list(checkpoint._intersect(first, second)) == sorted(set(first) & set(second))
+
+
+def test_saving_again_replaces_the_checkpoint_and_nothing_else(tmp_path):
+    (tmp_path / "model.pt").write_text("dense weights")
+    trained(steps=1).save(tmp_path)
+    trained(shards=2).save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["model.pt", "save-1", "sharded-tables.json"]
+    assert loaded(tmp_path)["step"] == 2
+
+
+def save_and_die(folder):
+    sharded = trained(shards=4)
+
+    def pieces():
+        yield from list(sharded._pieces())[:5]
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    checkpoint.save(folder, sharded._placement, sharded.step, pieces())
+
+
+@pytest.mark.heavy
+def test_a_killed_save_leaves_the_previous_checkpoint(tmp_path):
+    first = trained(steps=1)
+    first.save(tmp_path)
+    process = multiprocessing.get_context("spawn").Process(target=save_and_die, args=[tmp_path])
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert len(os.listdir(tmp_path / "save-1")) == 5
+    assert_close(loaded(tmp_path), state(first), 0)
+
+    trained(shards=1).save(tmp_path)
+    assert loaded(tmp_path)["step"] == 2
+    assert len(list(tmp_path.rglob("*.npy"))) == 6
+
+
+def test_several_writers_each_save_their_own_shard(tmp_path):
+    sharded, barrier = trained(), threading.Barrier(3, timeout=30)
+
+    def together(action):
+        action()
+        barrier.wait()
+
+    def save(rank):
+        own = [piece for piece in sharded._pieces() if piece[2] == rank]
+        checkpoint.save(tmp_path, sharded._placement, 2, own, leader=rank == 0, together=together)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(save, range(3)))
+    assert_close(loaded(tmp_path), state(sharded), 0)
+
+
+def test_no_whole_table_is_held_to_create_save_or_load(tmp_path, monkeypatch):
+    monkeypatch.setattr("merlin.loader.sharded.placement._BLOCK_BYTES", 100_000)
+    features = [FeatureConfig("ids", TableConfig("t", 50_000, 16))]
+    expected = ShardedEmbedding(features).weights("t")
+    tracemalloc.start()
+    try:
+        ShardedEmbedding(features, shards=2, directory=tmp_path).save(tmp_path / "saved")
+        restored = ShardedEmbedding(features, shards=3, directory=tmp_path, seed=1)
+        restored.load(tmp_path / "saved")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < expected.nbytes / 4
+    assert np.array_equal(restored.weights("t"), expected)
+
+
+def test_another_optimizer_takes_the_weights_alone(engine, tmp_path):
+    original, restored = trained(), engine(tpu_features(), Adagrad(), 2)
+    original.save(tmp_path)
+    train(restored, IDS)
+    with pytest.raises(ValueError, match=r"no slot 'accumulators'.*weights_only"):
+        restored.load(tmp_path)
+    restored.load(tmp_path, weights_only=True)
+    expected = {"weights": original.weights("user"), "accumulators": np.full(USER.shape, 0.1)}
+    assert_close(state(restored, ["user"]), {"step": 0, "user": expected})
+
+
+def edit(change):
+    def damage(folder):
+        manifest = json.loads((folder / checkpoint.MANIFEST).read_text())
+        change(manifest)
+        (folder / checkpoint.MANIFEST).write_text(json.dumps(manifest))
+
+    return damage
+
+
+LAST = "save-0/table-1.velocities.2.npy"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: os.truncate(folder / LAST, 140), "velocities.2.npy is cut short"),
+        (lambda folder: os.truncate(folder / LAST, 0), "velocities.2.npy is cut short"),
+        (lambda folder: os.remove(folder / LAST), "velocities.2.npy"),
+        (lambda folder: np.save(folder / LAST, np.ones((5, 2))), "should hold float32"),
+        (lambda folder: os.remove(folder / checkpoint.MANIFEST), "no finished checkpoint"),
+        (lambda folder: os.truncate(folder / checkpoint.MANIFEST, 50), "damaged"),
+        (edit(lambda saved: saved.update(version=2)), "version 2"),
+        (edit(lambda saved: saved["tables"].pop("user")), "no table 'user'"),
+        (edit(lambda saved: saved["tables"]["user"].update(dim=3)), r"\(16, 3\), not \(16, 2\)"),
+        (edit(lambda saved: saved["tables"]["user"]["arrays"]["weights"].pop()), "lacks rows"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(damage, message, tmp_path):
+    trained(steps=1).save(tmp_path)
+    damage(tmp_path)
+    sharded = trained(steps=0)
+    with pytest.raises((FileNotFoundError, ValueError), match=message):
+        sharded.load(tmp_path)
+    assert_close(state(sharded), state(trained(steps=0)), 0)
