@@ -1,0 +1,82 @@
+"""Puts host arrays on JAX's devices.
+
+`jax.device_put` spends ten times as long in Python as the transfer takes. So we call the function
+beneath it, which is private to JAX, provided that it passes a trial.
+"""
+
+import importlib
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from merlin.loader.kernels.memory import HostArray
+
+
+def transfer(sharding: Any) -> Callable[[HostArray], Any]:
+    """Like `jax.device_put`, for arrays of a type that JAX keeps and of this process's rows."""
+    if sharding is not None and not sharding.is_fully_addressable:
+        return partial(_assemble, sharding)
+    if (put := _direct_put()) is None:
+        return partial(_public_put, sharding)
+    if sharding is None:
+        return _on_one_device(put, _default_sharding(jax.config.jax_default_device), False)
+    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+        return _on_one_device(put, sharding, True)
+    return partial(_split, put, sharding)
+
+
+def fitted(sharding: Any, rank: int) -> Any:
+    """`sharding` without the axes that an array of this rank lacks."""
+    if isinstance(sharding, jax.sharding.NamedSharding) and len(sharding.spec) > rank:
+        return sharding.update(spec=jax.sharding.PartitionSpec(*sharding.spec[:rank]))
+    return sharding
+
+
+def _public_put(sharding: Any, array: HostArray) -> Any:
+    return jax.device_put(array, fitted(sharding, array.ndim))
+
+
+def _assemble(sharding: Any, array: HostArray) -> Any:
+    return jax.make_array_from_process_local_data(fitted(sharding, array.ndim), array)
+
+
+@cache
+def _direct_put() -> Any:
+    try:
+        put = importlib.import_module("jaxlib.xla_client").batched_device_put
+        trial = _on_one_device(put, _default_sharding(None), False)(np.arange(3, dtype=np.int32))
+        return put if trial.tolist() == [0, 1, 2] and not trial.committed else None
+    except Exception:
+        return None
+
+
+@cache
+def _default_sharding(default: Any) -> Any:
+    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+@cache
+def _on_one_device(put: Any, sharding: Any, committed: bool) -> Callable[[HostArray], Any]:
+    devices = list(sharding.device_set)
+    type_of = lru_cache(256)(jax.core.ShapedArray)
+    return lambda array: put(
+        type_of(array.shape, array.dtype), sharding, [array], devices, committed
+    )
+
+
+def _split(put: Any, sharding: Any, array: HostArray) -> Any:
+    abstract, sharding, devices, parts = _recipe(sharding, array.shape, array.dtype)
+    return put(abstract, sharding, [array[part] for part in parts], devices, True)
+
+
+@lru_cache(256)
+def _recipe(sharding: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Any, ...]:
+    """How JAX itself lays out such an array."""
+    model = _public_put(sharding, np.zeros(shape, dtype))
+    shards = model.addressable_shards
+    devices, parts = [shard.device for shard in shards], [shard.index for shard in shards]
+    return jax.typeof(model), model.sharding, devices, parts

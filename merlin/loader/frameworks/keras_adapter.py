@@ -1,0 +1,76 @@
+"""Lets Keras take a loader as its input.
+
+Keras' `PyDataset` is for data with random access: Keras shuffles its indices, guesses its shapes
+and cannot say when a pass begins. A data adapter hands over a whole `tf.data.Dataset` instead.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
+
+from merlin.loader.frameworks.keras_calls import current_call
+from merlin.loader.frameworks.tf_data import Elements
+from merlin.loader.loader_base import LoaderBase
+from merlin.loader.ops import EmbeddingOperator
+
+
+class KerasAdapter(LoaderBase, DataAdapter):  # type: ignore[misc]
+    """The methods here are for Keras to call."""
+
+    batch_size = 0  # Hides the adapter's read-only property.
+    _probing = False
+
+    @property
+    def num_batches(self) -> int | None:
+        if not len(self):
+            raise ValueError(f"Keras needs at least one batch, but {self!r} has none.")
+        return None if current_call().endless else len(self)
+
+    def on_epoch_begin(self) -> None:
+        self._probing = current_call().probing
+
+    def get_tf_dataset(self) -> Any:
+        call, elements = current_call(), Elements(self, ragged=False)
+        if call.replicas > 1 and self._lists == "flat":
+            self._refuse_flat_lists()
+
+        def generate() -> Iterator[Any]:
+            if self._probing:
+                return elements.samples()
+            if call.predicting:
+                return elements.in_order()
+            return elements.endless() if call.endless else elements.one_pass()
+
+        dataset = elements.dataset(generate)
+        # Reading ahead would make live vectors stale, or pass the end of one of Keras' epochs.
+        if not (call.endless or self._has_live_table()):
+            dataset = dataset.prefetch(1)
+        if call.class_weight and self.pad_last:
+            raise ValueError(
+                "Keras cannot combine class_weight with the weights that pad_last gives. Return "
+                "the classes' weights from loader.map() as a third item."
+            )
+        return TFDatasetAdapter(dataset, call.class_weight).get_tf_dataset()
+
+    def get_numpy_iterator(self) -> Any:
+        return TFDatasetAdapter(self.get_tf_dataset()).get_numpy_iterator()
+
+    def get_jax_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        return TFDatasetAdapter(self.get_tf_dataset()).get_jax_iterator(*args, **kwargs)
+
+    def get_torch_dataloader(self) -> Any:
+        return TFDatasetAdapter(self.get_tf_dataset()).get_torch_dataloader()
+
+    def _has_live_table(self) -> bool:
+        operators = (getattr(step, "operator", None) for step in self._live.job.program.steps)
+        return any(isinstance(each, EmbeddingOperator) and each._table.live for each in operators)
+
+    def _refuse_flat_lists(self) -> None:
+        for column in self.output_schema:
+            if column.is_ragged and column.name not in self._live.job.layout.targets:
+                raise ValueError(
+                    f"A distribution strategy would cut the values and offsets of {column.name!r} "
+                    "at different rows. Use lists='native', to_tf_dataset() or Padding."
+                )

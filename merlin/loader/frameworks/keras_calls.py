@@ -1,0 +1,52 @@
+"""Finds out what Keras is using a loader for.
+
+Keras tells a data adapter nothing of the call, and drops `class_weight=` without a word. So we
+read the call from the stack. Where that fails, the loader gives plain epochs.
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class KerasCall:
+    predicting: bool = False
+    probing: bool = False  # Taking a batch only to build the model.
+    endless: bool = False  # Training with `steps_per_epoch`.
+    class_weight: Any = None
+    replicas: int = 1
+
+
+def current_call() -> KerasCall:
+    frame, probing, iterator = inspect.currentframe(), False, None
+    while frame := frame and frame.f_back:
+        if not frame.f_globals.get("__name__", "").startswith("keras."):
+            continue
+        name = frame.f_code.co_name
+        probing |= name.endswith("symbolic_build")
+        if iterator is None and "EpochIterator." in frame.f_code.co_qualname:
+            iterator = frame.f_locals.get("self")
+        if name in ("fit", "evaluate", "predict"):
+            return _describe(name, frame.f_locals, iterator, probing)
+    return KerasCall()
+
+
+def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> KerasCall:
+    # `fit` makes a second iterator, for validation.
+    training = method == "fit" and variables.get("epoch_iterator", iterator) is iterator
+    if training or method == "evaluate":
+        for name in ("y", "sample_weight"):
+            if variables.get(name) is not None:
+                raise ValueError(
+                    f"{method}() cannot take {name}= beside a loader. Name the targets in "
+                    "Dataset(targets=), and add sample weights with loader.map()."
+                )
+    strategy = getattr(variables.get("self"), "distribute_strategy", None)
+    return KerasCall(
+        predicting=method == "predict",
+        probing=probing,
+        endless=training and bool(getattr(iterator, "steps_per_epoch", None)),
+        class_weight=variables.get("class_weight") if training else None,
+        replicas=getattr(strategy, "num_replicas_in_sync", 1),
+    )

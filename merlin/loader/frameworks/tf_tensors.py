@@ -1,0 +1,95 @@
+"""Makes TensorFlow tensors, without a copy where that is safe."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from merlin.loader import arrays
+from merlin.loader.arrays import Array, Strings
+from merlin.loader.columns import ListColumn
+from merlin.loader.columns.leaves import all_offsets, leaf
+from merlin.loader.kernels.memory import HostArray
+
+_ALIGNMENT = 64  # TensorFlow accepts less, and then aborts the process in some later kernel.
+_FEW_STRINGS = 4096  # Fewer are quicker to convert one by one than to start an operation for.
+_from_dlpack = tf.experimental.dlpack.from_dlpack
+
+
+@dataclass(frozen=True)
+class TensorFlowTensors:
+    """With no `device`, tensors stay where they are made, and operations move them as needed."""
+
+    device: str | None
+
+    @classmethod
+    def on(cls, device: Any) -> Self:
+        if device is None:
+            return cls(None)
+        name = f"GPU:{device}" if isinstance(device, int) else str(getattr(device, "name", device))
+        wanted = name.upper().rpartition("DEVICE:")[2].lstrip("/")
+        known = [each.name for each in tf.config.list_logical_devices()]
+        # TensorFlow itself would quietly use the CPU in place of a device that is missing.
+        for each in known:
+            if each.rpartition("device:")[2] in (wanted, f"{wanted}:0"):
+                return cls(None if each.endswith(":CPU:0") else each)
+        raise ValueError(f"TensorFlow has no device {device!r}. It has {', '.join(known)}.")
+
+    def converter(self, name: str, array: Array) -> Callable[[Array], Any]:
+        if isinstance(array, Strings):
+            return _from_strings
+        convert: Callable[[Array], Any] = _from_any
+        if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
+            convert = _share
+        return convert if self.device is None else partial(self._move, convert)
+
+    def ragged(self, column: ListColumn) -> Any:
+        return to_ragged(column)
+
+    def _move(self, convert: Callable[[Array], Any], array: Array) -> Any:
+        tensor = convert(array)
+        with tf.device(self.device):
+            return tf.identity(tensor)
+
+
+def to_ragged(column: ListColumn) -> Any:
+    return tf.RaggedTensor.from_nested_row_splits(
+        leaf(column).values, all_offsets(column), validate=False
+    )
+
+
+def _share(array: HostArray) -> Any:
+    try:  # The quickest way to an address, and it refuses just what DLPack cannot share.
+        aligned = _address(array) % _ALIGNMENT == 0
+    except (TypeError, ValueError):  # Read-only, strided or empty.
+        return tf.constant(array)
+    return _from_dlpack((array if aligned else _aligned_copy(array)).__dlpack__())
+
+
+def _address(array: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
+def _aligned_copy(array: HostArray) -> HostArray:
+    buffer = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy: HostArray = np.ndarray(array.shape, array.dtype, buffer, -_address(buffer) % _ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
+def _from_any(array: Array) -> Any:
+    return tf.convert_to_tensor(array if arrays.tensorflow.owns(array) else arrays.to_numpy(array))
+
+
+def _from_strings(strings: Strings) -> Any:
+    """Many strings are cut out of their bytes, so that none becomes a Python object."""
+    if strings.size < _FEW_STRINGS:
+        return tf.constant(strings.objects, tf.string)
+    offsets = strings.offsets
+    text = tf.constant([strings.data[offsets[0] : offsets[-1]].tobytes()])
+    flat = tf.strings.substr(text, _share(offsets[:-1] - offsets[0]), _share(np.diff(offsets)))
+    return flat if len(strings.shape) == 1 else tf.reshape(flat, strings.shape)
