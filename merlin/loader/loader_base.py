@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from merlin.loader import compat
@@ -10,7 +11,7 @@ from merlin.loader.arguments import check_choice, check_integer, parse_bytes
 from merlin.loader.io import Dataset
 from merlin.loader.pipeline import setup, state
 from merlin.loader.pipeline.cursor import Cursor
-from merlin.loader.pipeline.environment import default_threads, resolve_ranks
+from merlin.loader.pipeline.environment import check_alone, default_threads, resolve_ranks
 from merlin.loader.pipeline.job import Job
 from merlin.loader.pipeline.layout import MASK, Layout, NumpyTensors
 from merlin.loader.pipeline.passes import END, Pass
@@ -87,6 +88,7 @@ class LoaderBase:
         self.dataset: Dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         self.batch_size = check_integer("batch_size", batch_size, 1)
         self.global_size, self.global_rank = resolve_ranks(global_size, global_rank)
+        self._assumes_alone = global_size == "auto" and self.global_size == 1
         self.shuffle, self.drop_last, self.pad_last = bool(shuffle), bool(drop_last), bool(pad_last)
         self.device, self._lists, self._progress = device, lists, progress
         self._transforms = compat.adopt_transforms(transforms)
@@ -112,16 +114,18 @@ class LoaderBase:
         return iter(self._begin())
 
     def __next__(self) -> Any:
-        item = (self._live.current or self._begin()).take()
+        item = self._current_pass().take()
         if item is END:
-            self.stop()
             raise StopIteration
         return item
 
     def peek(self) -> Any:
         """A copy of the batch that `next` would give, without handing it over."""
-        current = self._live.current
-        item = (current if current and current.epochs_left else self._begin()).peek()
+        item = self._current_pass().peek()
+        if item is END:  # `next` still owes its StopIteration, so look ahead in another pass.
+            ahead = self._new_pass()
+            item = ahead.peek()
+            ahead.end()
         if item is END:
             raise ValueError("There is no batch to peek at: the loader has no steps.")
         return item
@@ -164,16 +168,18 @@ class LoaderBase:
         if epoch != cursor.epoch or not cursor.placed:
             self._interrupt()
             cursor.move_to(epoch)
+        elif self._live.current and not self._live.current.epochs_left:
+            self.stop()
         cursor.key()  # Draws the seed now, so that copies of the loader agree on it.
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over: small JSON, the same on every rank."""
-        return state.save(self._live.job, self._live.cursor, self.dataset._fingerprint())
+        return state.save(self._live.job, self._live.cursor, self._fingerprint)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next pass give the rows not yet seen, on any ranks and with any batch size."""
         live = self._live
-        plan = state.restore(state_dict, live.job, live.cursor, self.dataset._fingerprint())
+        plan = state.restore(state_dict, live.job, live.cursor, self._fingerprint)
         self._replace_job(replace(live.job, plan=plan))
 
     # Description
@@ -227,6 +233,10 @@ class LoaderBase:
     def _deal(self) -> Deal:
         return Deal(self.dataset.num_rows, self.global_size, self.batch_size, self.drop_last)
 
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self.dataset._fingerprint()
+
     def _make_job(self, schema: Schema) -> Job:
         program, reader = setup.bind(self.dataset, Schema(schema), self._transforms)
         if self.pad_last and MASK in program.output_schema:
@@ -250,6 +260,10 @@ class LoaderBase:
             progress=self._progress,
         )
 
+    def _current_pass(self) -> Pass:
+        current = self._live.current
+        return current if current and not current.exhausted else self._begin()
+
     def _begin(self) -> Pass:
         live = self._live
         if live.current:
@@ -257,15 +271,20 @@ class LoaderBase:
             self.stop()
         if not live.cursor.placed:
             live.cursor.move_to(live.cursor.epoch + 1)
-        worker = self._worker()
-        live.current = Pass(live.job, live.cursor, live.stats, self._maps, self._epochs, worker)
+        live.current = self._new_pass()
         return live.current
+
+    def _new_pass(self) -> Pass:
+        if self._assumes_alone:
+            check_alone()
+        live = self._live
+        return Pass(live.job, live.cursor, live.stats, self._maps, self._epochs, self._worker())
 
     def _interrupt(self) -> None:
         """The position is moving. A pass that has handed over nothing yet moves with it."""
         if current := self._live.current:
             current.pause()
-            if current.started:
+            if current.started or not current.epochs_left:
                 current.interrupted = current.epochs_left > 0
                 self.stop()
 

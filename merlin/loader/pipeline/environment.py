@@ -9,12 +9,10 @@ from typing import Any
 
 from merlin.loader.arguments import check_integer
 
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-
 
 def resolve_ranks(global_size: Any, global_rank: Any) -> tuple[int, int]:
     """The number of ranks and this one's number."""
-    if global_size == "auto":
+    if global_size == "auto" or (global_size is None and global_rank == "auto"):
         global_size, found = _find_ranks()
         global_rank = found if global_rank in (None, "auto") else global_rank
     size = 1 if global_size is None else check_integer("global_size", global_size, 1)
@@ -26,6 +24,16 @@ def resolve_ranks(global_size: Any, global_rank: Any) -> tuple[int, int]:
     if rank >= size:
         raise ValueError(f"global_rank must be below global_size, {size}, got {rank}.")
     return size, rank
+
+
+def check_alone() -> None:
+    """For a loader that found no other ranks when it was made."""
+    if (size := _find_ranks()[0]) > 1:
+        raise RuntimeError(
+            f"This loader was made with global_size='auto' before its job of {size} ranks began, "
+            "so every rank would read all the rows. Make it once the process group has been "
+            "initialised; under Lightning, in train_dataloader()."
+        )
 
 
 def _find_ranks() -> tuple[int, int]:
@@ -49,11 +57,19 @@ def _find_ranks() -> tuple[int, int]:
 
 def default_threads() -> int:
     """The cores that this process may use, divided among the ranks on this machine."""
+    machine = os.cpu_count() or 1
     affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    allowed = len(affinity(0)) if affinity else machine
     with suppress(OSError, ValueError):  # A container's quota, which reads "max" if unlimited.
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
-    ranks = next((int(count) for count in counts if count.isdigit()), 1)
-    return max(1, cores // max(1, ranks))
+        machine = min(machine, math.ceil(int(quota) / int(period)))
+    if ranks := _count("LOCAL_WORLD_SIZE"):  # torchrun's ranks share one set of cores.
+        return max(1, min(allowed, machine) // ranks)
+    # These launchers bind each rank to cores of its own, which must not be divided again.
+    ranks = _count("OMPI_COMM_WORLD_LOCAL_SIZE") or _count("SLURM_NTASKS_PER_NODE") or 1
+    return max(1, min(allowed, machine // ranks))
+
+
+def _count(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0

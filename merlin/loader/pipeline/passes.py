@@ -1,5 +1,6 @@
 """One pass over the data: hands batches over and moves the cursor."""
 
+import os
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
@@ -34,6 +35,8 @@ class Pass:
         self.job, self._cursor, self._stats, self._maps = job, cursor, stats, maps
         self.epochs_left, self._worker = epochs, worker
         self.started = self.interrupted = False
+        self.exhausted = False  # The caller has been told of the end.
+        self._process = os.getpid()
         self._runs: Generator[Run, None, None] | None = None
         self._run: Run | None = None
         self._items: Iterator[Any] = iter(())
@@ -46,14 +49,14 @@ class Pass:
         """Hand over the next batch, or return `END`."""
         try:
             if not (run := self._current_run()):
+                self.exhausted = True
                 return END
-            item = self._mapped(next(self._items))
+            step, item = self._step, self._mapped(next(self._items))
         except BaseException:
             self.pause()  # The batch did not arrive, so the next attempt starts with it again.
             raise
-        cursor, step = self._cursor, self._step
         assert step is not None
-        cursor.step, cursor.placed, self.started = step + 1, False, True
+        self._cursor.step, self._cursor.placed, self.started = step + 1, False, True
         self._step = next(self._steps, None)
         self._stats.rows += run.rows_per_step
         self._stats.batches += 1
@@ -91,8 +94,9 @@ class Pass:
     def pause(self) -> None:
         runs, progress = self._runs, self._progress
         self._runs = self._run = self._step = self._progress = None
-        self._items = iter(())
-        if runs:
+        self._items = self._steps = iter(())
+        # One that is running, under a signal handler or another thread, ends when it returns.
+        if runs and not runs.gi_running:  # type: ignore[attr-defined]
             runs.close()
         if progress:
             progress.close()
@@ -105,13 +109,18 @@ class Pass:
         if self._step is not None:
             return self._run
         started = time.perf_counter()
+        if self._process != os.getpid():  # A fork copies the queues but not their threads.
+            self._process = os.getpid()
+            self.pause()
         while self.epochs_left and not self._runs:
             self._start_epoch()
         if not self._runs:
             return None
-        self._run = run = next(self._runs)
+        run = next(self._runs)
         self._stats.wait_seconds += time.perf_counter() - started
-        self._items, self._steps = self.job.layout.steps(run), iter(run.steps)
+        if not self._runs:  # It was paused during the wait.
+            return self._current_run()
+        self._run, self._items, self._steps = run, self.job.layout.steps(run), iter(run.steps)
         self._step = next(self._steps)
         return run
 
@@ -133,7 +142,7 @@ class Pass:
 
     def _finish_epoch(self) -> None:
         self._cursor.move_to(self._cursor.epoch + 1)
-        self.epochs_left -= 1
+        self.epochs_left = max(0, self.epochs_left - 1)
         self.pause()
 
     def _mapped(self, item: Any) -> Any:

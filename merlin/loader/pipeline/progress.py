@@ -1,26 +1,37 @@
 """The progress bar of one epoch."""
 
 import time
+from typing import Any
 
 
 class Progress:
+    """Appears with the first batch that is handed over, so that `peek` leaves no empty bar."""
+
     def __init__(self, epoch: int, steps: range, total: int) -> None:
+        self._epoch, self._steps, self._total = epoch, steps, total
+        self._rows, self._started = 0, time.perf_counter()
+        self._bar: Any = None
+
+    def update(self, rows: int) -> None:
+        if self._bar is None:
+            self._bar = self._open()
+        self._rows += rows
+        if self._bar.update(min(self._steps.step, self._total - self._bar.n)):
+            self._show_rate()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._show_rate()
+            self._bar.close()
+
+    def _open(self) -> Any:
         from tqdm.auto import tqdm  # Slow to import in a notebook.
 
         class Bar(tqdm):  # type: ignore[misc]
             monitor_interval = 0  # Its watchdog thread would outlive the pass.
 
-        self._bar = Bar(desc=f"epoch {epoch}", total=total, initial=steps.start, unit="batch")
-        self._stride, self._rows, self._started = steps.step, 0, time.perf_counter()
-
-    def update(self, rows: int) -> None:
-        self._rows += rows
-        if self._bar.update(min(self._stride, self._bar.total - self._bar.n)):
-            self._show_rate()
-
-    def close(self) -> None:
-        self._show_rate()
-        self._bar.close()
+        done = self._steps.start
+        return Bar(desc=f"epoch {self._epoch}", total=self._total, initial=done, unit="batch")
 
     def _show_rate(self) -> None:
         rate = self._rows / (time.perf_counter() - self._started)

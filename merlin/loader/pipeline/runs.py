@@ -74,7 +74,7 @@ class _Maker:
         if job.pad_last and batch.num_rows < job.batch_size:
             batch = pad_rows(batch, job.batch_size)
         self.stats.add("mix", time.perf_counter() - started)
-        seed = (self.key, self.share.rank)
+        seed = (self.key, self.share.stage, self.share.rank)
         batch._randomness = Randomness((*seed, steps[0]))
         batch = job.program.run(batch, self.stats.add_operator)
         if job.pad_last:

@@ -31,7 +31,7 @@ def save(job: Job, cursor: Cursor, fingerprint: str) -> dict[str, Any]:
 
 def restore(state: Any, job: Job, cursor: Cursor, fingerprint: str) -> Plan:
     """Move `cursor` to `state` and return the plan to go on with. A bad state changes nothing."""
-    _check_whole(state)
+    state = _checked(state)
     for name, ours in _must_match(job.plan, cursor, fingerprint).items():
         if state[name] != ours:
             raise ValueError(_mismatch(name, state[name], ours))
@@ -64,13 +64,18 @@ def _mismatch(name: str, saved: Any, ours: Any) -> str:
     return f"This state was saved with {saved}, but the loader has {ours}. Build it the same way."
 
 
-def _check_whole(state: Any) -> None:
-    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+def _checked(stored: Any) -> dict[str, Any]:
+    """`stored` as plain JSON values, provided that it is a whole state of this version."""
+    try:
+        state = json.loads(json.dumps(stored, default=_plain))
+    except (TypeError, ValueError):
+        state = None
+    if not isinstance(state, dict) or not isinstance(state.get("version"), int):
         raise ValueError("This is not a loader's state, or it is damaged: it has no version.")
-    if state["version"] != VERSION:
+    if state["version"] > VERSION:
         raise ValueError(
             f"This state has format version {state['version']}, and this release reads version "
-            f"{VERSION}. If it comes from a newer release, upgrade merlin-loader."
+            f"{VERSION}. It comes from a newer release: upgrade merlin-loader."
         )
     fields = {name: value for name, value in state.items() if name != "checksum"}
     if state.get("checksum") != _checksum(fields):
@@ -78,8 +83,16 @@ def _check_whole(state: Any) -> None:
             "This state is damaged or was edited: its checksum does not match. Use an earlier "
             "checkpoint, or start an epoch afresh with set_epoch()."
         )
+    return state
+
+
+def _plain(value: Any) -> Any:
+    """Some checkpoint libraries give numbers back as arrays, and dicts as other mappings."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    text = json.dumps(fields, sort_keys=True, separators=(",", ":"), default=repr)
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -24,6 +24,7 @@ class Share:
     deal: Deal
     rank: int
     pieces: list[Piece]
+    stage: int  # Steps count from 0 in each stage, so random draws need this to differ.
 
     def given(self, step: int) -> int:
         return self.deal.given(self.rank, step)
@@ -48,7 +49,8 @@ class Plan:
             pieces = list(self._left_after(Line(pieces), stage))
         line = Line(pieces)
         deal = Deal(line.rows, world_size, batch_size, self.drop_last)
-        return Share(deal, rank, line.cut(deal.first_row(rank), deal.first_row(rank + 1)))
+        pieces = line.cut(deal.first_row(rank), deal.first_row(rank + 1))
+        return Share(deal, rank, pieces, len(earlier))
 
     def windows(self, pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
         """The windows in which a rank mixes its pieces."""
