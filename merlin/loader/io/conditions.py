@@ -134,6 +134,8 @@ def _members(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
         numbers = [one for one in adapted if isinstance(one, int | float)]
         others = [one for one in adapted if not isinstance(one, int | float)]
         adapted = [int(one) for one in numbers if _fits(one, kind)] + others
+    elif pa.types.is_floating(kind) and 0 in adapted:
+        adapted += [0.0, -0.0]  # Arrow looks members up by their bits.
     return pa.array([one.as_py() if isinstance(one, pa.Scalar) else one for one in adapted], kind)
 
 

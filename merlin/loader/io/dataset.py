@@ -6,13 +6,13 @@ import json
 import math
 import operator
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from merlin.loader import compat
 from merlin.loader.io import describe, subsets
 from merlin.loader.io.files.listing import Listing
 from merlin.loader.io.filters import Filters
@@ -75,6 +75,9 @@ class Dataset:
     ) -> None:
         if cache not in (None, "memory"):
             raise ValueError(f"cache must be None or 'memory', got {cache!r}.")
+        if origin := compat.origin_of(source):
+            source, engine, storage_options = origin[:3]
+            schema = origin.schema if schema is None else schema
         types, conditions = _parse_dtypes(dtypes), Filters.parse(filters)
         text = TextOptions(
             sep,
@@ -93,6 +96,7 @@ class Dataset:
         self._fill_null = _checked_fill(fill_null, self._fields)
         self._shared = Shared({} if cache else None)
         self._npartitions = None if npartitions is None else _count("npartitions", npartitions, 1)
+        self._digest: str | None = None
         self._schema = self._describe(schema, listing, columns, targets, types)
         if conditions:
             kinds = describe.comparable_kinds(self._fields, conditions.names, types)
@@ -128,7 +132,7 @@ class Dataset:
         shares = list(map(float, fractions)) if isinstance(fractions, Iterable) else []
         if not (math.isclose(sum(shares), 1, abs_tol=1e-6) and min(shares) >= 0):
             raise ValueError(
-                f"fractions must add up to 1 and not be negative, as in [0.8, 0.2]; got {fractions}."
+                f"fractions must be shares that add up to 1, such as [0.8, 0.2]; got {fractions}."
             )
         return list(map(self._derive, subsets.split(self._source, shares, operator.index(seed))))
 
@@ -155,14 +159,16 @@ class Dataset:
 
     def _fingerprint(self) -> str:
         """Names the rows and their layout in saved loader states. It must never change."""
-        facts = [list(self._source.group_rows), self._source.identity()]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[
-            :16
-        ]
+        if self._digest is None:
+            facts = [list(self._source.group_rows), self._source.identity()]
+            text = json.dumps(facts, sort_keys=True, default=str)
+            self._digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        return self._digest
 
     def _derive(self, source: Source) -> Self:
         dataset = copy.copy(self)
-        dataset._source, dataset._schema, dataset._npartitions = source, Schema(self._schema), None
+        dataset._source, dataset._schema = source, Schema(self._schema)
+        dataset._npartitions = dataset._digest = None
         if source is not self._source and self._shared.cache is not None:
             dataset._shared = Shared({}, self._shared.warned)
         return dataset
@@ -180,7 +186,7 @@ class Dataset:
         elif schema is not None:
             schema = _checked_schema(schema)
         elif listing is not None:
-            schema = _schema_beside(listing, self._source)
+            schema = describe.schema_beside(listing, self._source)
         if columns is not None:
             names = describe.expand(self._fields, columns)
         else:
@@ -189,11 +195,8 @@ class Dataset:
         return describe.describe(self._fields, names, schema or Schema(), labels, dtypes)
 
 
-def _schema_beside(listing: Listing, source: Source) -> Schema | None:
-    return None
-
-
 def _checked_schema(schema: Any) -> Schema:
+    schema = compat.adopt_schema(schema)
     if not isinstance(schema, Schema):
         raise TypeError(f"schema must be a Schema, got a {type(schema).__name__}.")
     return schema

@@ -11,11 +11,13 @@ import pyarrow as pa
 from merlin.loader.io.cast import declared_kind
 from merlin.loader.io.decoder import Decoder
 from merlin.loader.io.fields import Field
+from merlin.loader.io.files.listing import Listing
 from merlin.loader.io.reader import complete_field, known_field, located
 from merlin.loader.io.sizes import spread
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.chain import Chain
 from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.files import find_schema
 from merlin.loader.schema.schema import Names, each_name
 
 DTypes = Mapping[str, np.dtype[Any]]
@@ -75,11 +77,16 @@ def describe(
     return Schema(columns)
 
 
-def trusted_part(found: Schema, source: Source) -> Schema | None:
-    """What to take from a schema file that lay beside the data and may be out of date.
+def schema_beside(listing: Listing, source: Source) -> Schema | None:
+    """What to take from a schema file that lies beside the data, and may be out of date.
 
     The data keeps its own types, and a dense shape must agree with a sample of the rows.
     """
+    try:
+        found = find_schema(listing.files[0].filesystem, listing.root or "/") or Schema()
+    except (ImportError, ValueError, PermissionError) as error:
+        warnings.warn(f"{error} The data is read without it.", stacklevel=4)
+        return None
     columns = [
         replace(column, dtype=None, shape=column.shape if _fits(column, source) else (None,))
         for column in found

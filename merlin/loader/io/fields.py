@@ -11,7 +11,7 @@ import pyarrow as pa
 from merlin.loader.columns.arrow import LARGE_TEXT
 from merlin.loader.schema.column_schema import Shape
 
-MAX_COLUMNS = 100_000
+MAX_COLUMNS = 20_000
 MAX_NESTING = 32
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 

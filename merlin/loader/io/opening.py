@@ -2,9 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import fsspec
@@ -15,16 +14,17 @@ from merlin.loader.io.files.file import File
 from merlin.loader.io.files.formats import ENGINES
 from merlin.loader.io.files.hive import partition_columns
 from merlin.loader.io.files.listing import Listing, list_files
+from merlin.loader.io.files.remote import OPENING_CONCURRENCY
 from merlin.loader.io.filters import Filters
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.chain import Chain
 from merlin.loader.io.sources.footers import Footers
 from merlin.loader.io.sources.frames import from_mapping, from_pandas
+from merlin.loader.io.sources.ipc import IpcSource
 from merlin.loader.io.sources.memory import MemorySource
 from merlin.loader.io.sources.parquet import ParquetSource
 from merlin.loader.io.text import TextOptions, convert_text
-
-_REMOTE_FOOTERS = 32
+from merlin.loader.io.threads import map_in_threads
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ def _open_object(data: Any) -> Source:
 
 
 def _open_dask(frame: Any) -> Source:
-    from merlin.loader.io.sources.dask import DaskSource
+    from merlin.loader.io.sources.dask import open_dask
 
-    return DaskSource(frame)
+    return open_dask(frame)
 
 
 def _refuse_splits(splits: Any) -> Source:
@@ -98,45 +98,44 @@ _FOREIGN: dict[tuple[str, str], Callable[[Any], Source]] = {
 
 
 def _open_files(listing: Listing, options: Options) -> Source:
-    files, is_text = listing.files, listing.format in ("csv", "jsonl")
+    files = listing.files
     constants = partition_columns([file.path for file in files], listing.root, options.dtypes)
+    if listing.format in ("csv", "jsonl"):
+        # Every file is converted, so that neither types nor the cache depend on the filters.
+        stored = _convert(listing, options, partitions=constants.keys())
+    else:
+        _refuse_text_options(options.text, files[0].name)
+        stored = files
+    wanted = list(range(len(files)))
     if options.filters and constants:
         # Even when no file can match, one is needed for its schema.
         wanted = options.filters.possible_rows(pa.table(constants)) or [0]
-        files = [files[number] for number in wanted]
         constants = {name: values.take(wanted) for name, values in constants.items()}
-    labels = [file.name for file in files]
-    if is_text:
-        paths = [file.path for file in files]
-        converted = convert_text(
-            files[0].filesystem, paths, listing.format, options.text, options.cache_dir
-        )
-        files = [File.at(fsspec.filesystem("file"), str(path)) for path in converted]
-    else:
-        _refuse_text_options(options.text, labels[0])
     footers = Footers(options.dtypes)
 
-    def open_file(file: File) -> Source:
+    def open_file(number: int) -> Source:
+        file = stored[number]
         try:
-            if listing.format == "arrow":
-                from merlin.loader.io.sources.ipc import open_ipc
-
-                return open_ipc(file)
-            return ParquetSource(file, footers)
+            return IpcSource(file) if listing.format == "arrow" else ParquetSource(file, footers)
         except Exception as error:
             if file.name not in str(error):
                 error.add_note(f"While opening {file.name}.")
             raise
 
-    if len(files) == 1 or (files[0].is_local and len(files) < 64):
-        return Chain(list(map(open_file, files)), labels, constants)
-    pool = ThreadPoolExecutor(4 if files[0].is_local else _REMOTE_FOOTERS, "merlin-footers")
-    try:
-        return Chain(list(pool.map(open_file, files)), labels, constants)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    parts = map_in_threads(open_file, wanted, 1 if stored[0].is_local else OPENING_CONCURRENCY)
+    return Chain(parts, [files[number].name for number in wanted], constants)
+
+
+def _convert(listing: Listing, options: Options, partitions: Container[str]) -> list[File]:
+    dtypes = {name: dtype for name, dtype in options.dtypes.items() if name not in partitions}
+    text, paths = replace(options.text, dtypes=dtypes), [file.path for file in listing.files]
+    filesystem = listing.files[0].filesystem
+    converted = convert_text(filesystem, paths, listing.format, text, options.cache_dir)
+    return [File.at(fsspec.filesystem("file"), str(path)) for path in converted]
 
 
 def _refuse_text_options(text: TextOptions, what: str) -> None:
-    if given := [name for name, value in vars(text).items() if value and name != "dtypes"]:
+    if given := [
+        name for name, value in vars(text).items() if value not in (None, {}) and name != "dtypes"
+    ]:
         raise ValueError(f"{given[0]}= is for CSV and JSON Lines files, not for {what}.")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
@@ -14,6 +13,7 @@ from merlin.loader.io.cast import cast
 from merlin.loader.io.filters import Filters
 from merlin.loader.io.reader import located
 from merlin.loader.io.source import Source
+from merlin.loader.io.threads import map_in_threads
 from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
 
@@ -191,10 +191,7 @@ def filtered(source: Source, filters: Filters, kinds: Mapping[str, pa.DataType])
 
     counts = [rows if whole else 0 for rows, whole in zip(sizes, every, strict=True)]
     doubtful = [int(group) for group in np.flatnonzero(some & ~every) if sizes[group]]
-    pool = ThreadPoolExecutor(source.concurrency or min(8, pa.cpu_count()), "merlin-filters")
-    try:
-        for group, rows in zip(doubtful, pool.map(count, doubtful), strict=True):
-            counts[group] = rows
-    finally:
-        pool.shutdown(cancel_futures=True)
+    found = map_in_threads(count, doubtful, source.concurrency or min(8, pa.cpu_count()))
+    for group, rows in zip(doubtful, found, strict=True):
+        counts[group] = rows
     return Subset(source, counts, choice)

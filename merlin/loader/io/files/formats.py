@@ -4,6 +4,7 @@ import posixpath
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from merlin.loader.io.files.file import File
 from merlin.loader.io.text import text_format
@@ -31,15 +32,19 @@ _NOTES = ("readme", "license", "licence")
 
 
 def is_side_file(relative: str, pattern: str = "") -> bool:
-    """Whether a path below the data's folder is a writer's bookkeeping. A glob `pattern` that
-    itself starts like a hidden name asks for such files."""
-    *folders, name = relative.lower().strip("/").split("/")
-    if any(folder[:1] == "." or (folder[:1] == "_" and "=" not in folder) for folder in folders):
-        return True
-    if name.startswith(("_", ".")):
-        return pattern[:1] != name[0]
-    is_note = name.removesuffix(".txt") in _NOTES
-    return is_note or name in _SIDE_NAMES or name.endswith(_SIDE_ENDINGS)
+    """Whether a path below the data's folder is a writer's bookkeeping.
+
+    As in a shell, a part of a glob `pattern` that starts like a hidden name asks for such names.
+    """
+    *folders, name = relative.strip("/").split("/")
+    asked = [part for part in pattern.split("/") if part.startswith(("_", "."))]
+    for part in [*(folder for folder in folders if folder[:1] == "." or "=" not in folder), name]:
+        if part.startswith(("_", ".")) and not any(fnmatchcase(part, one) for one in asked):
+            return True
+    name = name.lower()
+    return (
+        name.removesuffix(".txt") in _NOTES or name in _SIDE_NAMES or name.endswith(_SIDE_ENDINGS)
+    )
 
 
 def choose_format(

@@ -1,5 +1,6 @@
 """From a path, a list, a glob or a folder to the files that hold the data."""
 
+import contextlib
 import glob
 import os
 import posixpath
@@ -13,7 +14,8 @@ import fsspec
 
 from merlin.loader.io.files.file import File
 from merlin.loader.io.files.formats import choose_format, is_side_file
-from merlin.loader.io.files.remote import retry
+from merlin.loader.io.files.remote import OPENING_CONCURRENCY, retry
+from merlin.loader.io.threads import map_in_threads
 
 Location = str | os.PathLike[str]
 _EXTRAS = {"s3": "'merlin-loader[s3]'", "s3a": "'merlin-loader[s3]'", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -32,24 +34,27 @@ def list_files(
     locations: Sequence[Location], engine: str | None, storage_options: Mapping[str, Any] | None
 ) -> Listing:
     """A list keeps its order; the files of a folder or a glob come in natural order."""
-    files: list[File] = []
-    formats: dict[str, str] = {}
-    folders = []
-    for location in map(os.fspath, locations):
-        filesystem, path = _resolve(location, storage_options)
-        found, folder, named = _expand(filesystem, path, location)
-        format, chosen = choose_format(found, engine, location, named)
-        files += chosen
-        folders.append(folder)
-        formats.setdefault(format, location)
-    if len(formats) > 1:
-        found_formats = " and ".join(f"{where} is {format}" for format, where in formats.items())
-        raise ValueError(f"The files of a data set must have one format, but {found_formats}.")
-    root = "/".join(os.path.commonprefix([folder.split("/") for folder in folders]))
-    if len(locations) > 1 or not (named or folder == path):
-        while "=" in posixpath.basename(root):  # Chosen files keep the columns of their folders.
+
+    def list_one(location: Location) -> Listing:
+        filesystem, path = _resolve(os.fspath(location), storage_options)
+        found, folder, named = _expand(filesystem, path, os.fspath(location))
+        format, files = choose_format(found, engine, os.fspath(location), named)
+        # Files that were picked out keep the columns of their folders.
+        picked = len(locations) > 1 or not (named or folder == path)
+        return Listing(files, format, _above_partitions(folder) if picked else folder)
+
+    threads = OPENING_CONCURRENCY if "://" in os.fspath(locations[0]) else 1
+    first, *others = listings = map_in_threads(list_one, locations, threads)
+    root = first.root
+    for other in others:
+        if other.format != first.format:
+            raise ValueError(
+                f"The files of a data set must have one format, but {first.files[0].name} is "
+                f"{first.format} and {other.files[0].name} is {other.format}."
+            )
+        while root.strip("/") and not f"{other.root}/".startswith(f"{root}/"):
             root = posixpath.dirname(root)
-    return Listing(files, format, root)
+    return Listing([file for listing in listings for file in listing.files], first.format, root)
 
 
 def natural_key(path: str) -> list[Any]:
@@ -72,7 +77,7 @@ def _resolve(
         if package := _EXTRAS.get(location.partition("://")[0]):
             raise ImportError(f"To read {location}, run: pip install {package}") from error
         raise
-    filesystem.invalidate_cache()
+    filesystem.invalidate_cache()  # An earlier listing may be out of date.
     return filesystem, path.rstrip("/")
 
 
@@ -94,8 +99,14 @@ def _expand(
             return [File.at(filesystem, path, info)], posixpath.dirname(path), True
         folder, entries = path, {path: info}
     found = _descend(filesystem, entries)
-    _warn_of_table_formats(found, location)
-    pattern = "" if folder == path else posixpath.basename(path)
+    if table := _table_format(filesystem, folder, found):
+        warnings.warn(
+            f"{location} is in a table of the {table} format, but is read as plain Parquet, so "
+            "files and rows that were removed from the table are included. Ask a library for "
+            f"{table} for the current rows or files, and pass those.",
+            stacklevel=5,
+        )
+    pattern = path[len(folder) :]
     names = [name for name in found if not is_side_file(name[len(folder) :], pattern)]
     files = [File.at(filesystem, name, found[name]) for name in sorted(names, key=natural_key)]
     return files, folder, False
@@ -121,13 +132,26 @@ def _descend(
     return found
 
 
-def _warn_of_table_formats(paths: Iterable[str], location: str) -> None:
-    marks = {"Delta": "/_delta_log/", "Hudi": "/.hoodie/", "Iceberg": ".metadata.json"}
-    for table, mark in marks.items():
-        if any(mark in path and (table != "Iceberg" or "/metadata/" in path) for path in paths):
-            warnings.warn(
-                f"{location} is a table in the {table} format, but is read as plain Parquet, so "
-                f"files and rows that were removed from the table are included. Ask a {table} "
-                "library for the current rows or files, and pass those.",
-                stacklevel=2,
-            )
+def _table_format(
+    filesystem: fsspec.AbstractFileSystem, folder: str, found: Iterable[str]
+) -> str | None:
+    """The kind of table whose log lies among the files found, or above them."""
+    top = _above_partitions(folder)
+    nearby = []
+    with contextlib.suppress(OSError):  # A reader may have no right to look there.
+        if filesystem.exists(f"{top}/_delta_log"):
+            return "Delta"
+        if posixpath.basename(top) == "data":
+            nearby = filesystem.ls(f"{posixpath.dirname(top)}/metadata", detail=False)
+    for path in [*found, *nearby]:
+        if "/metadata/" in path and ".metadata.json" in path:
+            return "Iceberg"
+        if "/_delta_log/" in path or "/.hoodie/" in path:
+            return "Delta" if "/_delta_log/" in path else "Hudi"
+    return None
+
+
+def _above_partitions(folder: str) -> str:
+    while "=" in posixpath.basename(folder):
+        folder = posixpath.dirname(folder)
+    return folder

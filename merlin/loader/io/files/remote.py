@@ -8,14 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import fsspec
+import pyarrow as pa
 
 Span = tuple[int, int]
 Result = TypeVar("Result")
 
 CONCURRENCY = 8
+OPENING_CONCURRENCY = 32
 RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 _GAP = 16 * 2**10  # Bytes between two spans that cost less than a second request.
 _LONGEST = 16 * 2**20  # One connection is slower than several.
+_GAVE_UP = "Gave up on the file system at attempt"
 _PERMANENT = (
     FileNotFoundError,
     PermissionError,
@@ -30,18 +33,27 @@ _PERMANENT = (
 
 def retry(request: Callable[[], Result]) -> Result:
     """Call `request` until it works, with longer and longer pauses, a bounded number of times."""
-    for delay in RETRY_DELAYS:
+    attempts = 0
+    while True:
         try:
             return request()
         except Exception as error:  # Each store's client has error classes of its own.
-            if isinstance(error, _PERMANENT) or "Credentials" in type(error).__name__:
+            attempts += 1
+            permanent = isinstance(error, _PERMANENT) or "Credentials" in type(error).__name__
+            if permanent or attempts > len(RETRY_DELAYS):
+                error.add_note(f"{_GAVE_UP} {attempts}.")
                 raise
-        time.sleep(delay * random.SystemRandom().uniform(0.5, 1))  # Ranks must not retry in step.
-    try:
-        return request()
-    except Exception as error:
-        error.add_note(f"Gave up after {len(RETRY_DELAYS) + 1} attempts.")
-        raise
+        # Ranks must not retry in step, and the global generator is the user's.
+        time.sleep(RETRY_DELAYS[attempts - 1] * random.SystemRandom().uniform(0.5, 1))
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether an error blames the contents of a file, and not the store that it is in."""
+    if any(note.startswith(_GAVE_UP) for note in getattr(error, "__notes__", ())):
+        return False
+    return isinstance(error, OSError | pa.ArrowException) and not (
+        isinstance(error, MemoryError) or getattr(error, "errno", None)
+    )
 
 
 def fetch(filesystem: fsspec.AbstractFileSystem, path: str, spans: Sequence[Span]) -> list[bytes]:

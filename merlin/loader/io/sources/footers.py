@@ -1,8 +1,9 @@
 """What Parquet footers say, and how many of them stay in memory."""
 
+import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ import pyarrow.parquet as pq
 
 from merlin.loader.io.fields import fields_of, leaves
 from merlin.loader.io.files.file import File
-from merlin.loader.io.files.remote import Span
+from merlin.loader.io.files.remote import Span, is_damage
 from merlin.loader.io.source import Bounds
 
-_KEPT_BYTES = 16 * 2**20  # As stored. Parsed, a footer takes about ten times as much.
+_KEPT_BYTES = 32 * 2**20  # As stored. Parsed, a footer takes about ten times as much.
 _TAIL = 64 * 2**10
 
 
@@ -69,23 +70,20 @@ class Footers:
     def __init__(self, dtypes: Mapping[str, np.dtype[Any]]) -> None:
         self._dtypes = dtypes
         self._layouts: dict[tuple[str, bytes], Layout] = {}
-        self._kept: dict[File, pq.FileMetaData] = {}
-        self._latest: tuple[File, pq.FileMetaData] | None = None
+        self._alive: MutableMapping[File, pq.FileMetaData] = weakref.WeakValueDictionary()
+        self._kept: list[pq.FileMetaData] = []
         self._kept_bytes = 0
+        self._latest = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Footers, (self._dtypes,)
 
     def get(self, file: File) -> pq.FileMetaData:
-        if (footer := self._kept.get(file)) is not None:
-            return footer
-        if (latest := self._latest) is not None and latest[0] is file:
-            return latest[1]
-        footer = _read_footer(file)
-        self._latest = (file, footer)
-        if self._kept_bytes < _KEPT_BYTES:
-            self._kept_bytes += footer.serialized_size
-            self._kept[file] = footer
+        if (footer := self._alive.get(file)) is None:
+            footer = self._alive[file] = self._latest = _read_footer(file)
+            if self._kept_bytes < _KEPT_BYTES:
+                self._kept_bytes += footer.serialized_size
+                self._kept.append(footer)
         return footer
 
     def layout(self, footer: pq.FileMetaData) -> Layout:
@@ -139,8 +137,8 @@ def _read_footer(file: File) -> pq.FileMetaData:
         reader = pq.ParquetReader()
         reader.open(source)
         return reader.metadata
-    except (OSError, pa.ArrowException) as error:
-        if getattr(error, "__notes__", None):  # The store has failed, and been retried.
+    except Exception as error:
+        if not is_damage(error):
             raise
         raise ValueError(
             f"{file.name} is not a whole Parquet file; it may be cut short, still being written "

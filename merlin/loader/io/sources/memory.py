@@ -34,17 +34,18 @@ class MemorySource(Source):
         self._names = [name for name, field in readable.items() if not field.problem]
         refused = {name: Field(pa.null(), problem=why) for name, why in (problems or {}).items()}
         self.fields = readable | refused
-        self._sizes = self._measure()
-        self._step, width = _GROUP_ROWS, sum(self._sizes.values())
-        while self._step > 1 and self._step * width > _GROUP_BYTES:
-            self._step //= 2
-        self.group_rows = [min(self._step, rows - start) for start in range(0, rows, self._step)]
+        self.column_bytes = self._measure()
+        step, width = _GROUP_ROWS, sum(self.column_bytes.values())
+        while step > 1 and step * width > _GROUP_BYTES:
+            step //= 2
+        self.rows_per_group = step
+        self.group_rows = [min(step, rows - start) for start in range(0, rows, step)]
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
-        return self._slice(group * self._step, self._step, names)
+        return self._slice(group * self.rows_per_group, self.rows_per_group, names)
 
     def row_bytes(self, names: Sequence[str]) -> float:
-        return sum(self._sizes[name] for name in names)
+        return sum(self.column_bytes[name] for name in names)
 
     def identity(self) -> Any:
         names = sorted(self._names)[:64]
@@ -52,7 +53,7 @@ class MemorySource(Source):
         return [sample_checksum(row) for row in rows]
 
     def locate(self, group: int) -> str:
-        return f"the rows from {group * self._step} of the table"
+        return f"the rows from {group * self.rows_per_group} of the table"
 
     def _slice(self, start: int, rows: int, names: Sequence[str]) -> pa.Table:
         return flat_table(self._table[start : start + rows], self.fields, names)

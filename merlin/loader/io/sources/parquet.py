@@ -3,21 +3,27 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin.loader.io.files.file import File
 from merlin.loader.io.files.handles import Handles
-from merlin.loader.io.files.remote import CONCURRENCY, Span
+from merlin.loader.io.files.remote import CONCURRENCY, is_damage
 from merlin.loader.io.flatten import flat_table
 from merlin.loader.io.sizes import OFFSET_BYTES, decoded_bytes, innermost, spread
 from merlin.loader.io.source import Bounds, Source
 from merlin.loader.io.sources.footers import Footers, chunk_bounds, chunk_span
 
 _STREAM_BUFFER = 2**20
+_STREAM_FETCH = 64 * 2**20
 _SAMPLE_ROWS = 1024
+
+
+class _Opened(NamedTuple):
+    reader: pq.ParquetReader
+    footer: pq.FileMetaData  # While it is held, other readers of the file share it.
 
 
 class ParquetSource(Source):
@@ -35,19 +41,20 @@ class ParquetSource(Source):
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         columns = self._layout.columns(names)
-        with self._diagnosed(group, names), self._reader(group, columns) as reader:
-            table = reader.read_row_group(group, columns, use_threads=False)
+        with self._diagnosed(group, names):
+            if self.file.is_local:
+                with self._handles.borrow(self._open) as opened:
+                    table = opened.reader.read_row_group(group, columns, use_threads=False)
+            else:
+                reader = self._open(fetch=(group, columns)).reader
+                table = reader.read_row_group(group, columns, use_threads=False)
+        self.file.check_unchanged()  # Afterwards, so that it vouches for the bytes just read.
         self._check_int96(group, names)
         return flat_table(table, self.fields, names)
 
     def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
         self._check_int96(group, names)
-        with self._diagnosed(group, names):
-            reader = self._open(buffer_size=_STREAM_BUFFER)
-            columns = self._layout.columns(names)
-            for batch in reader.iter_batches(rows, [group], columns, use_threads=False):
-                self.file.check_unchanged()
-                yield flat_table(pa.Table.from_batches([batch]), self.fields, names)
+        return self._stream(group, names, rows, self._layout.int96_unit)
 
     def row_bytes(self, names: Sequence[str]) -> float:
         """The footer counts the values of lists. Encoding hides the size of text: that is read."""
@@ -78,44 +85,55 @@ class ParquetSource(Source):
     def locate(self, group: int) -> str:
         return f"row group {group} of {self.file.name}"
 
-    def _open(self, spans: Sequence[Span] = (), **options: Any) -> pq.ParquetReader:
+    def _open(self, fetch: tuple[int, Sequence[int]] | None = None, **options: Any) -> _Opened:
+        """`fetch` is a group and its columns, for a remote file to ask for all at once."""
+        footer, spans = self._footers.get(self.file), []
+        if fetch and not self.file.is_local:
+            spans = [chunk_span(footer.row_group(fetch[0]).column(column)) for column in fetch[1]]
+        if "buffer_size" in options and sum(stop - start for start, stop in spans) > _STREAM_FETCH:
+            spans = []
         reader = pq.ParquetReader()
-        options = {"coerce_int96_timestamp_unit": self._layout.int96_unit, **options}
         reader.open(
             self.file.open(spans),
-            metadata=self._footers.get(self.file),
-            pre_buffer=False,
+            metadata=footer,
+            pre_buffer=False,  # It copies through Arrow's own threads, and gains nothing.
             page_checksum_verification=True,
-            **options,
+            **{"coerce_int96_timestamp_unit": self._layout.int96_unit, **options},
         )
-        return reader
+        return _Opened(reader, footer)
 
-    @contextlib.contextmanager
-    def _reader(self, group: int, columns: Sequence[int]) -> Iterator[pq.ParquetReader]:
-        if self.file.is_local:
-            with self._handles.borrow(self._open) as reader:
-                yield reader
-        else:
-            row_group = self._footers.get(self.file).row_group(group)
-            yield self._open([chunk_span(row_group.column(column)) for column in columns])
-        self.file.check_unchanged()  # Afterwards, so that it vouches for the bytes just read.
+    def _stream(
+        self, group: int, names: Sequence[str], rows: int, int96_unit: str
+    ) -> Iterator[pa.Table]:
+        columns = self._layout.columns(names)
+        with self._diagnosed(group, names):
+            opened = self._open(
+                (group, columns), buffer_size=_STREAM_BUFFER, coerce_int96_timestamp_unit=int96_unit
+            )
+            for batch in opened.reader.iter_batches(rows, [group], columns, use_threads=False):
+                self.file.check_unchanged()
+                yield flat_table(pa.Table.from_batches([batch]), self.fields, names)
 
     @contextlib.contextmanager
     def _diagnosed(self, group: int, names: Sequence[str]) -> Iterator[None]:
         """Arrow says neither that a file has changed nor which column is damaged."""
         try:
             yield
-        except (OSError, pa.ArrowException) as error:
-            if getattr(error, "__notes__", None):  # The store has failed, and been retried.
-                raise
+        except Exception as error:
             self.file.check_unchanged()
-            for name in names:
-                try:
-                    self._open().read_row_group(group, self._layout.columns([name]), False)
-                except (OSError, pa.ArrowException):
-                    error.add_note(f"In column {name!r}, which may be damaged.")
-                    break
+            if is_damage(error):
+                damaged = next((name for name in names if not self._is_intact(group, name)), None)
+                error.add_note(f"In column {damaged or list(names)!r}, which may be damaged.")
             raise
+
+    def _is_intact(self, group: int, name: str) -> bool:
+        try:
+            reader = self._open(buffer_size=_STREAM_BUFFER).reader
+            for _ in reader.iter_batches(65_536, [group], self._layout.columns([name]), False):
+                pass
+        except (OSError, pa.ArrowException):
+            return False
+        return True
 
     def _text_widths(self, group: int, names: Sequence[str]) -> dict[str, float]:
         try:
@@ -132,9 +150,7 @@ class ParquetSource(Source):
     def _check_int96(self, group: int, names: Sequence[str]) -> None:
         """Nanoseconds cover the years 1678 to 2261, and Arrow wraps others around in silence."""
         for name in self._layout.int96_in_nanoseconds.intersection(names):
-            reader = self._open(coerce_int96_timestamp_unit="s", buffer_size=_STREAM_BUFFER)
-            for batch in reader.iter_batches(65_536, [group], self._layout.columns([name]), False):
-                table = flat_table(pa.Table.from_batches([batch]), self.fields, [name])
+            for table in self._stream(group, [name], 65_536, "s"):
                 times = innermost(table[name].chunk(0)).drop_null().view(pa.int64()).to_numpy()
                 if len(times) and max(times.max(), -times.min()) >= 2**63 // 10**9:
                     warnings.warn(

@@ -1,0 +1,148 @@
+"""A Dask data frame, whose partitions are computed when they are read."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import dask
+import dask.base
+import pyarrow as pa
+
+from merlin.loader.io.fields import Field, fields_of
+from merlin.loader.io.flatten import flat_table
+from merlin.loader.io.source import Source
+from merlin.loader.io.sources.chain import Chain
+from merlin.loader.io.sources.frames import Converted, from_pandas
+from merlin.loader.io.sources.memory import MemorySource
+
+WORKERLESS_SECONDS = 600.0
+_MOST_IN_FLIGHT = 16
+_forked = False
+
+
+def open_dask(frame: Any) -> Source:
+    """Compute every partition once, to learn its length and its types, and keep none."""
+    graph = _Partitions(frame.to_delayed())
+    summaries = _compute([dask.delayed(_summarise)(partition) for partition in graph])
+    client = _client()
+    concurrency = min(_MOST_IN_FLIGHT, max(2, 2 * sum(client.nthreads().values()))) if client else 0
+    parts = [
+        _Partition(graph, number, concurrency, *summary) for number, summary in enumerate(summaries)
+    ]
+    return Chain(parts, [part.locate(0) for part in parts])
+
+
+class _Partitions(list[Any]):
+    """Graphs often hold lambdas, which plain pickle refuses."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_partitions, (cloudpickle.dumps(list(self)),)
+
+
+def _unpickle_partitions(pickled: bytes) -> _Partitions:
+    return _Partitions(cloudpickle.loads(pickled))
+
+
+class _Partition(Source):
+    def __init__(
+        self,
+        graph: _Partitions,
+        number: int,
+        concurrency: int,
+        rows: int,
+        fields: Mapping[str, Field],
+        sizes: Mapping[str, float],
+        identity: Any,
+    ) -> None:
+        self._graph, self._number, self._sizes, self._identity = graph, number, sizes, identity
+        self.fields, self.group_rows, self.concurrency = fields, [rows], concurrency
+
+    def read(self, group: int, names: Sequence[str]) -> pa.Table:
+        stored = frozenset(self.fields[name].path[0] for name in names)
+        select = dask.delayed(_Selection(stored, list(names)), name="merlin-read", pure=False)
+        return _compute([select(self._graph[self._number])])[0]
+
+    def row_bytes(self, names: Sequence[str]) -> float:
+        return sum(self._sizes[name] for name in names)
+
+    def identity(self) -> Any:
+        return self._identity
+
+    def locate(self, group: int) -> str:
+        return f"partition {self._number} of the Dask frame"
+
+
+class _Selection:
+    """Runs on a worker, so that only the wanted columns cross the network."""
+
+    def __init__(self, stored: frozenset[str], names: list[str]) -> None:
+        self._stored, self._names = stored, names
+
+    def __call__(self, partition: Any) -> pa.Table:
+        table, problems = _to_arrow(
+            partition[[c for c in partition.columns if str(c) in self._stored]]
+        )
+        for name in self._stored & problems.keys():
+            raise ValueError(f"Column {name!r} cannot be read: {problems[name]}.")
+        return flat_table(table, fields_of(table.schema), self._names)
+
+
+def _summarise(partition: Any) -> tuple[Any, ...]:
+    source = MemorySource(*_to_arrow(partition))
+    return len(partition), source.fields, source.column_bytes, source.identity()
+
+
+def _to_arrow(partition: Any) -> Converted:
+    is_cudf = hasattr(type(partition), "to_arrow")
+    return (partition.to_arrow(), {}) if is_cudf else from_pandas(partition)
+
+
+def _client() -> Any:
+    """The active client. Its threads do not survive a fork, so a child computes by itself."""
+    if _forked or "distributed" not in sys.modules:
+        return None
+    owner = getattr(dask.base.get_scheduler(), "__self__", None)
+    return owner if isinstance(owner, sys.modules["distributed"].Client) else None
+
+
+def _compute(tasks: list[Any]) -> list[Any]:
+    if client := _client():
+        futures = client.compute(tasks)
+        try:
+            return [_result(client, future) for future in futures]
+        finally:
+            for future in futures:
+                future.release()
+    # A single task is being read by one of the loader's threads, and needs no pool of its own.
+    alone = _forked or (len(tasks) == 1 and dask.base.get_scheduler() is None)
+    return list(dask.compute(*tasks, scheduler="synchronous" if alone else None))
+
+
+def _result(client: Any, future: Any) -> Any:
+    """Dask recomputes what a dead worker held, but would wait for ever if none were left."""
+    staffed = time.monotonic()
+    while True:
+        try:
+            sys.modules["distributed"].wait(future, timeout=1)
+            return future.result(timeout=WORKERLESS_SECONDS)
+        except TimeoutError:
+            if future.status == "error":
+                raise
+        if client.nthreads():
+            staffed = time.monotonic()
+        elif time.monotonic() - staffed > WORKERLESS_SECONDS:
+            raise TimeoutError(
+                f"The Dask cluster has had no workers for {WORKERLESS_SECONDS:.0f} s."
+            )
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,125 @@
+"""One Arrow IPC file, in the file format (Feather) or the stream format (Hugging Face)."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import pyarrow as pa
+
+from merlin.loader.io.fields import fields_of
+from merlin.loader.io.files.file import File
+from merlin.loader.io.files.remote import CONCURRENCY, Span, is_damage
+from merlin.loader.io.flatten import flat_table
+from merlin.loader.io.source import Source
+from merlin.loader.io.sources.memory import MemorySource
+
+
+class IpcSource(Source):
+    """Writers often make record batches of a thousand rows, so a group is several of them."""
+
+    def __init__(self, file: File) -> None:
+        self.file, self.concurrency = file, 0 if file.is_local else CONCURRENCY
+        try:
+            self._batches = _Indexed(file) if file.read(0, 6) == b"ARROW1" else _Streamed(file)
+            rows = self._batches.rows
+            middle = sorted(range(len(rows)), key=rows.__getitem__)[len(rows) // 2 :][:1]
+            sample = MemorySource(self._batches.read(middle, None))
+        except Exception as error:
+            if not is_damage(error):
+                raise
+            raise ValueError(
+                f"{file.name} is not a whole Arrow IPC file; it may be cut short, still being "
+                f"written or in another format. Write it again or leave it out. ({error})"
+            ) from None
+        self.fields = fields_of(self._batches.schema)
+        self._sizes, self._identity = sample.column_bytes, sample.identity()
+        self._cuts = list(_cuts(rows, sample.rows_per_group))
+        self.group_rows = [sum(rows[start:stop]) for start, stop in pairwise(self._cuts)]
+
+    def read(self, group: int, names: Sequence[str]) -> pa.Table:
+        stored = list(dict.fromkeys(self.fields[name].path[0] for name in names))
+        try:
+            table = self._batches.read(range(*self._cuts[group : group + 2]), stored)
+        finally:
+            self.file.check_unchanged()
+        return flat_table(table, self.fields, names)
+
+    def row_bytes(self, names: Sequence[str]) -> float:
+        return sum(self._sizes[name] for name in names)
+
+    def identity(self) -> Any:
+        return self._identity
+
+    def locate(self, group: int) -> str:
+        return f"the record batches from {self._cuts[group]} of {self.file.name}"
+
+
+def _cuts(rows: Sequence[int], most: int) -> Iterator[int]:
+    yield 0
+    held = 0
+    for batch, count in enumerate(rows):
+        if held and held + count > most:
+            yield batch
+            held = 0
+        held += count
+    if held:
+        yield len(rows)
+
+
+class _Indexed:
+    """The file format, whose footer says where each batch is."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        with file.open() as opened:
+            self.schema = pa.ipc.open_file(opened).schema
+            narrowest = min(self.schema, key=lambda field: not pa.types.is_primitive(field.type))
+            reader = self._reader(opened, [narrowest.name])
+            self.rows = [reader.get_batch(i).num_rows for i in range(reader.num_record_batches)]
+
+    def read(self, batches: Sequence[int], stored: Sequence[str] | None) -> pa.Table:
+        with self._file.open() as opened:
+            reader = self._reader(opened, stored)
+            table = pa.Table.from_batches(map(reader.get_batch, batches), reader.schema)
+        return _validated(table, stored)
+
+    def _reader(self, opened: pa.NativeFile, stored: Sequence[str] | None) -> Any:
+        wanted = stored and [i for i, name in enumerate(self.schema.names) if name in stored]
+        options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+        return pa.ipc.open_file(opened, options=options)
+
+
+class _Streamed:
+    """The stream format, which has no index. One scan notes where its messages are; after that,
+    the schema and the dictionaries followed by any batches are a stream themselves."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._headers: list[Span] = []
+        self._spans: list[Span] = []
+        with pa.memory_map(file.path) if file.is_local else file.open() as opened:
+            start = 0
+            for message in pa.ipc.MessageReader.open_stream(opened):
+                spans = self._spans if message.type == "record batch" else self._headers
+                spans.append((start, start := opened.tell()))
+            if opened.tell() - start not in (4, 8):
+                raise OSError("it does not end with the mark that ends a stream")
+            opened.seek(0)
+            reader = pa.ipc.open_stream(opened)
+            self.schema, self.rows = reader.schema, [batch.num_rows for batch in reader]
+
+    def read(self, batches: Sequence[int], stored: Sequence[str] | None) -> pa.Table:
+        start, stop = (
+            (self._spans[batches[0]][0], self._spans[batches[-1]][1]) if batches else (1, 1)
+        )
+        spans = [*(span for span in self._headers if span[0] < start), (start, stop)]
+        content = b"".join(self._file.read(*span) for span in spans)
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        return _validated(pa.ipc.open_stream(content, options=options).read_all(), stored)
+
+
+def _validated(table: pa.Table, stored: Sequence[str] | None) -> pa.Table:
+    """Offsets come straight from the file, and the kernels will trust them."""
+    table = table if stored is None else table.select(stored)
+    table.validate(full=True)
+    return table

@@ -1,0 +1,130 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from merlin.loader import Dataset
+from tests.io.reading import ids, read, write
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number in 10, 2, 1:
+        write(tmp_path / "_a [b]" / f"part-{number}.parquet", {"id": [number]})
+    return tmp_path / "_a [b]"
+
+
+def test_folders_and_globs_come_in_natural_order_and_lists_in_their_own(folder):
+    assert ids(Dataset(folder)) == ids(Dataset(f"file://{folder}/")) == [1, 2, 10]
+    assert ids(Dataset(f"{folder.parent}/_a*/part-1*.parquet")) == [1, 10]
+    assert ids(Dataset([folder / "part-10.parquet", str(folder / "part-2.parquet")])) == [10, 2]
+
+
+def test_a_relative_path_outlives_a_change_of_directory(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    dataset = Dataset(".")
+    monkeypatch.chdir("/")
+    assert ids(dataset) == [1, 2, 10]
+
+
+def test_side_files_are_ignored(folder, recwarn):
+    for name in "_SUCCESS", ".part-1.parquet.crc", "_file_list.txt", "README.md", "notes.txt":
+        (folder / name).write_text("not data")
+    for name in "_metadata", "_temporary/0/part-3.parquet", ".ipynb_checkpoints/part-1.parquet":
+        write(folder / name, {"id": [-1]})
+    assert ids(Dataset(folder)) == [1, 2, 10]
+    assert not recwarn
+
+
+def test_files_without_a_suffix_are_recognised(tmp_path):
+    write(tmp_path / "000000_0", {"id": [0]})
+    (tmp_path / "000001_0").touch()
+    assert ids(Dataset(tmp_path)) == [0]
+
+
+def test_links_are_followed_but_not_in_circles(folder, tmp_path):
+    linked = tmp_path / "linked"
+    linked.mkdir()
+    (linked / "a").symlink_to(folder)
+    (linked / "b.parquet").symlink_to(folder / "part-2.parquet")
+    (linked / "c").symlink_to(linked)
+    assert ids(Dataset(linked)) == [1, 2, 10, 2]
+
+
+def test_data_in_another_format_is_passed_over_with_a_warning(folder):
+    (folder / "raw.csv").write_text("id\n7\n")
+    with pytest.warns(UserWarning, match=r"raw\.csv"):
+        assert ids(Dataset(folder)) == [1, 2, 10]
+    assert ids(Dataset(folder, "csv", cache_dir=folder / ".cache")) == [7]
+    with pytest.raises(ValueError, match="one format"):
+        Dataset([folder / "part-1.parquet", folder / "raw.csv"])
+
+
+@pytest.mark.parametrize(
+    ("mark", "table"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")]
+)
+def test_a_table_format_is_warned_of(folder, mark, table):
+    (folder / mark).parent.mkdir()
+    (folder / mark).write_text("{}")
+    for location in folder, f"{folder.parent}/_a*":
+        with pytest.warns(UserWarning, match=f"{table}.*removed"):
+            assert ids(Dataset(location)) == [1, 2, 10]
+
+
+def test_a_glob_into_a_delta_table_is_warned_of(tmp_path):
+    write(tmp_path / "part-0.parquet", {"id": [0]})
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.warns(UserWarning, match="Delta"):
+        Dataset(tmp_path / "*.parquet")
+
+
+def test_a_place_without_data_is_explained(tmp_path):
+    places = {"absent": "no file or folder", "*.parquet": "Nothing matches", "": "no data files"}
+    for name, message in places.items():
+        with pytest.raises(FileNotFoundError, match=message):
+            Dataset(tmp_path / name)
+    (tmp_path / "blob").write_bytes(b"what is this")
+    with pytest.raises(ValueError, match=r"format of .*blob.*engine="):
+        Dataset(tmp_path / "blob")
+
+
+@pytest.mark.filterwarnings("ignore:Column .* has nulls")
+def test_hive_partitions_are_typed_columns(tmp_path):
+    columns = {
+        "id": [0, 1, 2],
+        "day": [2, 10, None],
+        "place": ["a/b=c d%", "é", "é"],
+        "zip": ["007", "12", "12"],
+        "rate": [0.5, 1.0, 1.0],
+        "flag": [True, False, False],
+    }
+    folder = tmp_path / "run=1"
+    pq.write_to_dataset(pa.table(columns), folder, partition_cols=list(columns)[1:])
+    assert read(Dataset(folder)) == columns
+    assert read(Dataset(folder, columns="zip", dtypes={"zip": "int16"})) == {"zip": [7, 12, 12]}
+
+
+def test_a_glob_or_a_list_keeps_the_partitions_of_its_files(tmp_path):
+    paths = [write(tmp_path / "y=1" / f"m={m}" / "a.parquet", {"id": [m]}) for m in (1, 2)]
+    for source in paths, tmp_path / "y=1" / "*" / "*.parquet":
+        assert read(Dataset(source)) == {"id": [1, 2], "y": [1, 1], "m": [1, 2]}
+    assert read(Dataset(paths[0])) == {"id": [1]}
+    write(tmp_path / "stray.parquet", {"id": [3]})
+    with pytest.raises(ValueError, match="partitioned alike"):
+        Dataset(tmp_path)
+
+
+def test_filters_skip_partitions_without_opening_their_files(tmp_path):
+    for day in range(3):
+        write(tmp_path / f"day={day}" / "a.parquet", {"id": [2 * day, 2 * day + 1]})
+    assert ids(Dataset(tmp_path, filters=[[("day", "=", 0)], [("id", "=", 5)]])) == [0, 1, 5]
+    (tmp_path / "day=2" / "a.parquet").write_text("damaged")
+    assert ids(Dataset(tmp_path, filters=[("day", "<", 2), ("id", ">", 0)])) == [1, 2, 3]
+    assert read(Dataset(tmp_path, filters=[("day", ">", 9)])) == {"id": [], "day": []}
+
+
+def test_text_files_have_partitions_too(tmp_path):
+    for day in range(2):
+        (tmp_path / f"day={day}").mkdir()
+        (tmp_path / f"day={day}" / "a.csv").write_text(f"id,name\n{day + 5},x\n")
+    dataset = Dataset(tmp_path, dtypes={"day": str}, cache_dir=tmp_path / ".cache")
+    assert read(dataset) == {"id": [5, 6], "name": ["x", "x"], "day": ["0", "1"]}

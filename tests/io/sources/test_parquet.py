@@ -1,0 +1,103 @@
+import datetime as dt
+import gc
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from merlin.loader import Dataset
+from merlin.loader.io.files import handles
+from merlin.loader.io.sources import footers
+from tests.io.reading import ids, notes, read, write
+
+
+@pytest.mark.parametrize("kept", [0, 3, 100])
+def test_a_truncated_file_is_named_at_once(tmp_path, kept):
+    write(tmp_path / "a.parquet", {"id": range(9)})
+    (tmp_path / "b.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"b\.parquet is not a whole Parquet file"):
+        Dataset(tmp_path)
+
+
+def test_a_damaged_page_names_the_file_the_group_and_the_column(tmp_path):
+    path = write(tmp_path / "a.parquet", {"id": range(9), "x": range(9)}, row_group_size=5)
+    content = bytearray(path.read_bytes())
+    start = pq.read_metadata(path).row_group(1).column(1).data_page_offset
+    content[start : start + 16] = b"\xff" * 16
+    path.write_bytes(content)
+    with pytest.raises((OSError, ValueError)) as error:
+        read(Dataset(path))
+    assert "column 'x'" in notes(error)
+    assert f"row group 1 of {path}" in notes(error)
+
+
+def test_rows_are_counted_by_group_not_by_the_footers_total(tmp_path):
+    path = write(tmp_path / "a.parquet", {"id": range(6)}, row_group_size=3)
+    # In Thrift: the field num_rows, holding 6, and then the list of row groups.
+    head, _, tail = path.read_bytes().rpartition(b"\x16\x0c\x19\x2c")
+    path.write_bytes(head + b"\x16\x00\x19\x2c" + tail)
+    assert pq.read_metadata(path).num_rows == 0
+    assert ids(Dataset(path)) == list(range(6))
+
+
+@pytest.mark.parametrize("rows", [9, 2])
+def test_a_file_that_is_written_again_is_detected(tmp_path, rows):
+    path = write(tmp_path / "a.parquet", {"id": range(9)})
+    dataset = Dataset(path)
+    read(dataset)
+    copy = pickle.loads(pickle.dumps(dataset))
+    os.utime(write(path, {"id": range(1, rows + 1)}), (0, 0))
+    for stale in dataset, copy:
+        with pytest.raises(OSError, match=r"a\.parquet has changed"):
+            read(stale)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
+def test_open_files_and_parsed_footers_are_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(footers, "_KEPT_BYTES", 1000)
+    count = 2 * handles.MAX_IDLE
+    for number in range(count):
+        write(tmp_path / f"{number}.parquet", {"id": [number]})
+    gc.collect()
+    before, dataset = len(os.listdir("/proc/self/fd")), Dataset(tmp_path)
+    assert ids(dataset) == list(range(count))
+    assert len(os.listdir("/proc/self/fd")) <= before + handles.MAX_IDLE
+    del dataset
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_threads_share_one_file(tmp_path):
+    dataset = Dataset(write(tmp_path / "a.parquet", {"id": range(20_000)}, row_group_size=100))
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(dataset._reader(dataset.schema).read, range(200)))
+    assert (np.concatenate([one["id"].values for one in batches]) == np.arange(20_000)).all()
+
+
+def test_int96_times_that_overflow_are_warned_of_and_can_be_read(tmp_path):
+    times = [dt.datetime(1970, 1, 1, 0, 0, 1), dt.datetime(9999, 1, 1)]
+    path = write(
+        tmp_path / "a.parquet",
+        {"t": times},
+        use_deprecated_int96_timestamps=True,
+        store_schema=False,
+    )
+    with pytest.warns(UserWarning, match=r"overflow.*datetime64\[us\]"):
+        assert read(Dataset(path))["t"][0] == 10**9
+    expected = np.array(times, "M8[us]").view(np.int64).tolist()
+    assert read(Dataset(path, dtypes={"t": "datetime64[us]"})) == {"t": expected}
+
+
+@pytest.mark.heavy
+def test_what_duckdb_and_polars_write_is_read(tmp_path):
+    duckdb, polars = pytest.importorskip("duckdb"), pytest.importorskip("polars")
+    query = "SELECT i AS id, [i, 7] AS list, {'a': 'x' || i} AS s, i AS part FROM range(2) t(i)"
+    duckdb.sql(f"COPY ({query}) TO '{tmp_path}/duck' (FORMAT parquet, PARTITION_BY part)")
+    polars.from_arrow(duckdb.sql(query).arrow()).write_parquet(
+        tmp_path / "polars", partition_by="part"
+    )
+    for writer in "duck", "polars":
+        expected = {"id": [0, 1], "list": [[0, 7], [1, 7]], "s.a": ["x0", "x1"], "part": [0, 1]}
+        assert read(Dataset(tmp_path / writer)) == expected
