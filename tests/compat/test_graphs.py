@@ -88,6 +88,9 @@ def test_an_operator_that_needs_pandas_gets_a_frame(core, dataset):
             return frame.assign(word=frame["word"].str.upper())
 
     assert run(dataset, ["word", "a"] >> Upper()) == {"word": ["X", "Y", "É"], "a": [1, 2, 3]}
+    lists = Dataset({"word": ["x", "y"], "history": [[1], []]})
+    loader = LoaderBase(lists, 1, transforms=[Upper()])
+    assert [features["history"].dtype for features, _ in loader] == [np.int64, np.int64]
 
 
 def test_the_schema_has_merlins_tags_and_the_real_types(core, dataset):

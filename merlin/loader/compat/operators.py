@@ -28,6 +28,7 @@ class MerlinOperator(Operator):
         self.__name__ = "Graph" if is_graph else type(wrapped).__name__  # For errors and stats.
         self._inputs: list[str] = []
         self._bound: Any = None
+        self._dtypes: dict[str, Any] = {}
         self.selection = _selection(self._output_node([]))
         if not is_graph:
             self.dependencies = self.selection
@@ -41,12 +42,23 @@ class MerlinOperator(Operator):
         available += input_schema.select_by_name(name for name in wanted.names if name != "*")
         available += input_schema.select_by_tag(wanted.tags)
         self._bound, self._inputs = _bind(node, to_merlin(available)), available.column_names
+        declared = from_merlin(self._bound.output_schema)
+        self._dtypes = {column.name: column.dtype for column in declared}
         # Merlin never checks the types that operators declare, so the trial run finds them.
-        return Schema(column.with_dtype(None) for column in from_merlin(self._bound.output_schema))
+        return Schema(column.with_dtype(None) for column in declared)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Column]:
         lent = LentColumns({name: batch[name] for name in self._inputs})
-        return lent.take_back(LocalExecutor(Device.CPU).transform(lent.table(), self._bound))
+        columns = lent.take_back(LocalExecutor(Device.CPU).transform(lent.table(), self._bound))
+        return {name: self._typed(name, column) for name, column in columns.items()}
+
+    def _typed(self, name: str, column: Column) -> Column:
+        """Lists that are all empty come back from pandas as floats, whatever the others were."""
+        if len(column._data):
+            self._dtypes[name] = column.dtype
+        elif (dtype := self._dtypes[name]) is not None and dtype != column.dtype:
+            return column.with_values(column.values.astype(dtype))
+        return column
 
     def _output_node(self, selected: list[str]) -> Any:
         if isinstance(self._wrapped, merlin.dag.Node):
