@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from merlin.loader.kernels.memory import HostArray
 
@@ -23,6 +24,7 @@ class Strings:
     offsets: HostArray
     shape: tuple[int, ...]
     binary: bool = False
+    writable: bool = True  # Of `objects`.
 
     dtype = np.dtype(object)
 
@@ -59,6 +61,7 @@ class Strings:
     def objects(self) -> HostArray:
         """The strings as a NumPy array of Python objects."""
         objects: HostArray = self.to_arrow().to_numpy(zero_copy_only=False, writable=True)
+        objects.flags.writeable = self.writable
         return objects.reshape(self.shape)
 
     @property
@@ -73,6 +76,16 @@ class Strings:
         if math.prod(shape) != self.size:
             raise ValueError(f"Cannot reshape {self.size} strings to {shape}.")
         return replace(self, shape=shape)
+
+    def copy(self) -> Self:
+        """The same bytes, which never change, with `objects` of its own."""
+        return replace(self, writable=True)
+
+    def where(self, keep: HostArray, other: str | bytes) -> Self:
+        """These strings, with `other` wherever `keep`, of the same shape, is false."""
+        array = self.to_arrow()
+        chosen = pc.if_else(pa.array(keep.ravel()), array, pa.scalar(other, array.type))
+        return self.from_arrow(chosen).reshape(self.shape)
 
     def take(self, rows: HostArray) -> Self:
         """A copy of these rows. Trusts them."""

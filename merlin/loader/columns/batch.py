@@ -37,7 +37,7 @@ class Batch(Mapping[str, Column]):
     they are. `seed` seeds `rng` for a batch that does not come from a loader.
     """
 
-    __slots__ = ("_columns", "_randomness", "extras", "num_rows")
+    __slots__ = ("_columns", "_filler_rows", "_randomness", "extras", "num_rows")
 
     def __init__(
         self,
@@ -46,15 +46,21 @@ class Batch(Mapping[str, Column]):
         extras: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> None:
+        if not hasattr(columns, "items") or not all(isinstance(name, str) for name in columns):
+            raise TypeError(f"A batch maps names, which are strings, to columns; got {columns!r}.")
         self._columns = {name: _wrap(name, value) for name, value in unflatten(columns).items()}
         lengths = {len(column): name for name, column in self._columns.items()}
         if len(lengths) > 1:
             found = ", ".join(f"{name!r} has {rows}" for rows, name in lengths.items())
             raise ValueError(f"The columns of a batch must have the same number of rows: {found}.")
         self.num_rows = next(iter(lengths), 0)
-        self.extras: dict[str, Any] = {**getattr(columns, "extras", {}), **(extras or {})}
-        inherited = seed is None and isinstance(columns, Batch) and columns._randomness
-        self._randomness: Randomness = inherited or Randomness(None if seed is None else (seed,))
+        self.extras: dict[str, Any] = dict(extras or {})
+        self._randomness: Randomness = Randomness(None if seed is None else (seed % 2**64,))
+        self._filler_rows: int = 0  # How many of the last rows `pad_last` added.
+        if isinstance(columns, Batch):
+            self.extras, self._filler_rows = columns.extras | self.extras, columns._filler_rows
+            if seed is None:
+                self._randomness = columns._randomness
 
     @classmethod
     def _of(
@@ -65,8 +71,14 @@ class Batch(Mapping[str, Column]):
         extras: dict[str, Any] | None = None,
     ) -> Self:
         batch = object.__new__(cls)
-        batch._columns, batch.num_rows = columns, num_rows
+        batch._columns, batch.num_rows, batch._filler_rows = columns, num_rows, 0
         batch._randomness, batch.extras = randomness or Randomness(), extras or {}
+        return batch
+
+    def _with(self, columns: dict[str, Column]) -> Self:
+        """Other columns for the same rows."""
+        batch = self._of(columns, self.num_rows, self._randomness, dict(self.extras))
+        batch._filler_rows = self._filler_rows
         return batch
 
     @property

@@ -24,9 +24,21 @@ def as_array(values: Any) -> Array:
     if array.dtype.kind in "OUST":
         # NumPy's own string types drop trailing NULs and turn numbers into text.
         return Strings.from_numpy(np.asarray(values, object))
+    if array.dtype == np.float64 and isinstance(values, list | tuple) and (array >= 2**63).any():
+        return _large_integers(values, array)
     if array.dtype.kind in "mM":
         return array.view(np.int64)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _large_integers(values: Any, rounded: HostArray) -> HostArray:
+    """NumPy makes floats of a list that has integers on both sides of 2**63."""
+    exact = np.asarray(values, object)
+    if not all(isinstance(value, int | np.integer) for value in exact.flat):
+        return rounded
+    if rounded.min() < 0:
+        raise ValueError(f"No integer type holds both {exact.min()} and {exact.max()}.")
+    return exact.astype(np.uint64)
 
 
 def as_offsets(offsets: Any, count: int) -> Array:

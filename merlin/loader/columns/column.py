@@ -83,6 +83,8 @@ class Column(ABC):
             if step == 1:
                 return self._slice(start, max(start, stop))
             return self._take(np.arange(start, stop, step))
+        if isinstance(rows, tuple):
+            raise IndexError("A column is indexed by row only; index its .values for other axes.")
         if np.ndim(rows):
             return self.take(rows)
         row = int(as_rows([operator.index(rows)], len(self))[0])

@@ -1,10 +1,11 @@
 """Work on a column's innermost values, however deeply its lists are nested."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from merlin.loader.arrays import Array
+from merlin.loader.arrays import Array, Strings
 from merlin.loader.columns.column import Column, ListColumn, ScalarColumn
 from merlin.loader.schema import ColumnSchema
 
@@ -41,6 +42,27 @@ def map_arrays(column: Column, function: Callable[[Array], Array]) -> Column:
     valid = None if inner._valid is None else function(inner._valid)
     levels = [function(offsets) for offsets in all_offsets(column)]
     return nest(ScalarColumn._of(function(inner._data), valid), levels)
+
+
+def owned(column: Column) -> Column:
+    """A copy of `column` that shares no writable memory with it."""
+    return map_arrays(column, _copy)
+
+
+def read_only(column: Column) -> Column:
+    """A view of `column` whose arrays refuse to be written to."""
+    return map_arrays(column, _read_only)
+
+
+def _copy(array: Array) -> Array:
+    return array.copy() if isinstance(array, np.ndarray | Strings) else array
+
+
+def _read_only(array: Array) -> Array:
+    if isinstance(array, np.ndarray):
+        array = array.view()
+        array.setflags(write=False)
+    return replace(array, writable=False) if isinstance(array, Strings) else array
 
 
 def valid_values(column: Column) -> Array | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, as_selector
-from merlin.loader.graph.operator import as_operator, is_builtin
+from merlin.loader.graph.operator import as_operator, is_builtin, name_of
 from merlin.loader.graph.steps import MergeStep, OperatorStep, Sources, Step
 from merlin.loader.graph.trial import Sampler, Trial, infer_schema
 from merlin.loader.schema import ColumnSchema, Schema, Tags
@@ -17,10 +17,12 @@ class View:
     named: list[str]
     schema: Schema
     sources: Sources
+    renamed: frozenset[str] = frozenset()  # The former names of targets.
 
     def only(self, named: list[str]) -> "View":
         schema = self.schema.select_by_name(named + target_names(self.schema))
-        return View(named, schema, {name: self.sources[name] for name in schema.column_names})
+        sources = {name: self.sources[name] for name in schema.column_names}
+        return View(named, schema, sources, self.renamed)
 
 
 class Binder:
@@ -32,6 +34,7 @@ class Binder:
         self._samplers = samples, blanks
         self._sampled, self._blank = Trial(samples), Trial(blanks)
         self._views: dict[int, View] = {}
+        self._schemas = [schema]  # Of the input, and then of each step's result.
 
     @property
     def all_builtin(self) -> bool:
@@ -71,66 +74,58 @@ class Binder:
 
     def _apply(self, node: Apply, view: View) -> View:
         operator = as_operator(node.operator)
-        targets = target_names(view.schema)
-        step = OperatorStep(operator, ColumnSelector(view.named), view.sources, tuple(targets))
+        selector = ColumnSelector(view.named)
         try:
             available = self._input.schema + view.schema
             wanted = as_selector(operator.dependencies or [])._resolve(available)
             borrowed = [name for name in wanted if name not in view.schema]
-            known = view.schema + available.select_by_name(borrowed)
-            schema = operator.compute_output_schema(Schema(known), step.selector)
+            selector._schema = known = view.schema + available.select_by_name(borrowed)
+            schema = operator.compute_output_schema(Schema(known), selector)
             if not isinstance(schema, Schema | None):
                 raise TypeError(f"compute_output_schema() must return a Schema, not {schema!r}.")
         except Exception as error:
-            error.add_note(f"In operator {step.name}, on columns {view.named}.")
+            error.add_note(f"In operator {name_of(operator)}, on columns {view.named}.")
             raise
-        step = replace(step, inputs=view.sources | dict.fromkeys(borrowed, 0))
-        if schema is None or any(column.dtype is None for column in schema):
-            schema = self._try(step, known, schema)
-        self.steps.append(replace(step, schema=schema))
-        return self._output(view, schema.excluding_by_name(borrowed))
-
-    def _try(self, step: OperatorStep, known: Schema, declared: Schema | None) -> Schema:
-        evaluations = self._sampled.run([*self.steps, step])
-        results = [evaluation.results[-1] for evaluation in evaluations]
-        schema = infer_schema(results, evaluations[0].batch(step.inputs), known, declared)
+        inputs = view.sources | dict.fromkeys(borrowed, 0)
+        step = OperatorStep(operator, selector, inputs, tuple(target_names(view.schema)))
+        builtin, results = is_builtin(operator), []
+        if schema is None or (not builtin and any(column.dtype is None for column in schema)):
+            evaluations = self._sampled.run([*self.steps, step])
+            results = [evaluation.results[-1] for evaluation in evaluations]
+            schema = infer_schema(results, evaluations[0].batch(inputs), known, schema)
+        output = _output(view, schema.excluding_by_name(borrowed), len(self.steps) + 1, builtin)
+        step = replace(step, schema=output.schema)
         for result in results:
-            replace(step, schema=schema).check(result)
-        return schema
+            result.update(step.checked(result))
+        self._add(step, output.schema)
+        return output
 
-    def _output(self, view: View, schema: Schema) -> View:
-        """What the latest step gives. It keeps the targets, unless it has renamed one."""
-        targets = target_names(view.schema)
-        named = [name for name in schema.column_names if name in view.named or name not in targets]
-        renamed = any(name not in view.schema for name in target_names(schema))
-        for name in targets:
-            if name in schema:
-                schema[name] = schema[name].with_tags(Tags.TARGET)
-            elif not (renamed and name in view.named):
-                schema[name] = view.schema[name]
-        return View(named, schema, dict.fromkeys(schema.column_names, len(self.steps)))
+    def _add(self, step: Step, schema: Schema) -> None:
+        self.steps.append(step)
+        self._schemas.append(schema)
 
     def _merge(self, views: list[View]) -> View:
+        named = each_name(name for view in views for name in view.named)
+        renamed = frozenset(name for view in views for name in view.renamed) - set(named)
         versions: dict[str, dict[int, ColumnSchema]] = {}
         for view in views:
-            for column in view.schema:
+            for column in view.schema.excluding_by_name(renamed):
                 versions.setdefault(column.name, {})[view.sources[column.name]] = column
-        # The latest version of a target that differs from the input is the one that was changed.
-        unchanged = set(self._input.schema)
-        latest = {
-            name: max(found, key=lambda step: (found[step] not in unchanged, step))
-            for name, found in versions.items()
-        }
-        schema = Schema(versions[name][step] for name, step in latest.items())
+        schema = Schema(found[max(found)] for found in versions.values())
+        sources = {name: max(found) for name, found in versions.items()}
         if clashes := {name: list(found) for name, found in versions.items() if len(found) > 1}:
             targets = [name for name in target_names(schema) if name in clashes]
             forks = {name: self._fork(name, clashes[name]) for name in targets}
             before = {name: step for name, step in forks.items() if step is not None}
-            self.steps.append(MergeStep(clashes, before))
-            latest |= dict.fromkeys(clashes, len(self.steps))
+            for name, step in before.items():  # The branch that changed a target describes it.
+                old = self._schemas[step].get(name)
+                changed = (column for column in versions[name].values() if column != old)
+                schema[name] = next(changed, schema[name])
+            self._add(MergeStep(clashes, before), schema)
+            sources |= dict.fromkeys(clashes, len(self.steps))
             if len(clashes) > len(targets):
                 self.trial.run(self.steps)  # Raises unless each is one column, passed through.
-        return View([], schema, latest).only(each_name(n for view in views for n in view.named))
+        return View([], schema, sources, renamed).only(named)
 
     def _fork(self, name: str, steps: list[int]) -> int | None:
         """The last step that the column `name` passed before it went to each of `steps`."""
@@ -142,3 +137,21 @@ class Binder:
             if number in lineage:
                 lineage.update(at for read, at in self.steps[number - 1].reads if read == name)
         return lineage
+
+
+def _output(view: View, schema: Schema, step: int, complete: bool) -> View:
+    """What `step` makes of `view`. It keeps the targets, unless it has renamed one.
+
+    A `complete` schema lists even the targets that were not selected.
+    """
+    targets, renamed = target_names(view.schema), set(view.renamed)
+    named = [name for name in schema.column_names if name in view.named or name not in targets]
+    has_new_target = any(name not in targets for name in target_names(schema))
+    for name in targets:
+        if name in schema:
+            schema[name] = schema[name].with_tags(Tags.TARGET)
+        elif has_new_target and (complete or name in view.named):
+            renamed.add(name)
+        else:
+            schema[name] = view.schema[name]
+    return View(named, schema, dict.fromkeys(schema.column_names, step), frozenset(renamed))

@@ -15,7 +15,7 @@ class Node:
     """A set of columns and how to compute them. Nodes are immutable and can be shared."""
 
     def __rshift__(self, operator: Any) -> "Node":
-        return Apply(self, operator() if isinstance(operator, type) else operator)
+        return Apply.of(self, operator)
 
     def __add__(self, other: Any) -> "Node":
         return Union((*_branches(self), *_branches(as_node(other))))
@@ -30,7 +30,11 @@ class Node:
         return Select(self, as_selector(columns))
 
     def transform(self, batch: Mapping[str, Any], schema: Schema | None = None) -> Batch:
-        """Run the graph on one batch without a loader. Selecting by tag needs the `schema`."""
+        """Run the graph on one batch without a loader.
+
+        With the loader's `input_schema`, the batch first gets the types, shapes and tags that
+        the loader's columns have. Selecting by tag needs it.
+        """
         from merlin.loader.graph.serving import transform  # It is built on this module.
 
         return transform(self, Batch(batch), schema)
@@ -48,8 +52,12 @@ class Node:
 class ColumnSelector(Node):
     """The input columns with these names (`"*"` for all), and those with any of these tags."""
 
+    _schema: Schema | None = None
+    """In the selector that an operator is given: the schema of its batch."""
+
     def __init__(self, names: Names | None = None, tags: TagsLike | None = None) -> None:
-        self.names = each_name(() if names is None else names)
+        listed: Any = [names] if isinstance(names, Enum) else names
+        self.names = each_name(() if listed is None else listed)
         self.tags = each_tag(tags)
         if not all(isinstance(name, str) for name in self.names):
             raise TypeError(f"Column names are strings, got {self.names}. Tags go in tags=.")
@@ -60,7 +68,9 @@ class ColumnSelector(Node):
         return (schema.select_by_name(self.names) + schema.select_by_tag(self.tags)).column_names
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ColumnSelector) and vars(self) == vars(other)
+        if not isinstance(other, ColumnSelector):
+            return NotImplemented
+        return self.names == other.names and self.tags == other.tags
 
     def __hash__(self) -> int:
         return hash((*self.names, *self.tags))
@@ -73,6 +83,11 @@ class ColumnSelector(Node):
 class Apply(Node):
     parent: Node
     operator: Any
+
+    @classmethod
+    def of(cls, parent: Node, operator: Any) -> "Apply":
+        """A class stands for its instance with default arguments."""
+        return cls(parent, operator() if isinstance(operator, type) else operator)
 
     def __post_init__(self) -> None:
         usable = callable(self.operator) or hasattr(self.operator, "transform")
@@ -121,13 +136,18 @@ class Drop(Node):
         return (self.parent,)
 
     def _label(self) -> str:
-        return f"without {self.dropped._label()}"
+        whose = "the columns of " if self.dropped._parents() else ""
+        return f"without {whose}{self.dropped._label()}"
 
 
 def as_selector(columns: Any) -> ColumnSelector:
     """A selector from a name, a tag, or a list of them."""
     if isinstance(columns, ColumnSelector):
         return columns
+    if isinstance(columns, Union):
+        parts = [as_selector(branch) for branch in columns.branches]
+        columns = [entry for part in parts for entry in part.names]
+        return ColumnSelector(columns, [tag for part in parts for tag in part.tags])
     listed = [columns] if isinstance(columns, str | Enum) else columns
     if not isinstance(listed, list | tuple):
         raise TypeError(f"Expected a column name, a tag or a list of them, got {columns!r}.")

@@ -13,7 +13,7 @@ class Operator:
     """Turns one batch into another with the same rows.
 
     Operators run ahead of the training loop on several threads at once, so `transform` should
-    depend only on its arguments, draw from `batch.rng`, and not write into its input.
+    depend only on its arguments and draw from `batch.rng`. Its input is read-only.
     """
 
     # For the built-in operators only; see `is_builtin`.

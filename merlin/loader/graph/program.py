@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from merlin.loader.columns import Batch
-from merlin.loader.columns.leaves import leaf
+from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned
 from merlin.loader.graph.binder import Binder
-from merlin.loader.graph.node import ColumnSelector, Node, as_node
-from merlin.loader.graph.operator import Operator, is_builtin
-from merlin.loader.graph.steps import Evaluation, OperatorStep, Sources, Step, owned
+from merlin.loader.graph.node import Apply, ColumnSelector, Node, as_node
+from merlin.loader.graph.operator import Operator, is_builtin, name_of
+from merlin.loader.graph.steps import Evaluation, OperatorStep, Sources, Step
 from merlin.loader.graph.trial import Sampler
 from merlin.loader.schema import Schema
 
@@ -53,6 +53,8 @@ class Program:
         result = evaluation.batch(self.outputs)
         if self.steps:
             _separate(result)
+        if clashes := [name for name in result.extras if name in self.outputs]:
+            raise ValueError(f"{clashes[0]!r} names both a column and an extra. Rename one.")
         return result
 
 
@@ -65,22 +67,28 @@ def as_graph(transforms: Any) -> Node:
         return as_node(listed)
     node: Node = ColumnSelector("*")
     for operator in () if transforms is None else listed:
-        if isinstance(operator, Operator) and operator._needs_selection:
+        node = applied = Apply.of(node, operator)
+        if isinstance(applied.operator, Operator) and applied.operator._needs_selection:
             raise ValueError(
-                f"In a list, {type(operator).__name__} would change every column, ids and labels "
-                "too. Name the ones that you mean with columns=[...]."
+                f"In a list, {name_of(applied.operator)} would change every column, ids and "
+                "labels too. Name the ones that you mean with columns=[...]."
             )
-        node = node >> operator
     return node
 
 
 def _separate(batch: Batch) -> None:
     """Copy any column that shares memory with another, so that a write changes only one."""
-    owners = set()
-    for name, column in batch._columns.items():
-        owner = leaf(column)._data
-        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        if id(owner) in owners:
+    owners: dict[int, str] = {}
+    for name, column in list(batch._columns.items()):
+        inner = leaf(column)
+        if owners.setdefault(_memory(inner._data), name) != name:
             batch._columns[name] = owned(column)
-        owners.add(id(owner))
+        elif inner.valid is not None and owners.setdefault(_memory(inner.valid), name) != name:
+            inner = ScalarColumn._of(inner._data, inner.valid.copy())
+            batch._columns[name] = nest(inner, all_offsets(column))
+
+
+def _memory(array: Any) -> int:
+    while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array)

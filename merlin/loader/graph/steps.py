@@ -1,14 +1,13 @@
 """The steps that a graph becomes once its columns are known."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.batch import Randomness
-from merlin.loader.columns.leaves import map_arrays
+from merlin.loader.columns.convert import is_vacant, nulls_like
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, read_only
+from merlin.loader.columns.leaves import owned as owned
 from merlin.loader.graph.node import ColumnSelector
 from merlin.loader.graph.operator import Operator, is_builtin, name_of
 from merlin.loader.schema import ColumnSchema, Schema
@@ -21,18 +20,15 @@ Sources = dict[str, int]
 class Evaluation:
     """One batch on its way through the steps."""
 
-    num_rows: int
-    randomness: Randomness
+    rows: Batch  # No columns: the number of rows, the generator, and the extras so far.
     results: list[dict[str, Column]]
-    extras: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: Batch) -> "Evaluation":
-        return cls(batch.num_rows, batch._randomness, [dict(batch._columns)], dict(batch.extras))
+        return cls(batch._with({}), [dict(batch._columns)])
 
     def batch(self, sources: Sources) -> Batch:
-        columns = {name: self.results[step][name] for name, step in sources.items()}
-        return Batch._of(columns, self.num_rows, self.randomness, self.extras)
+        return self.rows._with({name: self.results[step][name] for name, step in sources.items()})
 
 
 @dataclass(frozen=True)
@@ -54,18 +50,36 @@ class OperatorStep:
     def run(self, evaluation: Evaluation) -> dict[str, Column]:
         batch = evaluation.batch(self.inputs)
         try:
-            result = self.operator.transform(self.selector, batch)
-            if isinstance(result, Batch) and is_builtin(self.operator):
-                columns = result._columns
+            if is_builtin(self.operator):
+                result = self.operator.transform(self.selector, batch)
+                output = result if isinstance(result, Batch) else Batch(result)
             else:
-                columns = self._checked(result, batch)
+                output = self._run_guarded(batch)
         except Exception as error:
             error.add_note(f"In operator {self.name}, on columns {self.selector.names}.")
             raise
-        evaluation.extras = evaluation.extras | getattr(result, "extras", {})
-        return {name: batch[name] for name in self.targets} | columns
+        evaluation.rows.extras.update(output.extras)
+        return {name: batch[name] for name in self.targets} | output._columns
 
-    def _checked(self, result: Any, given: Batch) -> dict[str, Column]:
+    def _run_guarded(self, given: Batch) -> Batch:
+        """Run a user's operator, so that it can harm neither other branches nor later batches."""
+        views = {name: read_only(column) for name, column in given._columns.items()}
+        passed = {id(views[name]): column for name, column in given._columns.items()}
+        try:
+            result = self.operator.transform(self.selector, given._with(views))
+        except ValueError as error:
+            if "read-only" in str(error):
+                error.add_note("An operator cannot write into its input. Work on a copy.")
+            raise
+        output = self._as_batch(result, given)
+        # The operator may keep or reuse the arrays that it returns, but the caller owns a batch.
+        columns = {
+            name: passed[id(column)] if id(column) in passed else owned(column.cpu())
+            for name, column in output._columns.items()
+        }
+        return output._with(self.checked(columns))
+
+    def _as_batch(self, result: Any, given: Batch) -> Batch:
         if not isinstance(result, Mapping):
             raise TypeError(
                 f"{self.name} must return a Batch or a mapping from names to columns, "
@@ -77,18 +91,12 @@ class OperatorStep:
                 f"{self.name} turned {given.num_rows} rows into {batch.num_rows}. Operators keep "
                 "the number of rows; to drop rows, use Dataset(filters=...)."
             )
-        # The operator may keep or reuse the arrays that it returns, but the caller owns a batch.
-        passed = {id(column) for column in given.values()}
-        columns = {
-            name: column if id(column) in passed else owned(column.cpu())
-            for name, column in batch._columns.items()
-        }
-        self.check(columns)
-        return columns
+        return batch
 
-    def check(self, columns: dict[str, Column]) -> None:
+    def checked(self, columns: dict[str, Column]) -> dict[str, Column]:
         if self.schema is None:
-            return
+            return columns
+        columns = {name: _typed(column, self.schema.get(name)) for name, column in columns.items()}
         expected = set(self.schema.column_names)
         missing = expected - columns.keys() - set(self.targets)
         if missing or columns.keys() - expected - self.inputs.keys():
@@ -98,6 +106,7 @@ class OperatorStep:
             if not _fits(column, schema):
                 found = f"{name!r} as {column.dtype} of shape {column.shape}"
                 self._contradicts(found, f"{schema.dtype} of shape {schema.shape}")
+        return columns
 
     def _contradicts(self, found: str, expected: str) -> None:
         raise ValueError(
@@ -137,9 +146,13 @@ class MergeStep:
 Step = OperatorStep | MergeStep
 
 
-def owned(column: Column) -> Column:
-    """A copy of `column` that shares no writable memory with it."""
-    return map_arrays(column, lambda array: array.copy() if type(array) is np.ndarray else array)
+def _typed(column: Column, schema: ColumnSchema | None) -> Column:
+    """Python lists that hold nothing, or only None, have no type to contradict the schema's."""
+    if schema is None or schema.dtype is None or column.dtype == schema.dtype:
+        return column
+    if not is_vacant(values := leaf(column)):
+        return column
+    return nest(nulls_like(values, schema.dtype), all_offsets(column))
 
 
 def _fits(column: Column, schema: ColumnSchema) -> bool:

@@ -1,7 +1,6 @@
 """Runs steps on sample rows while a graph is being bound."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from merlin.loader.columns import Batch, Column
 from merlin.loader.graph.steps import Evaluation, Step
@@ -52,5 +51,5 @@ def infer_schema(
         shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
         source = declared or known
         base = source[name] if name in source else ColumnSchema(name)
-        schema[name] = replace(base, dtype=column.dtype, shape=tuple(shape))
+        schema[name] = base.with_dtype(column.dtype).with_shape(shape)
     return schema

@@ -1,20 +1,21 @@
 """Ragged lists to a fixed length."""
 
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from merlin.loader.arguments import check_choice, check_integer
-from merlin.loader.columns import Batch, ListColumn, ScalarColumn
-from merlin.loader.columns.leaves import all_offsets
-from merlin.loader.columns.padding import pad_column
-from merlin.loader.graph import ColumnSelector, Operator
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.convert import fit_for, holds
+from merlin.loader.columns.leaves import all_offsets, nest
+from merlin.loader.columns.padding import as_lists, pad_column
+from merlin.loader.graph import ColumnSelector
+from merlin.loader.ops.base import ColumnOperator, check_free, host_values
 from merlin.loader.schema import ColumnSchema, Schema
 
+PADDED = "padded"
+"""The property of a column in which what is not valid may be padding."""
 
-@dataclass(eq=False)
-class Padding(Operator):
+
+class Padding(ColumnOperator):
     """Pads and truncates each selected ragged column to `(rows, padding_size, ...)`.
 
     `side` is where the padding goes, and `keep` which end of a longer list stays. The padding is
@@ -22,63 +23,63 @@ class Padding(Operator):
     column `name__mask`, true for real values. Strings are padded with "" by default.
     """
 
-    padding_size: int
-    padding_value: Any = 0
-    _: KW_ONLY
-    side: Literal["left", "right"] = "right"
-    keep: Literal["first", "last"] = "first"
-    mask: bool = False
-
-    def __post_init__(self) -> None:
-        self.padding_size = check_integer("padding_size", self.padding_size, 1)
-        check_choice("side", self.side, ("right", "left"))
-        check_choice("keep", self.keep, ("first", "last"))
+    def __init__(
+        self,
+        padding_size: int,
+        padding_value: Any = 0,
+        *,
+        side: Literal["left", "right"] = "right",
+        keep: Literal["first", "last"] = "first",
+        mask: bool = False,
+        columns: Any = None,
+    ) -> None:
+        check_choice("side", side, ("right", "left"))
+        check_choice("keep", keep, ("first", "last"))
+        options = {"padding_value": padding_value, "side": side, "keep": keep, "mask": mask}
+        unusual = {key: each for key, each in options.items() if each not in (0, "right", "first")}
+        super().__init__(columns, padding_size=padding_size, **unusual)
+        self._needs_selection = False
+        self.padding_size = check_integer("padding_size", padding_size, 1)
+        self.padding_value, self.side, self.keep, self.mask = padding_value, side, keep, mask
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         schema = Schema(input_schema)
-        for column in input_schema.select_by_name(col_selector.names):
+        for column in input_schema.select_by_name(self._names(col_selector)):
             if not column.is_ragged:
                 continue
-            self._check_value(column)
+            self._check(column)
             shape = [self.padding_size if size is None else size for size in column.shape]
-            schema[column.name] = column.with_shape(shape)
+            schema[column.name] = column.with_shape(shape).with_properties({PADDED: True})
             if self.mask:
-                name = f"{column.name}__mask"
-                if name in schema:
-                    raise ValueError(f"There is already a column {name!r}; rename or drop it.")
-                schema[name] = ColumnSchema(
-                    name, dtype=bool, shape=shape[: column.shape.count(None)]
-                )
+                name, axes = f"{column.name}__mask", column.shape.count(None)
+                check_free(name, schema)
+                schema[name] = ColumnSchema(name, dtype=bool, shape=shape[:axes])
         return schema
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        columns = dict(batch._columns)
-        left, last = self.side == "left", self.keep == "last"
-        for name in col_selector.names:
-            if isinstance(lists := columns[name], ListColumn):
-                padded = pad_column(
-                    lists, self.padding_size, self.padding_value, left=left, last=last
-                )
-                columns[name] = padded
+        columns, schema = dict(batch._columns), col_selector._schema
+        for name in self._names(col_selector):
+            # By the schema, an array whose width varies from batch to batch is ragged too.
+            shape = batch[name].shape if schema is None else schema[name].shape
+            if depth := shape[1:].count(None):
+                columns[name] = padded = self._pad(batch[name], depth)
                 if self.mask:
-                    inner_axes = tuple(range(1 + len(all_offsets(lists)), padded.valid.ndim))
+                    inner_axes = tuple(range(1 + depth, padded.valid.ndim))
                     columns[f"{name}__mask"] = ScalarColumn._of(padded.valid.any(inner_axes))
-        return Batch._of(columns, batch.num_rows)
+        return batch._with(columns)
 
-    def _check_value(self, column: ColumnSchema) -> None:
-        if column.dtype is not None and not _holds(column.dtype, self.padding_value):
+    def _pad(self, column: Column, depth: int) -> ScalarColumn:
+        values, fill = host_values(column), self.padding_value
+        lists = nest(fit_for(values, fill) if fill else values, all_offsets(column))
+        left, last = self.side == "left", self.keep == "last"
+        return pad_column(as_lists(lists, depth), self.padding_size, fill, left=left, last=last)
+
+    def _check(self, column: ColumnSchema) -> None:
+        if None in column.shape[column.shape.count(None) :]:
+            raise ValueError(f"Only the first axes of a column can be padded, got {column}.")
+        value = self.padding_value
+        if column.dtype is not None and value != 0 and not holds(column.dtype, value):
             raise ValueError(
-                f"padding_value={self.padding_value!r} does not fit column {column.name!r}, which "
-                f"is {column.dtype}. Choose another value, or pad that column in its own branch."
+                f"padding_value={value!r} does not fit column {column.name!r}, which is "
+                f"{column.dtype}. Choose another value, or leave it out with columns=."
             )
-
-
-def _holds(dtype: np.dtype[Any], value: Any) -> bool:
-    if dtype.kind == "O":
-        return isinstance(value, str | bytes) or value == 0
-    if not isinstance(value, int | float | np.number | np.bool_):
-        return False
-    if dtype.kind == "f":
-        return not float(np.finfo(dtype).max) < abs(value) < np.inf
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return bool(low <= value <= high and value == int(value))
