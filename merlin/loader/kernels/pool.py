@@ -54,8 +54,9 @@ def pool_vectors(
     step = table.strides[0] // table.itemsize
     span = (len(table) - 1) * step + table.shape[1] if len(table) else 0
     # As one flat array, the compiler can vectorise the rows of a strided table too.
+    if table.itemsize == 2:
+        table = table.view(np.uint16 if table.dtype == np.float16 else np.int16)
     flat = np.lib.stride_tricks.as_strided(table, (span,), (table.itemsize,), writeable=False)
-    flat = flat.view(np.uint16) if table.dtype == np.float16 else flat
     weights, divisors = (_optional(array, dtype) for array in (weights, divisors))
     if len(weights) not in (0, len(rows)) or len(divisors) not in (0, len(out)):
         raise ValueError("Pooling needs a weight for each id and a divisor for each bag.")
@@ -69,7 +70,7 @@ def _optional(array: HostArray | None, dtype: np.dtype[Any]) -> HostArray:
 
 
 def _widen(value: Any) -> Any:
-    """A table's value as a number. numba has no float16, so those arrive as their bits."""
+    """A table's value as a number. float16 arrives as uint16 bits, and bfloat16 as int16."""
     raise NotImplementedError("Only kernels call this.")
 
 
@@ -80,10 +81,13 @@ def _compile_widen(value: Any) -> Any:
             bits = np.uint32(bits | 0x7F800000)
         return np.uint32(bits).view(np.float32) * np.float32(2.0**112)
 
+    def from_bfloat(value: Any) -> Any:
+        return np.uint32(np.uint32(value) << 16).view(np.float32)
+
     def unchanged(value: Any) -> Any:
         return value
 
-    return from_half if value == numba.uint16 else unchanged
+    return {numba.uint16: from_half, numba.int16: from_bfloat}.get(value, unchanged)
 
 
 overload(_widen, strict=False)(_compile_widen)

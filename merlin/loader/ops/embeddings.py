@@ -1,27 +1,29 @@
 """Looks up vectors by id."""
 
-import math
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from merlin.loader import arrays
 from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.arrays.deferred import Deferred
-from merlin.loader.columns import Batch, Column, ScalarColumn
-from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
-from merlin.loader.columns.padding import pad_column
+from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.graph import ColumnSelector, Operator
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
+from merlin.loader.schema.schema import each_name
 from merlin.loader.tables import as_table
+from merlin.loader.tables.files import Request, load_table
 from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
-from merlin.loader.tables.table import COMBINERS, Bags, bag_divisors, pooled_dtype
+from merlin.loader.tables.keys import as_bags, first_ids, weights_of
+from merlin.loader.tables.table import COMBINERS, pooled_dtype
 
 _INHERITED_TAGS = {Tags.USER, Tags.ITEM, Tags.SESSION, Tags.CONTEXT, Tags.LIST, Tags.SEQUENCE}
 
@@ -30,7 +32,9 @@ class EmbeddingOperator(Operator):
     """Adds the column `embedding_name`: the vector of each id in the column `lookup_key`.
 
     Args:
-        embeddings: the `(rows, dim)` table, or the path of a `.npy` file.
+        embeddings: the `(rows, dim)` table: an array, tensor, variable or embedding layer of any
+            framework, the path of a `.npy` file, `sharded.table(name)`, or a list of row shards.
+            One that can be trained is read as each batch is handed over, so it is never stale.
         lookup_key: by default the one selected column, else `"id"`.
         id_lookup_table: the id of each row. Without it, an id is its row.
         mmap: map a `.npy` file instead of loading it.
@@ -83,6 +87,43 @@ class EmbeddingOperator(Operator):
                     f"{self._table.shape[0]} rows. Give one id for each row."
                 )
 
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        id_column: str | None = None,
+        vector_columns: str | Sequence[str] | None = None,
+        *,
+        mmap: bool = False,
+        cache_dir: str | os.PathLike[str] | None = None,
+        encoding: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """An operator over the vectors and ids in Parquet, `.npz`, or word2vec or GloVe text.
+
+        Args:
+            id_column: the column or array of ids; by default `"id"`, or the only candidate.
+            vector_columns: one column of lists, a column for each dimension, or one array.
+            mmap: convert the table to `.npy` in `cache_dir`, once, and map that.
+            encoding: of text that is not UTF-8.
+            options: the constructor's other arguments.
+        """
+        wants_ids = options.get("id_lookup_table") is None
+        if id_column is not None and not wants_ids:
+            raise ValueError("id_column and id_lookup_table both give the ids; pass only one.")
+        names = None if vector_columns is None else each_name(vector_columns)
+        where = os.fspath(path)
+        request = Request(where, id_column, names, wants_ids, encoding, storage_options, cache_dir)
+        vectors, ids = load_table(request, mmap)
+        if wants_ids:
+            options["id_lookup_table"] = ids
+        try:
+            return cls(vectors, mmap=mmap, **options)
+        except (TypeError, ValueError) as error:
+            error.add_note(f"The table and its ids were read from {where}.")
+            raise
+
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         key, name = input_schema[self._key(col_selector)], self.embedding_name
         if name in input_schema:
@@ -101,15 +142,17 @@ class EmbeddingOperator(Operator):
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         name = self._key(col_selector)
-        key = batch[name] if self._length is None else _first_ids(batch[name], self._length)
+        key = batch[name] if self._length is None else first_ids(batch[name], self._length)
         ids, levels = leaf(key), all_offsets(key)
         rows = self._rows(ids, name)
         if self._combiner is None:
             vectors = self._read(partial(self._table.gather, rows), rows.shape)
             column = nest(ScalarColumn._of(vectors, ids.valid), levels)
         else:
-            weights = None if self._weights is None else self._parallel(batch, levels, rows)
-            bags = _bags(rows, levels, weights, self._combiner)
+            weights = None
+            if self._weights is not None:
+                weights = weights_of(rows, levels, batch[self._weights], self._weights)
+            bags = as_bags(rows, levels, weights, self._combiner)
             vectors = self._read(partial(self._table.pool, bags), bags.shape)
             column = nest(ScalarColumn._of(vectors), levels if rows.ndim > 1 else levels[:-1])
         return Batch._of(batch._columns | {self.embedding_name: column}, batch.num_rows)
@@ -157,47 +200,11 @@ class EmbeddingOperator(Operator):
                 )
         return rows
 
-    def _parallel(self, batch: Batch, levels: list[HostArray], rows: HostArray) -> HostArray:
-        """The weight of each id: 0 where either is not valid."""
-        column = batch[str(self._weights)]
-        weights, offsets = leaf(column).values, all_offsets(column)
-        if weights.shape != rows.shape or not all(map(np.array_equal, offsets, levels)):
-            raise ValueError(
-                f"The lists in column {self._weights!r} and the lists of ids differ in length. "
-                "Each id needs one weight."
-            )
-        valid = valid_values(column)
-        return np.where((rows != ABSENT) if valid is None else (rows != ABSENT) & valid, weights, 0)
-
     def _read(self, read: Callable[[HostArray], Any], axes: tuple[int, ...]) -> Any:
         if not self._table.live:
-            return read(self._unknown)
+            return arrays.to_numpy(read(self._unknown))  # Where later operators work.
         shape = (*axes, self._table.shape[1])
         return Deferred(self.embedding_name, shape, self._dtype, partial(read, self._unknown))
-
-
-def _bags(
-    rows: HostArray, levels: list[HostArray], weights: HostArray | None, combiner: str
-) -> Bags:
-    """Bags along the last axis of the ids, be it ragged or dense. A scalar is a bag of one."""
-    if rows.ndim == 1 and levels:
-        offsets, shape = levels[-1], (len(levels[-1]) - 1,)
-    else:
-        *axes, size = rows.shape if rows.ndim > 1 else (len(rows), 1)
-        offsets, shape = np.arange(math.prod(axes) + 1) * size, tuple(axes)
-    rows, weights = rows.ravel(), None if weights is None else weights.ravel()
-    return Bags(rows, offsets, shape, weights, bag_divisors(combiner, rows, offsets, weights))
-
-
-def _first_ids(key: Column, length: int) -> Column:
-    if isinstance(key, ScalarColumn):
-        rows, size = key._data.shape
-        valid = valid_values(key)
-        flat = ScalarColumn._of(
-            key._data.reshape((rows * size,)), None if valid is None else valid.ravel()
-        )
-        key = nest(flat, [np.arange(rows + 1) * size])
-    return pad_column(key, length)
 
 
 def _examples(ids: ScalarColumn, rows: HostArray) -> list[Any]:
@@ -209,9 +216,10 @@ def _examples(ids: ScalarColumn, rows: HostArray) -> list[Any]:
 def _unknown_vector(value: Any, dim: int, dtype: np.dtype[Any]) -> HostArray:
     given = arrays.to_numpy(value)
     if given.shape in ((), (dim,)) and given.dtype.kind in "biuf":
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
             vector = np.broadcast_to(given, (dim,)).astype(dtype)
-        if dtype.kind == "f" or (vector == given).all():
+        kept = np.isinf(vector) == np.isinf(given) if dtype.kind == "f" else vector == given
+        if kept.all():
             return vector
     raise ValueError(
         f"unknown_value must be one number or {dim}, which {dtype} can hold; got {value!r}."

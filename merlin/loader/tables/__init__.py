@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.tables import jax, keras, tensorflow, torch
 from merlin.loader.tables.numpy import NpyFileTable, NumpyTable
+from merlin.loader.tables.shards import join_shards
 from merlin.loader.tables.table import Table
 
 
@@ -14,8 +16,16 @@ def as_table(embeddings: Any, mmap: bool = False) -> Table:
         return NpyFileTable(embeddings, mmap)
     if isinstance(embeddings, np.ndarray):
         return NumpyTable(embeddings)
+    if isinstance(embeddings, list | tuple):
+        if embeddings and isinstance(embeddings[0], list | tuple):
+            return NumpyTable(np.array(embeddings))
+        return join_shards([as_table(shard, mmap) for shard in embeddings])
+    for library in (keras, torch, tensorflow, jax):  # A Keras layer can be a PyTorch module too.
+        if (table := library.adapt(embeddings)) is not None:
+            return table
     if isinstance(embeddings, Table):
         return embeddings
     raise TypeError(
-        f"embeddings must be an array or the path of a .npy file, got {type(embeddings).__name__}."
+        "embeddings must be an array, a tensor, a variable, an Embedding layer, the path of a .npy "
+        f"file, sharded.table(name) or a list of row shards; got {type(embeddings).__name__}."
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class IdIndex:
     def __init__(self, ids: Any, what: str) -> None:
         self._ids, self._what = _as_ids(ids, what), what
         # Two strings with one hash are all but impossible, and another salt parts them.
-        for self._salt in itertools.count():  # noqa: B020
+        for self._salt in itertools.count():
             keys = self._keys(self._ids)
             self._slots, repeat = build_slots(keys)
             if repeat < 0:
@@ -105,6 +106,9 @@ def _mark_absent(rows: HostArray, ids: ScalarColumn) -> HostArray:
 
 
 def _as_ids(source: Any, what: str) -> HostArray | Strings:
+    if isinstance(source, list | tuple) and set(map(type, source)) == {int}:
+        with suppress(OverflowError):  # NumPy would make floats of a mix of huge and small ones.
+            source = np.array(source, np.int64 if min(source) < 0 else np.uint64)
     try:
         column = as_column(load_npy(source) if isinstance(source, str | os.PathLike) else source)
     except (TypeError, ValueError) as error:

@@ -6,20 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.kernels.lookup import UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.pool import gather_vectors, pool_vectors
-from merlin.loader.tables.table import Bags, pooled_dtype
+from merlin.loader.tables.table import Bags, describe, pooled_dtype
 
 
 class NumpyTable:
     live = False
 
     def __init__(self, array: HostArray) -> None:
-        if array.ndim != 2 or array.dtype.kind not in "biuf" or array.itemsize > 8:
-            raise ValueError(
-                "An embedding table is a 2-D array of numbers, one row for each id; got "
-                f"{array.dtype} of shape {array.shape}."
-            )
+        self.shape, self.dtype = describe(array.shape, array.dtype.name)
         if not _has_plain_rows(array):
             if isinstance(array, np.memmap) and array.filename:
                 raise ValueError(
@@ -29,22 +26,16 @@ class NumpyTable:
             array = np.array(array, array.dtype.newbyteorder("="), order="C")
         self._array = np.asarray(array)
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows, dim = self._array.shape
-        return rows, dim
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._array.dtype
-
     def gather(self, rows: HostArray, unknown: HostArray) -> HostArray:
         vectors = gather_vectors(self._array, rows.ravel(), unknown)
+        if vectors.dtype != self.dtype:  # bfloat16, which would round the unknown vector.
+            vectors = vectors.astype(self.dtype)
+            vectors[rows.ravel() == UNKNOWN] = unknown
         return vectors.reshape(*rows.shape, self.shape[1])
 
     def pool(self, bags: Bags, unknown: HostArray) -> HostArray:
         table, rows = self._array, bags.rows
-        if table.dtype.kind != "f":  # Rare enough not to deserve kernels of its own.
+        if self.dtype.kind != "f":  # Rare enough not to deserve kernels of its own.
             table = self.gather(rows, unknown).astype(pooled_dtype(table.dtype))
             rows = np.arange(len(rows))
         sums = pool_vectors(table, rows, bags.offsets, bags.weights, bags.divisors, unknown)
@@ -56,7 +47,7 @@ class NumpyTable:
 
 class NpyFileTable(NumpyTable):
     def __init__(self, path: str | os.PathLike[str], mapped: bool) -> None:
-        self._path, self._mapped = os.path.abspath(path), mapped
+        self._path, self._mapped = os.path.abspath(os.path.expanduser(path)), mapped
         array = load_npy(path, mapped)
         try:
             super().__init__(array)
@@ -72,7 +63,9 @@ class NpyFileTable(NumpyTable):
 
 def load_npy(path: str | os.PathLike[str], mapped: bool = False) -> HostArray:
     try:
-        array = np.load(path, mmap_mode="r" if mapped else None, allow_pickle=False)
+        array = np.load(
+            os.path.expanduser(path), mmap_mode="r" if mapped else None, allow_pickle=False
+        )
     except (ValueError, EOFError) as error:
         raise ValueError(
             f"{path} is not a whole .npy file of numbers or fixed-width strings. Write it with "

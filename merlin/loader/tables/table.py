@@ -1,5 +1,7 @@
 """What `EmbeddingOperator` needs from any kind of table."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -22,10 +24,28 @@ class Bags:
     weights: HostArray | None  # (n,) floats, 0 where a row is absent. None means all ones.
     divisors: HostArray | None  # One for each bag, infinite where the result must be zeros.
 
+    def only(self, kept: HostArray) -> "Bags":
+        """The rows where `kept` is true, in one line of bags that have no divisors."""
+        shape = (len(self.offsets) - 1,)
+        if kept.all():
+            return Bags(self.rows, self.offsets, shape, self.weights, None)
+        places = np.flatnonzero(kept)
+        weights = None if self.weights is None else self.weights[places]
+        return Bags(self.rows[places], np.searchsorted(places, self.offsets), shape, weights, None)
+
+    def owners(self) -> HostArray:
+        """The bag of each row."""
+        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+
+    def weights_as(self, dtype: np.dtype[Any]) -> HostArray:
+        return (
+            np.ones(len(self.rows), dtype) if self.weights is None else self.weights.astype(dtype)
+        )
+
 
 @runtime_checkable
 class Table(Protocol):
-    """Vectors by row. Results are new arrays, in the table's own library and on its device."""
+    """Vectors by row. Results are new arrays, in the table's own library or in NumPy."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -45,6 +65,17 @@ class Table(Protocol):
 
     def pool(self, bags: Bags, unknown: HostArray) -> Array:
         """`(*bags.shape, dim)`: each bag's sum of weighted vectors, over its divisor."""
+
+
+def describe(shape: Sequence[int], dtype: str) -> tuple[tuple[int, int], np.dtype[Any]]:
+    """A table's `shape` and `dtype`, from those of an array of any library."""
+    if len(shape) != 2 or not re.fullmatch(r"bool|u?int(8|16|32|64)|b?float(16|32|64)", dtype):
+        raise ValueError(
+            "An embedding table is a 2-D array of numbers, one row for each id; got "
+            f"{dtype} of shape {tuple(shape)}."
+        )
+    # NumPy has no bfloat16, and float32 holds it exactly.
+    return (shape[0], shape[1]), np.dtype("float32" if dtype == "bfloat16" else dtype)
 
 
 def pooled_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

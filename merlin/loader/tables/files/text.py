@@ -1,0 +1,127 @@
+"""word2vec and GloVe text: on each line an id, then its numbers.
+
+word2vec and fastText put the number of vectors and their size on a line before them.
+"""
+
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from merlin.loader.io.files.file import File
+from merlin.loader.io.text.blocks import BLOCK_BYTES, Block
+from merlin.loader.io.text.options import TextError, excerpt
+from merlin.loader.io.text.source import Source
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.tables.files.request import Advance, Part, Request
+
+_NUMBER = r"(?i:[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?))"
+# The end of an id that has swallowed a number, be it written with a comma or in quotes.
+_SWALLOWED = rf"[ \t]({_NUMBER}|[^\pL \t]*[0-9]([eE]?[^\pL \t])*)$"
+_LAYOUT = "Each line needs an id and then its numbers, like 0.5, parted by spaces or tabs."
+
+
+class _Lines(NamedTuple):
+    text: pa.Array  # Trimmed, and none empty.
+    numbers: HostArray
+
+    def refuse(self, index: int, problem: str) -> NoReturn:
+        line = excerpt(self.text[index].as_py()[:240].encode())
+        raise TextError(f"line {self.numbers[index]:,} ({line}) {problem}")
+
+
+def read(request: Request, files: list[File], advance: Advance) -> Iterator[Part]:
+    if request.id_column is not None or request.vector_columns is not None:
+        raise ValueError("Text has no named columns; leave out id_column and vector_columns.")
+    (file,) = files
+    source = Source(file.filesystem, file.path, request.encoding)
+    with source.named_in_errors():
+        if re.search(r"\.bin(\.\w+)?$", file.path):
+            raise TextError("binary models are not supported. Export the vectors as text.")
+        blocks = source.blocks(BLOCK_BYTES, lambda size: advance(size / max(file.size, 1)))
+        yield from _parts(lines for lines in map(_split, blocks) if len(lines.text))
+    for note in source.notes:
+        warnings.warn(note, stacklevel=2)
+
+
+def typed_ids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Integers if every id is one and reads back the same, so that "007" stays text."""
+    for kind in (pa.int64(), pa.uint64()):
+        with suppress(pa.ArrowInvalid):
+            integers = ids.cast(kind)
+            if integers.cast(ids.type).equals(ids):
+                return integers
+    return ids
+
+
+def _split(block: Block) -> _Lines:
+    data = block.data
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    lines = pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
+    lines = pc.ascii_trim(lines, " \t\x1a")  # Only ASCII: other kinds of space are words.
+    kept = np.flatnonzero(pc.binary_length(lines).to_numpy())
+    return _Lines(lines.take(kept), kept + block.first_line)
+
+
+def _parts(blocks: Iterator[_Lines]) -> Iterator[Part]:
+    if (first := next(blocks, None)) is None:
+        return
+    promised, dim = _layout(first)
+    if promised is not None:
+        first = _Lines(first.text[1:], first.numbers[1:])
+    found = 0
+    for lines in itertools.chain([first], blocks):
+        found += len(lines.text)
+        if len(lines.text):
+            yield _parse(lines, dim)
+    if promised not in (None, found):
+        raise TextError(
+            f"its first line promises {promised:,} vectors, but it has {found:,}. If it was cut "
+            "on purpose, correct or remove that line."
+        )
+
+
+def _layout(lines: _Lines) -> tuple[int | None, int]:
+    """The number of vectors, if a header gives it, and their size."""
+    first, *rest = (line.encode().split() for line in lines.text[:2].to_pylist())
+    if len(first) == 2 and all(field.isdigit() and len(field) < 10 for field in first):
+        count, dim = map(int, first)
+        if dim == 1 or not rest or len(rest[0]) != 2:  # Else it is a vector of one number.
+            return count, dim
+    numbers = itertools.takewhile(re.compile(_NUMBER.encode()).fullmatch, reversed(first[1:]))
+    if not (dim := len(list(numbers))):
+        lines.refuse(0, f"does not end in numbers. {_LAYOUT}")
+    return None, dim
+
+
+def _parse(lines: _Lines, dim: int) -> Part:
+    # From the right, because a few of GloVe's words have spaces in them.
+    fields = pc.ascii_split_whitespace(lines.text, max_splits=dim, reverse=True)
+    counts = pc.list_value_length(fields).to_numpy() - 1
+    if (wrong := counts != dim).any():
+        at = int(wrong.argmax())
+        lines.refuse(at, f"has {counts[at]} numbers after its id, not {dim}. {_LAYOUT}")
+    ids = pc.list_element(fields, 0)
+    if (at := _first(pc.match_substring_regex(ids, _SWALLOWED))) >= 0:
+        lines.refuse(at, f"has more than {dim} numbers, or a miswritten one. {_LAYOUT}")
+    cells = fields.flatten().filter(np.tile(np.arange(dim + 1) > 0, len(ids)))
+    with suppress(pa.ArrowInvalid):
+        values = cells.cast(pa.float32()).to_numpy()
+        if (finite := np.isfinite(values)).all():
+            return Part(values.reshape(-1, dim), ids)
+        at = int(finite.argmin())
+        lines.refuse(at // dim, f"has {cells[at]}, which is not a finite float32. Correct it.")
+    at = _first(pc.invert(pc.match_substring_regex(cells, f"^{_NUMBER}$")))
+    cell = excerpt(cells[at].as_py()[:240].encode())
+    lines.refuse(at // dim, f"has {cell} in place of one of its {dim} numbers. {_LAYOUT}")
+
+
+def _first(matches: Any) -> int:
+    return int(pc.index(matches, True).as_py())

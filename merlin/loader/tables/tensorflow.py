@@ -1,0 +1,54 @@
+"""Tables in TensorFlow tensors, variables and sharded variables."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from merlin.loader.arrays import tensorflow as tensors
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.tables.device import DeviceTable
+from merlin.loader.tables.numpy import NumpyTable
+from merlin.loader.tables.shards import join_shards
+from merlin.loader.tables.table import Bags, Table, describe, pooled_dtype
+
+
+def adapt(source: Any) -> Table | None:
+    # TensorFlow exports no name for what its TPU and parameter-server tables have in common.
+    sharded = sys.modules.get("tensorflow.python.distribute.sharded_variable")
+    if isinstance(source, getattr(sharded, "ShardedVariableMixin", ())):
+        return join_shards([device_table(shard) for shard in source.variables])
+    if not tensors.owns(source):
+        return None
+    tf = sys.modules["tensorflow"]
+    if not isinstance(source, tf.Variable) and "CPU" in source.device:
+        return NumpyTable(np.asarray(source))  # A view, on which our kernels are faster.
+    return device_table(source)
+
+
+def device_table(source: Any) -> Table:
+    shape, dtype = describe(source.shape, source.dtype.name)
+    live = isinstance(source, sys.modules["tensorflow"].Variable)
+    return DeviceTable(TensorFlowVectors(partial(tensors.take, source), dtype), shape, dtype, live)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorFlowVectors:
+    take: Callable[[HostArray], Any]
+    dtype: np.dtype[Any]
+
+    def read(self, rows: HostArray) -> Any:
+        tf = sys.modules["tensorflow"]
+        return tf.stop_gradient(tf.cast(self.take(rows), self.dtype))
+
+    def add(self, bags: Bags) -> Any:
+        tf, dtype = sys.modules["tensorflow"], pooled_dtype(self.dtype)
+        # Using a whole variable as an operand can copy it, so its rows are read first.
+        wanted, places = np.unique(bags.rows, return_inverse=True)
+        entries = np.stack([bags.owners(), places], axis=1)
+        shape = len(bags.offsets) - 1, len(wanted)
+        matrix = tf.SparseTensor(entries, bags.weights_as(dtype), shape)
+        return tf.sparse.sparse_dense_matmul(matrix, tf.cast(self.read(wanted), dtype))
