@@ -17,19 +17,20 @@ def derive_key(*parts: int | str) -> int:
 def group_order(count: int, key: int) -> list[int]:
     """`range(count)` in an order of which every short run samples the whole range evenly.
 
-    Groups are spread over a power of two of slots and sorted by their slot's reversed bits.
-    Each bit is first flipped at random, by a coin that depends on the bits above it.
+    The range is halved, and the halves take turns; each orders its own groups likewise. A coin
+    decides which half begins, and that one is the larger. For a power of two this is a randomised
+    bit reversal; unlike one that skips unused numbers, it is as even for any other count.
     """
-    if count <= 1:
-        return list(range(count))
-    bits = (count - 1).bit_length()
-    slots = (np.arange(count, dtype=np.int64) << bits) // count
-    ranks = np.zeros(count, np.int64)
-    for depth in range(bits):
-        path = (slots >> (bits - depth)) | (1 << depth)
+    turns = np.arange(count, dtype=np.int64)
+    starts, sizes = np.zeros(count, np.int64), np.full(count, count, np.int64)
+    for depth in range(max(count - 1, 0).bit_length()):
+        path = (turns & ((1 << depth) - 1)) | (1 << depth)
         coins = hash_integers(path.astype(np.uint64) ^ np.uint64(key)).view(np.int64)
-        ranks |= (((slots >> (bits - depth - 1)) ^ coins) & 1) << depth
-    order: list[int] = np.argsort(ranks).tolist()
+        goes_second = (turns >> depth) & 1
+        halves = (sizes + 1 - goes_second) // 2
+        starts += ((coins ^ goes_second) & 1) * (sizes - halves)
+        sizes = halves
+    order: list[int] = starts.tolist()
     return order
 
 
