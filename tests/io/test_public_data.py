@@ -4,6 +4,7 @@ import csv
 import json
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -32,7 +33,7 @@ def flattened(name, kind, rows, depth=0):
         yield from flattened(name, kind.value_type, each(lambda one: one or []), depth + 1)
     else:
         number = int if getattr(kind, "scale", None) == 0 else float
-        yield name, each(lambda one: number(one) if isinstance(one, Decimal) else one)
+        yield name, each(lambda one: number(one) if isinstance(one, Decimal | np.float16) else one)
 
 
 def without_times(kind):

@@ -43,7 +43,10 @@ def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         if is_text(stored) or is_text(kind) or pa.types.is_decimal(stored):
             return array.cast(kind)
         if pa.types.is_temporal(kind):
-            return array.cast(kind)
+            times = array.cast(kind)
+            if pa.types.is_timestamp(stored) and not times.cast(stored).equals(array):
+                raise pa.ArrowInvalid("the time of day would be lost")
+            return times
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise ValueError(
             f"Values of type {stored} cannot be read as {kind}: {error}. "

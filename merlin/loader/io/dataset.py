@@ -21,7 +21,6 @@ from merlin.loader.io.reader import Shared, SourceReader, known_field
 from merlin.loader.io.source import Reader, Source
 from merlin.loader.io.text import TextOptions
 from merlin.loader.schema import Schema
-from merlin.loader.schema.column_schema import value_dtype
 from merlin.loader.schema.schema import Names
 
 
@@ -78,7 +77,7 @@ class Dataset:
         if origin := compat.origin_of(source):
             source, engine, storage_options = origin[:3]
             schema = origin.schema if schema is None else schema
-        types, conditions = _parse_dtypes(dtypes), Filters.parse(filters)
+        types, conditions = describe.parse_dtypes(dtypes), Filters.parse(filters)
         text = TextOptions(
             sep,
             cast(Any, names),
@@ -92,7 +91,7 @@ class Dataset:
         )
         options = Options(engine, storage_options, cache_dir, text, types, conditions)
         self._source, listing = open_source(source, options)
-        self._fields = describe.with_time_units(self._source.fields, types)
+        self._fields = describe.with_declared_kinds(self._source.fields, types)
         self._fill_null = _checked_fill(fill_null, self._fields)
         self._shared = Shared({} if cache else None)
         self._npartitions = None if npartitions is None else _count("npartitions", npartitions, 1)
@@ -210,20 +209,6 @@ def _checked_fill(fill_null: Any, fields: Mapping[str, Any]) -> Any:
     if not isinstance(fill_null, int | float | str | bytes | np.generic | None):
         raise TypeError(f"fill_null is a number, a string or a dict of them, got {fill_null!r}.")
     return fill_null
-
-
-def _parse_dtypes(dtypes: Mapping[str, DTypeLike] | None) -> dict[str, np.dtype[Any]]:
-    if not isinstance(dtypes, Mapping | None):
-        raise TypeError(f"dtypes is a dict such as {{'price': 'float32'}}, got {dtypes!r}.")
-    parsed = {}
-    for name, dtype in (dtypes or {}).items():
-        try:
-            parsed[name] = value_dtype(dtype)
-        except TypeError:
-            raise TypeError(
-                f"dtypes[{name!r}] must be a NumPy type or str, got {dtype!r}."
-            ) from None
-    return parsed
 
 
 def _count(name: str, value: int, least: int) -> int:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.columns import Column
+from merlin.loader.columns import Column, ScalarColumn
 from merlin.loader.columns.arrow import from_arrow
 from merlin.loader.io.cast import cast, declared_kind
 from merlin.loader.io.fields import Field, held_shape, numpy_dtype
@@ -53,7 +54,7 @@ class Decoder:
             decoder = replace(decoder, fill=fill_null)  # It need fit only where there are nulls.
         return decoder
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         return numpy_dtype(self.kind)
 
@@ -73,10 +74,25 @@ class Decoder:
         column = from_arrow(self._deepen(array), self.fill, self._convert)
         return column if column.shape[1:] == self.shape[1:] else reshape(column, self.shape)
 
+    def view(self, array: pa.ChunkedArray) -> Column | None:
+        """A short cut for numbers that need no work. Time spent here is time with the GIL."""
+        if not self._is_number or array.num_chunks != 1 or array.null_count:
+            return None
+        chunk, dtype = array.chunk(0), self.dtype
+        if chunk.type.id != self.kind.id:
+            return None
+        start = chunk.offset * dtype.itemsize
+        return ScalarColumn._of(np.frombuffer(chunk.buffers()[1], dtype, len(chunk), start))
+
+    @cached_property
+    def _is_number(self) -> bool:
+        is_number = pa.types.is_integer(self.kind) or pa.types.is_floating(self.kind)
+        return bool(is_number) and len(self.shape) == 1
+
     def _convert(self, values: pa.Array) -> pa.Array:
         if self.fill is not None and values.null_count:
             self._check_fill()
-        if values.type == self.kind and not isinstance(self.kind, _DECIMALS):
+        if values.type == self.kind and not pa.types.is_decimal(self.kind):
             return values
         if pa.types.is_temporal(self.stored.kind) and not self.stored.conflict:
             values = cast(values, self.stored.kind)  # First to the unit of the whole data set.
@@ -110,9 +126,8 @@ def _holds(dtype: np.dtype[Any], value: Any) -> bool:
     if dtype.kind == "O" or not isinstance(value, int | float | np.number | np.bool_):
         return dtype.kind == "O" and isinstance(value, str | bytes)
     if dtype.kind == "f":
-        return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
+        return not math.isfinite(value) or abs(float(value)) <= float(np.finfo(dtype).max)
+    low: int
+    high: int
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return math.isfinite(value) and int(value) == value and low <= int(value) <= high
-
-
-_DECIMALS = pa.FixedSizeBinaryType  # The base class of every width of decimal.

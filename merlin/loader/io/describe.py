@@ -1,5 +1,6 @@
 """Works out a data set's schema from the data and from what the user says about it."""
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -17,10 +18,17 @@ from merlin.loader.io.sizes import spread
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.chain import Chain
 from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.column_schema import value_dtype
 from merlin.loader.schema.files import find_schema
 from merlin.loader.schema.schema import Names, each_name
 
 DTypes = Mapping[str, np.dtype[Any]]
+
+_PANDAS_NAMES = {"boolean": "bool"} | {
+    f"{kind}{bits}": f"{kind.lower()}{bits}"
+    for kind in ("Int", "UInt", "Float")
+    for bits in (8, 16, 32, 64)
+}
 
 
 def expand(fields: Mapping[str, Field], names: Names) -> list[str]:
@@ -34,13 +42,32 @@ def expand(fields: Mapping[str, Field], names: Names) -> list[str]:
     return each_name(found)
 
 
-def with_time_units(fields: Mapping[str, Field], dtypes: DTypes) -> dict[str, Field]:
-    """A batch holds times as integers, so the unit that `dtypes` chooses is kept in the field."""
+def parse_dtypes(dtypes: Mapping[str, Any] | None) -> DTypes:
+    """Also takes Arrow's types and pandas' nullable ones."""
+    if not isinstance(dtypes, Mapping | None):
+        raise TypeError(f"dtypes is a dict such as {{'price': 'float32'}}, got {dtypes!r}.")
+    parsed = {}
+    for name, given in (dtypes or {}).items():
+        dtype = given.to_pandas_dtype() if isinstance(given, pa.DataType) else given
+        if isinstance(dtype, str) or type(dtype).__module__.startswith("pandas"):
+            dtype = _PANDAS_NAMES.get(str(dtype), str(dtype))
+        with contextlib.suppress(TypeError):
+            if dtype is not None and dtype is not bytes:
+                parsed[name] = value_dtype(dtype)
+        if name not in parsed:
+            raise TypeError(f"dtypes[{name!r}] must be a NumPy type or str, got {given!r}.")
+    return parsed
+
+
+def with_declared_kinds(fields: Mapping[str, Field], dtypes: DTypes) -> dict[str, Field]:
+    """Keeps in the fields what a schema cannot say: units of time, and that bytes are text."""
     result = dict(fields)
     for name, dtype in dtypes.items():
         field = known_field(fields, name)
         if dtype.kind in "mM":
             result[name] = replace(field, kind=declared_kind(name, field, dtype), conflict=None)
+        elif dtype.kind == "O" and field.kind == pa.large_binary():
+            result[name] = replace(field, kind=pa.large_string())
     return result
 
 

@@ -21,8 +21,9 @@ class Field:
     """One column as a source holds it.
 
     `kind` is the Arrow type of the innermost values. `path` names the stored column and then the
-    members to follow. The rest are messages, raised only if the column is wanted: it cannot be
-    read at all (`problem`), needs a declared dtype (`conflict`), or some file lacks it (`absence`).
+    members to follow, which a `plain` one has no need of. The rest are messages, raised only if
+    the column is wanted: it cannot be read at all (`problem`), needs a declared dtype
+    (`conflict`), or some file lacks it (`absence`).
     """
 
     kind: pa.DataType
@@ -31,6 +32,7 @@ class Field:
     problem: str | None = None
     conflict: str | None = None
     absence: str | None = None
+    plain: bool = True
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -66,7 +68,9 @@ def fields_of(schema: pa.Schema) -> dict[str, Field]:
 def leaves(schema: pa.Schema) -> Iterator[Field]:
     """Every innermost column, in the order in which Parquet stores them."""
     for name, kind in zip(schema.names, schema.types, strict=True):
-        yield from _walk(kind, (name,), (None,))
+        plain = is_plain(kind)
+        for field in _walk(kind, (name,), (None,)):
+            yield field if plain else replace(field, plain=False)
 
 
 def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
@@ -89,6 +93,15 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_list(kind: pa.DataType) -> bool:
     return kind.id in _LISTS
+
+
+def is_plain(kind: pa.DataType) -> bool:
+    """Whether a stored column is one column of a batch, in a layout that Arrow can filter."""
+    while isinstance(kind, _PLAIN_LISTS) and not pa.types.is_map(kind):
+        kind = kind.value_type
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    return not (kind.num_fields or isinstance(kind, pa.BaseExtensionType) or kind.id in _VIEWS)
 
 
 def held_shape(shape: Shape) -> Shape:
@@ -129,6 +142,8 @@ def tensor_shape(kind: pa.FixedShapeTensorType) -> list[int]:
     return [kind.shape[axis] for axis in kind.permutation or range(len(kind.shape))]
 
 
+_PLAIN_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_VIEWS = {pa.string_view().id, pa.binary_view().id}
 _LISTS = {
     pa.list_(pa.null(), 1).id,
     *(make(pa.null()).id for make in (pa.list_, pa.large_list, pa.list_view, pa.large_list_view)),

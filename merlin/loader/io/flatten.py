@@ -6,20 +6,19 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.fields import Field, is_list, is_text, tensor_shape
-
-_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+from merlin.loader.columns.arrow import LARGE_TEXT
+from merlin.loader.io.fields import Field, is_list, is_plain, is_text, tensor_shape
 
 
 def flat_table(table: pa.Table, fields: Mapping[str, Field], names: Sequence[str]) -> pa.Table:
     """The columns `names`, as plain values or lists of them."""
-    if table.schema.names == names and all(map(_is_plain, table.schema.types)):
+    if all(fields[name].plain for name in names) and table.schema.names == names:
         return table
     columns = []
     for name in names:
         stored, *members = fields[name].path
         column = table.column(stored)
-        if not _is_plain(column.type):
+        if not fields[name].plain:
             chunks = column.chunks or [pa.nulls(0, column.type)]
             column = pa.chunked_array([_follow(chunk, members) for chunk in chunks])
         columns.append(column)
@@ -34,17 +33,9 @@ def nested_array(values: pa.Array, rows: int, shape: Sequence[int]) -> pa.Array:
     return values
 
 
-def _is_plain(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        return _is_plain(kind.value_type)  # A map is a list of structs.
-    if isinstance(kind, pa.DictionaryType):
-        return kind.value_type.num_fields == 0 and _is_plain(kind.value_type)
-    return not (kind.num_fields or isinstance(kind, pa.BaseExtensionType) or kind.id in _VIEWS)
-
-
 def _follow(array: pa.Array, members: Sequence[str]) -> pa.Array:
     kind = array.type
-    if _is_plain(kind):
+    if is_plain(kind):
         return array
     if isinstance(kind, pa.FixedShapeTensorType):
         return _from_tensors(array)
@@ -57,7 +48,7 @@ def _follow(array: pa.Array, members: Sequence[str]) -> pa.Array:
         runs = np.searchsorted(array.run_ends.to_numpy(), rows, side="right")
         return _follow(array.values, members).take(runs)
     if is_text(kind):
-        return array.cast(_VIEWS[kind.id])
+        return array.cast(LARGE_TEXT[kind.id])
     if pa.types.is_struct(kind):
         position = kind.get_field_index(members[0])
         member = array.flatten()[position] if array.null_count else array.field(position)

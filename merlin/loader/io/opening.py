@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 from merlin.loader.io.files.file import File
 from merlin.loader.io.files.formats import ENGINES
 from merlin.loader.io.files.hive import partition_columns
-from merlin.loader.io.files.listing import Listing, list_files
+from merlin.loader.io.files.listing import Listing, list_files, natural_key
 from merlin.loader.io.files.remote import OPENING_CONCURRENCY
 from merlin.loader.io.filters import Filters
 from merlin.loader.io.source import Source
@@ -41,6 +41,8 @@ def open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
     """The source, and its files if it has any."""
     if options.engine is not None and options.engine not in ENGINES:
         raise ValueError(f"engine must be None or one of {list(ENGINES)}, got {options.engine!r}.")
+    if isinstance(data, Iterator | set) and not hasattr(data, "__arrow_c_stream__"):
+        data = sorted(data, key=lambda path: natural_key(str(path)))  # As from `Path.glob`.
     items = list(data) if isinstance(data, list | tuple) else [data]
     if not items:
         raise ValueError("The list of files is empty.")

@@ -102,6 +102,9 @@ class SourceReader:
     ) -> dict[str, Column]:
         columns = {}
         for decoder, array in zip(decoders, table.itercolumns(), strict=True):
+            if (column := decoder.view(array)) is not None:
+                columns[decoder.name] = column
+                continue
             try:
                 columns[decoder.name] = column = decoder(array)
             except Exception as error:

@@ -190,7 +190,9 @@ def filtered(source: Source, filters: Filters, kinds: Mapping[str, pa.DataType])
             return sum(int(choice.mask(table).sum()) for table in tables)
 
     counts = [rows if whole else 0 for rows, whole in zip(sizes, every, strict=True)]
-    doubtful = [int(group) for group in np.flatnonzero(some & ~every) if sizes[group]]
+    doubtful = [
+        group for group, rows in enumerate(sizes) if rows and some[group] and not every[group]
+    ]
     found = map_in_threads(count, doubtful, source.concurrency or min(8, pa.cpu_count()))
     for group, rows in zip(doubtful, found, strict=True):
         counts[group] = rows

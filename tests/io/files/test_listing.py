@@ -1,3 +1,4 @@
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +16,7 @@ def folder(tmp_path):
 
 def test_folders_and_globs_come_in_natural_order_and_lists_in_their_own(folder):
     assert ids(Dataset(folder)) == ids(Dataset(f"file://{folder}/")) == [1, 2, 10]
+    assert ids(Dataset(folder.glob("*.parquet"))) == [1, 2, 10]
     assert ids(Dataset(f"{folder.parent}/_a*/part-1*.parquet")) == [1, 10]
     assert ids(Dataset([folder / "part-10.parquet", str(folder / "part-2.parquet")])) == [10, 2]
 
@@ -39,6 +41,15 @@ def test_files_without_a_suffix_are_recognised(tmp_path):
     write(tmp_path / "000000_0", {"id": [0]})
     (tmp_path / "000001_0").touch()
     assert ids(Dataset(tmp_path)) == [0]
+    (tmp_path / "000002_0").write_bytes(b"damaged")
+    with pytest.warns(UserWarning, match="000002_0"):
+        Dataset(tmp_path)
+
+
+def test_any_fsspec_file_system_is_read(folder):
+    store = fsspec.filesystem("memory")
+    store.pipe_file(f"{folder.parent}/a.parquet", (folder / "part-2.parquet").read_bytes())
+    assert ids(Dataset(f"memory://{folder.parent}")) == [2]
 
 
 def test_links_are_followed_but_not_in_circles(folder, tmp_path):

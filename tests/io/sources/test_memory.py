@@ -46,7 +46,7 @@ def test_a_dict_takes_arrays_of_any_kind():
         "swapped": np.array([1, 2], ">i4"),
         "masked": np.ma.array([1, 2], mask=[False, True]),
         "words": np.array([["a"], ["bc"]]),
-        "huge": [2**64 - 1, 0],
+        "huge": [[2**64 - 1], [0]],
         "column": ListColumn([1, 2], [0, 0, 2], [True, False]),
         "flat__values": np.array([1, 2, 3]),
         "flat__offsets": np.array([0, 1, 3]),
@@ -58,7 +58,7 @@ def test_a_dict_takes_arrays_of_any_kind():
         "swapped": [1, 2],
         "masked": [1, None],
         "words": [["a"], ["bc"]],
-        "huge": [2**64 - 1, 0],
+        "huge": [[2**64 - 1], [0]],
         "column": [[], [1, None]],
         "flat": [[1], [2, 3]],
     }

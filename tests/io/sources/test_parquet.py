@@ -5,6 +5,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -67,6 +68,16 @@ def test_open_files_and_parsed_footers_are_bounded(tmp_path, monkeypatch):
     assert len(os.listdir("/proc/self/fd")) <= before + handles.MAX_IDLE
     del dataset
     assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_large_row_group_streams_in_little_memory(tmp_path):
+    values = np.random.default_rng(0).random(2_000_000)
+    options = {"row_group_size": len(values), "compression": None, "use_dictionary": False}
+    dataset = Dataset(write(tmp_path / "a.parquet", {"x": values}, **options))
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() for _ in dataset._reader(dataset.schema).stream(0, 50_000)]
+    assert len(held) == 40
+    assert max(held) - before < values.nbytes / 3
 
 
 def test_threads_share_one_file(tmp_path):

@@ -1,5 +1,6 @@
 """One file, as it was when the data set was made."""
 
+import datetime
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class File:
         if info is None or info.get("size") is None:
             filesystem.invalidate_cache(path)
             info = retry(lambda: filesystem.info(path))
-        version = next(((key, str(info[key])) for key in _VERSIONS if info.get(key)), None)
+        version = next(((key, _plain(info[key])) for key in _VERSIONS if info.get(key)), None)
         return cls(filesystem, path, int(info["size"]), version)
 
     @property
@@ -50,6 +51,7 @@ class File:
     def open(self, spans: Sequence[Span] = ()) -> pa.NativeFile:
         """Open the file. A remote one fetches `spans` at once, and anything else on demand."""
         if self.is_local:
+            # A memory map decodes a little faster, but kills the process if the file shrinks.
             return pa.OSFile(self.path)
         return pa.PythonFile(RangeReader(self.filesystem, self.path, self.size, spans), "r")
 
@@ -61,3 +63,10 @@ class File:
                 f"{self.name} has changed since the Dataset was made. Make a new Dataset, and "
                 "write new data under new names while a job runs."
             )
+
+
+def _plain(version: Any) -> str:
+    """A listing and a look at one file may give the same version in different forms."""
+    if isinstance(version, datetime.datetime):
+        version = version.timestamp()
+    return f"{version:.3f}" if isinstance(version, float) else str(version).strip('"')

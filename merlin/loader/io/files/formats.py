@@ -2,7 +2,6 @@
 
 import posixpath
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -54,20 +53,17 @@ def choose_format(
     if named and engine:
         return engine, list(files)
     formats = [_format_of(file, named) for file in files]
-    by_format = defaultdict(list)
-    for file, format in zip(files, formats, strict=True):
-        by_format[format].append(file)
     chosen = engine or next((one for one in ENGINES.values() if one in formats), None)
-    if engine in ("csv", "jsonl"):  # Text is often saved under any name, or none.
-        pairs = zip(files, formats, strict=True)
-        by_format[engine] = [file for file, format in pairs if format in (engine, None)]
-    if chosen and by_format[chosen]:
+    # Text is often saved under any name, or none.
+    accepted = (engine, None) if engine in ("csv", "jsonl") else (chosen,)
+    pairs = list(zip(files, formats, strict=True))
+    if chosen and (matching := [file for file, format in pairs if format in accepted]):
         if not engine:
             others = [
-                file for one in by_format if one not in (chosen, None) for file in by_format[one]
+                file for file, format in pairs if format != chosen and _may_be_data(file, format)
             ]
             _warn_of_others(others, chosen, location)
-        return chosen, by_format[chosen]
+        return chosen, matching
     if engine and files:
         return engine, list(files)
     if not files:
@@ -87,10 +83,15 @@ def _format_of(file: File, named: bool) -> str | None:
     return _MAGIC.get(file.read(0, 4), text)  # Hive's files have no suffix.
 
 
+def _may_be_data(file: File, format: str | None) -> bool:
+    suffix = posixpath.splitext(file.path)[1]
+    return file.size > 0 and (suffix not in (".txt", ".json") if format else not suffix)
+
+
 def _warn_of_others(others: Sequence[File], chosen: str, location: str) -> None:
-    if names := [file.name for file in others if not file.path.endswith((".txt", ".json"))]:
+    if others:
         warnings.warn(
-            f"Reading only the {chosen} files of {location}, and not {len(names)} of other "
-            f"formats such as {names[0]}. Choose with engine= or a glob.",
+            f"Reading only the {chosen} files of {location}, and not {len(others)} more such as "
+            f"{others[0].name}. Choose with engine= or a glob.",
             stacklevel=2,
         )

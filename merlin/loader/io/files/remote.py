@@ -1,5 +1,6 @@
 """Byte ranges of remote files, fetched together and retried."""
 
+import errno
 import io
 import random
 import time
@@ -39,12 +40,16 @@ def retry(request: Callable[[], Result]) -> Result:
             return request()
         except Exception as error:  # Each store's client has error classes of its own.
             attempts += 1
-            permanent = isinstance(error, _PERMANENT) or "Credentials" in type(error).__name__
-            if permanent or attempts > len(RETRY_DELAYS):
+            if _is_permanent(error) or attempts > len(RETRY_DELAYS):
                 error.add_note(f"{_GAVE_UP} {attempts}.")
                 raise
         # Ranks must not retry in step, and the global generator is the user's.
         time.sleep(RETRY_DELAYS[attempts - 1] * random.SystemRandom().uniform(0.5, 1))
+
+
+def _is_permanent(error: Exception) -> bool:
+    bad_path = getattr(error, "errno", None) in (errno.ENAMETOOLONG, errno.ELOOP)
+    return bad_path or isinstance(error, _PERMANENT) or "Credentials" in type(error).__name__
 
 
 def is_damage(error: Exception) -> bool:

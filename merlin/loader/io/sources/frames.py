@@ -80,7 +80,7 @@ def _from_objects(values: Any) -> pa.Array:
     try:
         return pa.array(values)
     except OverflowError:
-        return pa.array(values, pa.uint64())
+        return pa.array(values, _unsigned(pa.infer_type(values)))
     except pa.ArrowInvalid:
         cells = list(values)
         if not all(isinstance(cell, np.ndarray) and cell.ndim > 1 for cell in cells):
@@ -88,6 +88,10 @@ def _from_objects(values: Any) -> pa.Array:
     # Arrow does not take cells of several axes. As with any list in a cell, the first is ragged.
     offsets = np.cumsum([0, *map(len, cells)], dtype=np.int64)
     return pa.LargeListArray.from_arrays(offsets, _from_numpy(np.concatenate(cells)))
+
+
+def _unsigned(kind: pa.DataType) -> pa.DataType:
+    return pa.large_list(_unsigned(kind.value_type)) if pa.types.is_list(kind) else pa.uint64()
 
 
 def _from_column(column: Column) -> pa.Array:

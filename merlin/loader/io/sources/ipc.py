@@ -84,7 +84,7 @@ class _Indexed:
         return _validated(table, stored)
 
     def _reader(self, opened: pa.NativeFile, stored: Sequence[str] | None) -> Any:
-        wanted = stored and [i for i, name in enumerate(self.schema.names) if name in stored]
+        wanted = [i for i, name in enumerate(self.schema.names) if not stored or name in stored]
         options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
         return pa.ipc.open_file(opened, options=options)
 

@@ -96,7 +96,7 @@ class ParquetSource(Source):
         reader.open(
             self.file.open(spans),
             metadata=footer,
-            pre_buffer=False,  # It copies through Arrow's own threads, and gains nothing.
+            pre_buffer=False,  # It reads on Arrow's own threads, and is no faster.
             page_checksum_verification=True,
             **{"coerce_int96_timestamp_unit": self._layout.int96_unit, **options},
         )
