@@ -43,13 +43,12 @@ class Strings:
     def from_numpy(cls, array: HostArray) -> Self:
         """Encode an array that holds only `str` or only `bytes`."""
         flat = array.astype(object, copy=False).ravel()
-        converted = pa.array(flat, None if len(flat) else pa.large_string())
-        if converted.null_count or converted.type not in _TEXT_TYPES:
-            raise TypeError(f"Expected only strings or only bytes, got values like {flat[:3]}.")
-        if isinstance(converted, pa.ChunkedArray):  # More than 2 GiB.
-            binary = pa.types.is_binary(converted.type)
-            converted = pa.array(flat, pa.large_binary() if binary else pa.large_string())
-        return cls.from_arrow(converted).reshape(array.shape)
+        kinds = set(map(type, flat))  # Arrow would take a mixture for bytes.
+        for kind, arrow_type in [(str, pa.large_string()), (bytes, pa.large_binary())]:
+            if all(issubclass(each, kind) for each in kinds):
+                return cls.from_arrow(pa.array(flat, arrow_type)).reshape(array.shape)
+        names = sorted(each.__name__ for each in kinds)
+        raise TypeError(f"Expected only strings or only bytes, got {names}, like {flat[:3]}.")
 
     def to_arrow(self) -> pa.Array:
         """A flat Arrow array over the same bytes."""
@@ -105,6 +104,3 @@ class Strings:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         return self.objects.astype(dtype or object, copy=bool(copy))
-
-
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())

@@ -54,5 +54,5 @@ class Bucketize(ValueOperator[_Boundaries]):
         data, valid = values._data, values.valid
         if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
             valid = ~missing if valid is None else ~missing & valid_values(values)
-        buckets = np.searchsorted(boundaries.of_type(data.dtype), data, "right")
+        buckets: Any = np.searchsorted(boundaries.of_type(data.dtype), data, "right")
         return as_codes(buckets.astype(np.int64, copy=False), valid)
