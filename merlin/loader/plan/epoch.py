@@ -67,11 +67,18 @@ class Plan:
         for rank in range(min(stage.world_size, line.rows)):
             start, stop = deal.first_row(rank), deal.first_row(rank + 1)
             given = deal.given(rank, stage.steps)
-            if not self.shuffle:
+            if self.shuffle:
+                yield from self._unmixed(line.cut(start, stop), given)
+            else:
                 yield from line.cut(start + given, stop)
-                continue
-            for window in self.windows(line.cut(start, stop)):
-                used = min(given, sum(piece.rows for piece in window))
-                given -= used
-                yield from after_mixing(window, used) if used else window
         yield from line.cut(deal.first_row(stage.world_size), line.rows)
+
+    def _unmixed(self, pieces: list[Piece], given: int) -> list[Piece]:
+        """What is left of a rank's pieces once it has given some rows."""
+        end = 0
+        for window in self.windows(pieces):
+            end, rows = end + len(window), sum(piece.rows for piece in window)
+            if given < rows:
+                return after_mixing(window, given) + pieces[end:]
+            given -= rows
+        return []
