@@ -168,6 +168,9 @@ def test_ids_in_text_are_kept_exactly(from_file, tmp_path, ids):
         ("a 0,5 2\nb 0,5 3\n", "line 1 "),
         ("3 2\na 1 2\n", "promises 3 vectors, but it has 1"),
         ("1 3\na 1 2\n", "line 2 .* not 3"),
+        ("a\tabout\t1\nb\t2\n", "line 1 .* more than 1 numbers"),
+        ("a NA 2\nb 3 4\nc 5 6\n", "line 1 .*NA.* in place of"),
+        ("0.5 1 2\n-1 3 4\n", "fractions, not ids"),
         ("", "no vectors"),
     ],
 )

@@ -20,8 +20,8 @@ def as_table(embeddings: Any, mmap: bool = False) -> Table:
         if embeddings and isinstance(embeddings[0], list | tuple):
             return NumpyTable(np.array(embeddings))
         return join_shards([as_table(shard, mmap) for shard in embeddings])
-    for library in (keras, torch, tensorflow, jax):  # A Keras layer can be a PyTorch module too.
-        if (table := library.adapt(embeddings)) is not None:
+    for adapt in (keras.adapt, torch.adapt, tensorflow.adapt, jax.adapt):
+        if (table := adapt(embeddings)) is not None:
             return table
     if isinstance(embeddings, Table):
         return embeddings

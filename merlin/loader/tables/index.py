@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from merlin.loader import arrays
-from merlin.loader.arrays import Strings
+from merlin.loader.arrays.strings import Strings
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.arrow import as_column
 from merlin.loader.columns.leaves import valid_values

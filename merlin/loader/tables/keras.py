@@ -17,17 +17,18 @@ from merlin.loader.tables.tensorflow import TensorFlowVectors
 
 
 def adapt(source: Any) -> Table | None:
-    keras = sys.modules.get("keras")
-    if isinstance(source, getattr(getattr(keras, "layers", None), "Embedding", ())):
+    if (keras := sys.modules.get("keras")) is None:
+        return None
+    if isinstance(source, keras.layers.Embedding):
         # A call, unlike the weights, includes quantisation and LoRA, and builds a new layer.
         take = source
         shape, dtype = describe((source.input_dim, source.output_dim), source.compute_dtype)
-    elif isinstance(source, getattr(keras, "Variable", ())):
+    elif isinstance(source, keras.Variable):
         take = partial(_take, source)
         shape, dtype = describe(source.shape, source.dtype)
     else:
         return None
-    on_tensorflow = sys.modules["keras"].backend.backend() == "tensorflow"
+    on_tensorflow = keras.backend.backend() == "tensorflow"
     vectors = TensorFlowVectors(take, dtype) if on_tensorflow else _HostVectors(take, dtype)
     return DeviceTable(vectors, shape, dtype, live=True)
 

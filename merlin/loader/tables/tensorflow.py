@@ -19,7 +19,7 @@ from merlin.loader.tables.table import Bags, Table, describe, pooled_dtype
 def adapt(source: Any) -> Table | None:
     # TensorFlow exports no name for what its TPU and parameter-server tables have in common.
     sharded = sys.modules.get("tensorflow.python.distribute.sharded_variable")
-    if isinstance(source, getattr(sharded, "ShardedVariableMixin", ())):
+    if sharded and isinstance(source, sharded.ShardedVariableMixin):
         return join_shards([device_table(shard) for shard in source.variables])
     if not tensors.owns(source):
         return None

@@ -36,6 +36,7 @@ def load_table(request: Request, mapped: bool) -> tuple[Any, Any]:
         if files[0].read(0, 6) == b"\x93NUMPY":
             return _npy_path(request, files), None
         read = _reader(files)
+        vectors: Path | HostArray
         if mapped:
             vectors, ids = _convert(request, files, read)
         else:

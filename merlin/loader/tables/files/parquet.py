@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin.loader.arrays import Strings
+from merlin.loader.arrays.strings import Strings
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import leaf
 from merlin.loader.io import Dataset

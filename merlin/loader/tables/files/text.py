@@ -5,10 +5,11 @@ word2vec and fastText put the number of vectors and their size on a line before 
 
 import itertools
 import re
+import statistics
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +23,8 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.tables.files.request import Advance, Part, Request
 
 _NUMBER = r"(?i:[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?))"
-# The end of an id that has swallowed a number, be it written with a comma or in quotes.
-_SWALLOWED = rf"[ \t]({_NUMBER}|[^\pL \t]*[0-9]([eE]?[^\pL \t])*)$"
+# An id that has swallowed a field: it has a tab, or ends in a number however that is written.
+_SWALLOWED = rf"\t| ({_NUMBER}|[^\pL ]*[0-9]([eE]?[^\pL ])*)$"
 _LAYOUT = "Each line needs an id and then its numbers, like 0.5, parted by spaces or tabs."
 
 
@@ -31,9 +32,9 @@ class _Lines(NamedTuple):
     text: pa.Array  # Trimmed, and none empty.
     numbers: HostArray
 
-    def refuse(self, index: int, problem: str) -> NoReturn:
+    def error(self, index: int, problem: str) -> TextError:
         line = excerpt(self.text[index].as_py()[:240].encode())
-        raise TextError(f"line {self.numbers[index]:,} ({line}) {problem}")
+        return TextError(f"line {self.numbers[index]:,} ({line}) {problem}")
 
 
 def read(request: Request, files: list[File], advance: Advance) -> Iterator[Part]:
@@ -90,14 +91,21 @@ def _parts(blocks: Iterator[_Lines]) -> Iterator[Part]:
 
 def _layout(lines: _Lines) -> tuple[int | None, int]:
     """The number of vectors, if a header gives it, and their size."""
-    first, *rest = (line.encode().split() for line in lines.text[:2].to_pylist())
+    sample = [line.encode().split() for line in lines.text[:9].to_pylist()]
+    first, *rest = sample
     if len(first) == 2 and all(field.isdigit() and len(field) < 10 for field in first):
         count, dim = map(int, first)
-        if dim == 1 or not rest or len(rest[0]) != 2:  # Else it is a vector of one number.
+        if dim == 1 or (dim and (not rest or len(rest[0]) != 2)):  # Else it is a 1-D vector.
             return count, dim
-    numbers = itertools.takewhile(re.compile(_NUMBER.encode()).fullmatch, reversed(first[1:]))
-    if not (dim := len(list(numbers))):
-        lines.refuse(0, f"does not end in numbers. {_LAYOUT}")
+    is_number = re.compile(_NUMBER.encode()).fullmatch
+    starts = [fields[0] for fields in sample]
+    if all(map(is_number, starts)) and any(b"." in start for start in starts):
+        problem = "and the next ones begin with fractions, not ids. For vectors without ids, use "
+        raise lines.error(0, problem + "EmbeddingOperator(np.loadtxt(path, np.float32)).")
+    # By a vote, so that a fault in the first line is not blamed on the second.
+    sizes = (len(list(itertools.takewhile(is_number, fields[:0:-1]))) for fields in sample)
+    if not (dim := statistics.mode(sizes)):
+        raise lines.error(0, f"does not end in numbers. {_LAYOUT}")
     return None, dim
 
 
@@ -107,20 +115,22 @@ def _parse(lines: _Lines, dim: int) -> Part:
     counts = pc.list_value_length(fields).to_numpy() - 1
     if (wrong := counts != dim).any():
         at = int(wrong.argmax())
-        lines.refuse(at, f"has {counts[at]} numbers after its id, not {dim}. {_LAYOUT}")
+        raise lines.error(at, f"has {counts[at]} numbers after its id, not {dim}. {_LAYOUT}")
     ids = pc.list_element(fields, 0)
     if (at := _first(pc.match_substring_regex(ids, _SWALLOWED))) >= 0:
-        lines.refuse(at, f"has more than {dim} numbers, or a miswritten one. {_LAYOUT}")
+        raise lines.error(at, f"has more than {dim} numbers, or a miswritten one. {_LAYOUT}")
     cells = fields.flatten().filter(np.tile(np.arange(dim + 1) > 0, len(ids)))
-    with suppress(pa.ArrowInvalid):
+    try:
         values = cells.cast(pa.float32()).to_numpy()
-        if (finite := np.isfinite(values)).all():
-            return Part(values.reshape(-1, dim), ids)
+    except pa.ArrowInvalid:
+        at = _first(pc.invert(pc.match_substring_regex(cells, f"^{_NUMBER}$")))
+        cell = excerpt(cells[at].as_py()[:240].encode())
+        problem = f"has {cell} in place of one of its {dim} numbers. {_LAYOUT}"
+        raise lines.error(at // dim, problem) from None
+    if not (finite := np.isfinite(values)).all():
         at = int(finite.argmin())
-        lines.refuse(at // dim, f"has {cells[at]}, which is not a finite float32. Correct it.")
-    at = _first(pc.invert(pc.match_substring_regex(cells, f"^{_NUMBER}$")))
-    cell = excerpt(cells[at].as_py()[:240].encode())
-    lines.refuse(at // dim, f"has {cell} in place of one of its {dim} numbers. {_LAYOUT}")
+        raise lines.error(at // dim, f"has {cells[at]}, which is not a finite float32. Correct it.")
+    return Part(values.reshape(-1, dim), ids)
 
 
 def _first(matches: Any) -> int:
