@@ -3,7 +3,7 @@
 from typing import Any
 
 try:
-    import tensorflow as tf
+    import tensorflow  # noqa: F401
 except ModuleNotFoundError as error:
     error.add_note("Install TensorFlow with: pip install 'merlin-loader[tensorflow]'")
     raise
@@ -30,9 +30,7 @@ class Loader(KerasAdapter):
         Elements are `(features,)`, `(features, targets)` or, with weights from `map` or
         `pad_last`, `(features, targets, weights)`. Lists are `RaggedTensor`s.
         """
-        elements = Elements(self, ragged=True)
-        dataset = elements.dataset(elements.one_pass)
-        return dataset.apply(tf.data.experimental.assert_cardinality(len(self)))
+        return Elements(self, ragged=True).counted_dataset()
 
     def _layout(self, schema: Schema) -> Layout:
         return Layout(tuple(target_names(schema)), TensorFlowTensors.on(self.device), self._lists)

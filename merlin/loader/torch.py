@@ -21,11 +21,20 @@ except ModuleNotFoundError as error:
     error.add_note("Install PyTorch with: pip install 'merlin-loader[torch]'")
     raise
 
-__all__ = ["Loader"]
+from merlin.loader.frameworks.torchrec import to_keyed_jagged_tensor
+
+__all__ = ["Loader", "to_keyed_jagged_tensor"]
 
 
 class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
     """A `LoaderBase` whose features are a dict of PyTorch tensors. Strings stay NumPy arrays."""
+
+    batch_sampler = None  # Lightning expects one wherever there is a sampler.
+
+    @property
+    def sampler(self) -> "_EpochHint":
+        """For Lightning, which restores no loader from a checkpoint taken between epochs."""
+        return _EpochHint(self)
 
     def _layout(self, schema: Schema) -> Layout:
         for column in schema if self._lists == "native" else ():
@@ -58,6 +67,16 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
 
 
 @dataclass(frozen=True)
+class _EpochHint:
+    loader: Loader
+
+    def set_epoch(self, epoch: int) -> None:
+        """Only ever forwards, so that a new trainer does not undo a position that was restored."""
+        if (epoch := epoch * self.loader._epochs) > self.loader.epoch:
+            self.loader.set_epoch(epoch)
+
+
+@dataclass(frozen=True)
 class _TorchTensors:
     device: torch.device
 
@@ -71,7 +90,11 @@ class _TorchTensors:
     def ragged(self, column: ListColumn) -> Any:
         if not isinstance(column.values, torch.Tensor):
             return column
-        return torch.nested.nested_tensor_from_jagged(column.values, column.offsets)
+        # Without the longest list's length, `to_padded_tensor` pads to that of all together.
+        shortest, longest = map(int, column.lengths.aminmax()) if len(column) else (0, 0)
+        return torch.nested.nested_tensor_from_jagged(
+            column.values, column.offsets, min_seqlen=shortest, max_seqlen=longest
+        )
 
     def _move(self, array: Array) -> torch.Tensor:
         if not isinstance(array, torch.Tensor):

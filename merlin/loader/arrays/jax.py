@@ -13,7 +13,8 @@ def owns(array: Any) -> bool:
 
 
 def to_numpy(array: Any) -> HostArray:
-    return np.asarray(array)
+    # NumPy has no bfloat16 of its own, so other libraries could not take it.
+    return np.asarray(array, np.float32 if array.dtype.name == "bfloat16" else None)
 
 
 def take(array: Any, rows: HostArray) -> Any:

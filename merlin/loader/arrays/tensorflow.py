@@ -14,7 +14,8 @@ def owns(array: Any) -> bool:
 
 
 def to_numpy(array: Any) -> HostArray:
-    return np.asarray(array.numpy())
+    # NumPy has no bfloat16 of its own, so other libraries could not take it.
+    return np.asarray(array.numpy(), np.float32 if array.dtype.name == "bfloat16" else None)
 
 
 def take(array: Any, rows: HostArray) -> Any:

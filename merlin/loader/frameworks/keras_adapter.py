@@ -33,17 +33,17 @@ class KerasAdapter(LoaderBase, DataAdapter):  # type: ignore[misc]
 
     def get_tf_dataset(self) -> Any:
         call, elements = current_call(), Elements(self, ragged=False)
-        if call.replicas > 1 and self._lists == "flat":
-            self._refuse_flat_lists()
 
         def generate() -> Iterator[Any]:
-            if self._probing:
+            if call.probing or self._probing:
                 return elements.samples()
             if call.predicting:
                 return elements.in_order()
             return elements.endless() if call.endless else elements.one_pass()
 
         dataset = elements.dataset(generate)
+        if call.replicas > 1:
+            _refuse_flat_lists(dataset.element_spec[0])
         # Reading ahead would make live vectors stale, or pass the end of one of Keras' epochs.
         if not (call.endless or self._has_live_table()):
             dataset = dataset.prefetch(1)
@@ -67,10 +67,11 @@ class KerasAdapter(LoaderBase, DataAdapter):  # type: ignore[misc]
         operators = (getattr(step, "operator", None) for step in self._live.job.program.steps)
         return any(isinstance(each, EmbeddingOperator) and each._table.live for each in operators)
 
-    def _refuse_flat_lists(self) -> None:
-        for column in self.output_schema:
-            if column.is_ragged and column.name not in self._live.job.layout.targets:
-                raise ValueError(
-                    f"A distribution strategy would cut the values and offsets of {column.name!r} "
-                    "at different rows. Use lists='native', to_tf_dataset() or Padding."
-                )
+
+def _refuse_flat_lists(features: Any) -> None:
+    for key in features if isinstance(features, dict) else ():
+        if key.endswith("__offsets"):
+            raise ValueError(
+                "A distribution strategy would cut the values and offsets of "
+                f"{key.removesuffix('__offsets')!r} at different rows. Add Padding to transforms=."
+            )

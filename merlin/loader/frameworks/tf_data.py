@@ -48,6 +48,18 @@ class Elements:
         dataset = tf.data.Dataset.from_generator(generator, output_signature=self._signature())
         return dataset.with_options(options)
 
+    def counted_dataset(self) -> Any:
+        """A data set of passes, whose cardinality is the steps of a whole one."""
+        steps = len(self._loader)
+        if not self._is_resuming():
+            dataset = self.dataset(self._whole_pass)
+            return dataset.apply(tf.data.experimental.assert_cardinality(steps))
+        # The first pass is short, which tf.data would take for an error. Keras must still be
+        # told the count, or it would cut every later epoch to the length of the first.
+        dataset = self.dataset(self.one_pass)
+        dataset.cardinality = lambda: tf.constant(steps, tf.int64)
+        return dataset
+
     def one_pass(self) -> Iterator[Any]:
         return self._pass(self._loader)
 
@@ -68,6 +80,18 @@ class Elements:
     def samples(self) -> Iterator[Any]:
         """Elements to look at. The loader's position stays."""
         return self._pass(self._unshuffled_twin())
+
+    def _is_resuming(self) -> bool:
+        cursor = self._loader._live.cursor
+        return cursor.placed and bool(cursor.step or cursor.earlier)
+
+    def _whole_pass(self) -> Iterator[Any]:
+        if self._is_resuming():
+            raise ValueError(
+                "This data set was made for whole epochs, but its loader now stands within one. "
+                "Call to_tf_dataset() after load_state_dict()."
+            )
+        return self.one_pass()
 
     def _unshuffled_twin(self) -> LoaderBase:
         twin, job = copy.copy(self._loader), self._loader._live.job
@@ -104,6 +128,8 @@ class Elements:
     def _pack(self, mask: Any, features: Any, targets: Any = None, weights: Any = None) -> Any:
         if targets is not None and mask is not None:
             weights = tf.nest.map_structure(lambda each: _masked(each, mask), weights)
+            if isinstance(features, dict):  # Keras warns of inputs that a model does not take.
+                features = {key: each for key, each in features.items() if key != MASK}
         if self._depths and isinstance(features, dict):
             features = self._joined(dict(features))
         size = 1 if targets is None else 2 if weights is None else 3
@@ -124,25 +150,26 @@ class Elements:
         loader = self._loader
         with closing(self.samples()) as elements:  # type: ignore[type-var]
             samples = list(islice(elements, 2 if loader._maps else 1))
-        declared = tf_specs.of_step(loader.output_schema, loader._lists, rows=None)
-        if not samples or not (loader._maps or samples[0][0].keys() - self._known(declared[0])):
-            return self._traced(declared, [])
+        if not (loader._maps and samples):
+            declared = self._traced(None, [])
+            if all(tf_specs.fits(declared, sample) for sample in samples):
+                return declared
         signature = tf_specs.of_samples(samples)
         if self._has_lists:  # A width that follows the lists' lengths may agree in two samples.
-            step = tf_specs.of_step(loader.output_schema, loader._lists, loader.batch_size)
             with suppress(Exception):  # Not every function can be traced.
-                signature = tf_specs.loosened(signature, self._traced(step, loader._maps))
+                traced = self._traced(loader.batch_size, loader._maps)
+                signature = tf_specs.loosened(signature, traced)
         return signature
 
-    def _known(self, features: dict[str, Any]) -> set[str]:
-        return {*features, *self._loader.output_schema.column_names}
+    def _traced(self, rows: int | None, maps: list[Callable[..., Any]]) -> Any:
+        """The specs of an element, worked out from the schema with no data."""
 
-    def _traced(self, step: Any, maps: list[Callable[..., Any]]) -> Any:
         def apply(item: Any) -> Any:
             for function in self._maps_around(maps):
                 item = function(*item) if isinstance(item, tuple) else function(item)
             return item
 
+        step = tf_specs.of_step(self._loader.output_schema, self._loader._lists, rows)
         traced = tf.function(apply, autograph=False).get_concrete_function(step)
         return tf.nest.map_structure(tf_specs.of_value, traced.structured_outputs)
 

@@ -40,6 +40,16 @@ def of_samples(samples: list[Any]) -> Any:
     return tf.nest.map_structure(common, *samples)
 
 
+def fits(specs: Any, value: Any) -> bool:
+    try:
+        answers = tf.nest.map_structure(
+            lambda spec, each: spec.is_compatible_with(each), specs, value
+        )
+    except ValueError:  # They differ in structure.
+        return False
+    return all(tf.nest.flatten(answers))
+
+
 def loosened(specs: Any, others: Any) -> Any:
     """`specs`, with the sizes that `others` leaves open left open too."""
 

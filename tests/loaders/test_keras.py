@@ -1,0 +1,193 @@
+"""Keras' `fit`, `evaluate` and `predict`, given the loader as it is."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from merlin.loader import Dataset, LoaderBase
+from merlin.loader.ops import EmbeddingOperator
+from tests.loaders.data import ROWS, ids
+
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("error:Your input ran out")]
+ALL = list(range(ROWS))
+
+
+@pytest.fixture
+def keras(tf_loader):
+    return pytest.importorskip("keras")
+
+
+@pytest.fixture
+def model(keras):
+    from tests.loaders.keras_models import Recorder
+
+    return Recorder()
+
+
+def orders(dataset, epochs):
+    loader = LoaderBase(dataset, 4, shuffle=True)
+    return [ids(loader) for _ in range(epochs)]
+
+
+def test_fit_shows_the_loaders_own_epochs(model, tf_loader, data):
+    loader = tf_loader(data, 4, shuffle=True)
+    model.fit(loader, epochs=3, validation_data=tf_loader(data, 5))
+    assert model.log.rows == {"train": orders(data, 3), "test": [ALL] * 3}
+    assert (loader.epoch, loader.stats()["rows"]) == (3, 3 * ROWS)
+
+
+def test_one_loader_can_train_and_validate(model, tf_loader, dense):
+    loader = tf_loader(dense, 4, shuffle=True)
+    model.fit(loader, epochs=2, validation_data=loader)
+    assert [sorted(rows) for epochs in model.log.rows.values() for rows in epochs] == [ALL] * 4
+
+
+def test_fit_resumes_from_a_state_that_a_callback_saved(keras, model, tf_loader, dense):
+    first, second = (tf_loader(dense, 4, shuffle=True) for _ in range(2))
+    states = []
+    save = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: states.append(first.state_dict()))
+    model.fit(first, epochs=2, callbacks=[save])
+    second.load_state_dict(states[0])
+    next(second)
+    second.load_state_dict(second.state_dict())
+    model.fit(second, epochs=3, initial_epoch=1)
+    expected = orders(dense, 3)
+    assert model.log.rows["train"][2:] == [expected[1][4:], expected[2]]
+
+
+def test_steps_per_epoch_goes_on_across_epochs_and_calls(model, tf_loader, dense):
+    loader, validation = tf_loader(dense, 4), tf_loader(dense, 4)
+    model.fit(loader, epochs=3, steps_per_epoch=4, validation_data=validation, validation_steps=2)
+    model.fit(loader, steps_per_epoch=1)
+    model.fit(loader, steps_per_epoch=1)
+    assert model.log.rows["train"] == [ALL[:16], ALL[16:] + ALL[:8], ALL[8:], ALL[:4], ALL[4:8]]
+    assert model.log.rows["test"] == [ALL[:8]] * 3
+
+
+def test_steps_per_execution_loses_no_row(model, tf_loader, dense):
+    model.compile("sgd", "mse", jit_compile=False, steps_per_execution=4)
+    model.fit(tf_loader(dense, 4, shuffle=True), epochs=2)
+    assert model.log.rows["train"] == orders(dense, 2)
+
+
+def test_evaluate_covers_every_row(model, tf_loader, dense):
+    expected = np.mean([(row - row % 2) ** 2 for row in ALL])
+    assert model.evaluate(tf_loader(dense, 4, shuffle=True), verbose=0) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"pad_last": True}])
+@pytest.mark.parametrize("targets", ["label", None])
+def test_predict_gives_one_result_a_row_in_the_datas_order(
+    model, tf_loader, path, targets, options
+):
+    loader = tf_loader(Dataset(path, targets=targets), 4, **options)
+    assert model.predict(loader, verbose=0).ravel().tolist() == ALL
+    assert loader.epoch == 0
+
+
+def test_the_mask_becomes_sample_weights_even_if_a_map_drops_it(model, tf_loader, dense):
+    loader = tf_loader(dense, 5, pad_last=True).map(lambda x, y: ({"id": x["id"]}, y))
+    model.fit(loader)
+    assert model.log.weights["train"] == [[1] * ROWS + [0, 0]]
+
+
+@pytest.mark.parametrize("pad_last", [False, True])
+def test_a_map_adds_sample_weights(model, tf_loader, dense, pad_last):
+    model.fit(tf_loader(dense, 5, pad_last=pad_last).map(lambda x, y: (x, y, y + 1)))
+    assert model.log.weights["train"] == [[row % 2 + 1 for row in ALL] + [0, 0] * pad_last]
+
+
+def test_class_weight_applies_to_training_only(model, tf_loader, dense):
+    validation = tf_loader(dense, 5)
+    model.fit(tf_loader(dense, 5), class_weight={0: 2, 1: 3}, validation_data=validation)
+    assert model.log.weights == {"train": [[row % 2 + 2 for row in ALL]], "test": [[1] * ROWS]}
+
+
+def test_arguments_that_keras_would_ignore_are_refused(model, tf_loader, dense):
+    with pytest.raises(ValueError, match="cannot take y="):
+        model.fit(tf_loader(dense, 5), np.zeros(ROWS))
+    with pytest.raises(ValueError, match="cannot take sample_weight="):
+        model.evaluate(tf_loader(dense, 5), sample_weight=np.zeros(ROWS))
+    with pytest.raises(ValueError, match=r"class_weight.*pad_last"):
+        model.fit(tf_loader(dense, 5, pad_last=True), class_weight={0: 2})
+    with pytest.raises(ValueError, match="at least one batch"):
+        model.fit(tf_loader(dense, 50, drop_last=True))
+
+
+@pytest.mark.filterwarnings("error:The structure of")
+def test_a_functional_model_with_several_targets_and_padding(keras, tf_loader, path):
+    rows = keras.Input((), name="id")
+    heads = {name: keras.layers.Reshape((1,), name=name)(rows) for name in ("price", "label")}
+    model = keras.Model({"id": rows}, heads)
+    model.compile("sgd", dict.fromkeys(heads, "mse"), weighted_metrics={"price": "mae"})
+    source = Dataset(path, columns=["id", "price", "label"], targets=["price", "label"])
+    results = model.evaluate(tf_loader(source, 5, pad_last=True), verbose=0, return_dict=True)
+    assert results["price_mae"] == pytest.approx(np.mean(ALL) / 2)
+
+
+def test_a_model_without_targets_trains_on_its_own_loss(keras, tf_loader, path):
+    class Mean(keras.Model):
+        def build(self, shapes):
+            self.mean = self.add_weight(shape=(), initializer="zeros")
+
+        def call(self, features):
+            self.add_loss(keras.ops.mean((features["price"] - self.mean) ** 2))
+            return features["price"]
+
+    model = Mean()
+    model.compile(keras.optimizers.SGD(0.5))
+    model.fit(tf_loader(path, ROWS), verbose=0)
+    assert float(model.mean) == pytest.approx(5.5)
+
+
+@pytest.mark.parametrize("lists", ["columns", "native"])
+def test_a_model_gets_ragged_tensors(keras, tf_loader, data, lists):
+    class Lengths(keras.Model):
+        def call(self, features):
+            return features["history"].row_lengths()
+
+    lengths = Lengths().predict(tf_loader(data, 4, lists=lists), verbose=0)
+    assert lengths.tolist() == [row % 4 for row in ALL]
+
+
+def test_a_live_table_is_not_read_ahead(keras, model, tf_loader, dense):
+    table = pytest.importorskip("tensorflow").Variable(np.zeros((ROWS, 1), "float32"))
+    loader = tf_loader(dense, 4, transforms=[EmbeddingOperator(table, "id", "steps")])
+    loader.map(lambda features, label: (features, label, features["steps"][:, 0]))
+    count = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: table.assign(table + 1)
+    )
+    model.fit(loader, callbacks=[count])
+    assert model.log.weights["train"] == [[row // 4 for row in ALL]]
+
+
+def run_script(name, path, **environment):
+    """Logical devices and Keras' backend can be chosen only in a new process."""
+    command = [sys.executable, "-m", f"tests.loaders.{name}", str(path)]
+    root, environment = Path(__file__).parents[2], os.environ | environment
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_mirrored_strategy(keras, path, dense):
+    results = run_script("mirrored", path)
+    assert results["rows"] == [[row, [row] * (row % 4)] for row in ALL]
+    assert results["first_sizes"] == [2, 2]
+    assert [sorted(rows) for rows in results["fit_data_set"]] == [ALL] * 2
+    assert results["fit_loader"] == [sorted(rows[:20]) for rows in orders(dense, 2)]
+    assert (results["epoch"], results["predicted"]) == (2, ALL)
+    assert results["real_rows"] == ROWS
+    assert "'history'" in results["flat"]
+    assert results["device"].endswith("CPU:1")
+
+
+def test_keras_on_another_backend(keras, path):
+    pytest.importorskip("jax")
+    results = run_script("keras_on_jax", path, KERAS_BACKEND="jax")
+    assert results == {"epoch": 2, "rows": 2 * ROWS, "predicted": ALL}
