@@ -1,0 +1,123 @@
+"""Runs every contender on every workload, each in its own process, and prints the ratios."""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from tqdm import tqdm
+
+from benchmarks.chart import draw
+from benchmarks.workloads import WORKLOADS, dataset
+
+NAMES = {
+    "ours": "merlin-loader",
+    "pyarrow_loop": "pyarrow loop",
+    "polars_loop": "Polars loop",
+    "torch_dataloader": "DataLoader",
+    "huggingface": "HF streaming",
+    "merlin_dataloader": "Merlin 23.8",
+    "tf_data": "tf.data",
+    "floor": "decode only",
+}
+
+
+def contenders_for(workload) -> list[str]:
+    if workload.framework != "torch":
+        return ["ours", "tf_data"] if workload.framework == "tensorflow" else ["ours"]
+    if workload.cached:
+        return ["ours", "pyarrow_loop", "polars_loop"]
+    return [name for name in NAMES if name != "tf_data"]
+
+
+def measure(python: str, contender: str, workload: str) -> dict:
+    # Isolated, so that the old Merlin is not shadowed by the package in this folder.
+    root = str(Path(__file__).parents[1])
+    code = f"import sys; sys.path.append({root!r}); from benchmarks.measure import main; "
+    command = [python, "-I", "-c", code + "main(*sys.argv[1:])", contender, workload]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{contender} failed on {workload}:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def check_same_rows(workload: str, runs: dict[str, list[dict]]) -> None:
+    expected = runs["ours"][0]["sums"]
+    for contender, results in runs.items():
+        for sums in filter(None, (result["sums"] for result in results)):
+            for name in ["rows"] if contender == "floor" else expected:
+                if not math.isclose(sums.get(name, math.nan), expected[name], rel_tol=1e-7):
+                    raise SystemExit(f"{contender} differs from ours on {workload}, in {name}.")
+
+
+def run(arguments) -> dict[str, dict[str, list[dict]]]:
+    jobs = [
+        (workload, contender)
+        for workload in arguments.workloads
+        for contender in contenders_for(WORKLOADS[workload])
+        if contender in [*arguments.contenders, "ours"]
+        and (contender != "merlin_dataloader" or arguments.merlin_python)
+    ]
+    results = defaultdict(lambda: defaultdict(list))
+    for workload, contender in tqdm(jobs * arguments.rounds, unit="run", disable=None):
+        dataset(WORKLOADS[workload].data)
+        runs = results[workload][contender]
+        if not (runs and runs[0]["slow"]):
+            python = arguments.merlin_python if contender == "merlin_dataloader" else sys.executable
+            runs.append(measure(python, contender, workload))
+            check_same_rows(workload, results[workload])
+    return results
+
+
+def median(runs: list[dict], field: str) -> float:
+    return statistics.median(run[field] for run in runs)
+
+
+def best_peer(runs: dict[str, list[dict]]) -> float | None:
+    peers = runs.keys() - {"ours", "floor"}
+    return max((median(runs[name], "rate") for name in peers), default=None)
+
+
+def print_table(title: str, results: dict, cell, ratio: bool = False) -> None:
+    shown = [name for name in NAMES if any(name in runs for runs in results.values())]
+    header = ["workload", *(NAMES[name] for name in shown), *(["over best peer"] * ratio)]
+    print(f"\n{title}\n\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
+    for workload, runs in results.items():
+        cells = [cell(runs[name]) if name in runs else "" for name in shown]
+        if ratio:
+            best = best_peer(runs)
+            cells.append(f"**{median(runs['ours'], 'rate') / best:.1f}x**" if best else "")
+        print(f"| {workload} | {' | '.join(cells)} |")
+
+
+def _rate(runs: list[dict]) -> str:
+    return f"{median(runs, 'rate') / 1e6:.3g}{'' if runs[0]['sums'] else '†'}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=NAMES, default=list(NAMES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--merlin-python", help="a Python that has merlin-dataloader 23.8")
+    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    arguments = parser.parse_args()
+    results = run(arguments)
+    print_table("Million rows a second († cut off mid-epoch)", results, _rate, ratio=True)
+    print_table("Seconds to the first batch", results, lambda runs: f"{median(runs, 'first'):.2f}")
+    print_table("Peak MB above set-up", results, lambda runs: f"{median(runs, 'memory') / 1e6:.0f}")
+    if arguments.chart:
+        rates = {
+            workload: (median(runs["ours"], "rate"), best)
+            for workload, runs in results.items()
+            if (best := best_peer(runs))
+        }
+        arguments.chart.write_text(draw(rates))
+
+
+if __name__ == "__main__":
+    main()

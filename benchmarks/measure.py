@@ -1,0 +1,77 @@
+"""Measures one contender on one workload in this process, and prints the result as JSON."""
+
+import importlib
+import json
+import statistics
+import sys
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.workloads import WORKLOADS
+
+SLOW_SECONDS = 5
+"""A contender with a longer epoch is timed on its first, since warming up no longer matters."""
+LIMIT_SECONDS = 20
+"""An epoch is cut off here, and its rate taken from the batches so far."""
+TIMED_EPOCHS = 3
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    """From Linux; `VmHWM` is the peak."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def reset_peak() -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident_bytes()
+
+
+def checked_epoch(epoch) -> dict:
+    """One epoch, with sums that any order of the same rows gives. Summing is not timed."""
+    sums, rows, seconds, first = Counter(), 0, 0.0, None
+    resumed = time.perf_counter()
+    for features, label in epoch():
+        seconds += time.perf_counter() - resumed
+        rows, first = rows + len(label), first or seconds
+        chosen = np.asarray(label).ravel() == 1
+        for name, tensor in features.items():
+            values = np.asarray(tensor)
+            if not name.endswith("__offsets"):
+                sums[name] += values.sum(dtype=np.float64)
+            if "__" not in name:  # Shows that the features still belong to their labels.
+                sums[f"{name} where label"] += values[chosen].sum(dtype=np.float64)
+        if seconds > LIMIT_SECONDS:
+            return {"rate": rows / seconds, "first": first, "slow": True, "sums": None}
+        resumed = time.perf_counter()
+    slow = seconds > SLOW_SECONDS
+    return {"rate": rows / seconds, "first": first, "slow": slow, "sums": {**sums, "rows": rows}}
+
+
+def timed_epoch(epoch) -> tuple[float, float]:
+    """Rows a second, and seconds to the first batch."""
+    rows, first, started = 0, None, time.perf_counter()
+    for _, label in epoch():
+        rows += len(label)
+        first = first or time.perf_counter() - started
+    return rows / (time.perf_counter() - started), first
+
+
+def main(contender: str, workload: str) -> None:
+    warnings.simplefilter("ignore")  # The peers hand torch read-only memory.
+    module = importlib.import_module(f"benchmarks.contenders.{contender}")
+    epoch = module.prepare(WORKLOADS[workload])
+    before = reset_peak()
+    result = checked_epoch(epoch)
+    if not result["slow"]:
+        rates, firsts = zip(*(timed_epoch(epoch) for _ in range(TIMED_EPOCHS)), strict=True)
+        result |= {"rate": statistics.median(rates), "first": statistics.median(firsts)}
+    print(json.dumps(result | {"memory": resident_bytes("VmHWM") - before}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

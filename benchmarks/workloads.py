@@ -1,0 +1,117 @@
+"""The workloads, and the generated data that they read."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+DATA = Path(__file__).parent / "data"
+FILES, GROUPS_PER_FILE = 8, 4
+TABLE_ROWS, TABLE_DIM = 1_000_000, 64
+
+
+@dataclass(frozen=True)
+class Workload:
+    data: str
+    batch_size: int = 4096
+    pad_to: int | None = None  # Pad every list to this length.
+    lookup: str | None = None  # Add this column's vectors as "vectors"; a list is mean-pooled.
+    cached: bool = False  # Decoded data may be kept between epochs.
+    framework: str = "torch"
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(map(str, dataset(self.data).glob("*.parquet")))
+
+
+WORKLOADS = {
+    "clicks": Workload("clicks"),
+    "clicks-256": Workload("clicks", 256),
+    "clicks-65536": Workload("clicks", 65536),
+    "sessions": Workload("sessions", pad_to=20),
+    "lookup": Workload("lookup", lookup="item"),
+    "bags": Workload("bags", lookup="items"),
+    "clicks-cached": Workload("clicks", cached=True),
+    "clicks-tf": Workload("clicks", framework="tensorflow"),
+    "clicks-65536-tf": Workload("clicks", 65536, framework="tensorflow"),
+    "clicks-jax": Workload("clicks", framework="jax"),
+    "clicks-65536-jax": Workload("clicks", 65536, framework="jax"),
+}
+
+
+def table_ids():
+    return np.random.default_rng(1).integers(0, 2**62, TABLE_ROWS)
+
+
+def table_vectors():
+    return np.random.default_rng(2).random((TABLE_ROWS, TABLE_DIM), np.float32)
+
+
+def string_ids():
+    return np.char.add("item-", table_ids().astype(str))
+
+
+def _skewed(rng, size, count):
+    """Ids below `size` whose frequency falls as 1 / id."""
+    return (size ** rng.random(count)).astype(np.int64) - 1
+
+
+def _lists(lengths, values):
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
+
+
+def _clicks(rng, rows):
+    dense = {f"dense_{i}": rng.standard_normal(rows, np.float32) for i in range(13)}
+    sizes = np.geomspace(10, 10_000_000, 26)
+    ids = {f"id_{i}": _skewed(rng, size, rows).astype(np.int32) for i, size in enumerate(sizes)}
+    return dense | ids
+
+
+def _sessions(rng, rows):
+    lengths = rng.geometric(1 / 12, rows)
+    count = lengths.sum()
+    return {
+        "items": _lists(lengths, _skewed(rng, 1_000_000, count)),
+        "categories": _lists(lengths, _skewed(rng, 1000, count).astype(np.int32)),
+        "dwell": _lists(lengths, rng.random(count, np.float32)),
+    }
+
+
+def _lookup(rng, rows):
+    return {"item": rng.choice(table_ids(), rows)}
+
+
+def _bags(rng, rows):
+    lengths = rng.geometric(1 / 12, rows)
+    return {"items": _lists(lengths, table_ids()[_skewed(rng, TABLE_ROWS, lengths.sum())])}
+
+
+def _strings(rng, rows):
+    return {"item": rng.choice(string_ids(), rows)}
+
+
+_DATASETS = {
+    "clicks": (_clicks, 4_000_000),
+    "sessions": (_sessions, 1_000_000),
+    "lookup": (_lookup, 4_000_000),
+    "bags": (_bags, 1_000_000),
+    "strings": (_strings, 4_000_000),
+}
+
+
+def dataset(name: str) -> Path:
+    """The folder of a data set, which is written on first use: Snappy, with pyarrow's defaults."""
+    folder, partial = DATA / name, DATA / f"{name}.partial"
+    if not folder.exists():
+        make, rows = _DATASETS[name]
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        rng, rows = np.random.default_rng(0), rows // FILES
+        for index in range(FILES):
+            table = pa.table(make(rng, rows) | {"label": rng.integers(0, 2, rows, np.int32)})
+            pq.write_table(table, partial / f"{index}.parquet", rows // GROUPS_PER_FILE)
+        partial.rename(folder)
+    return folder

@@ -1,0 +1,37 @@
+"""Runs the Python blocks of every page, in order, and checks the pages' links."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run -->\n+)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def runnable_blocks(page):
+    """Each block, padded so that a traceback gives the page's own line numbers."""
+    text = page.read_text()
+    blocks = (match for match in BLOCK.finditer(text) if not match[1])
+    return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in blocks]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("page", list(filter(runnable_blocks, PAGES)), ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    module = types.ModuleType("page")  # Dataclasses and pickle look their module up.
+    monkeypatch.setitem(sys.modules, "page", module)
+    for block in runnable_blocks(page):
+        exec(compile(block, str(page), "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
