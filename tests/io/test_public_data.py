@@ -55,7 +55,11 @@ def test_every_parquet_file_has_pyarrows_values(shared_data):
     paths = sorted(shared_data.rglob("*.parquet"))
     assert len(paths) > 50
     for path in paths:
-        expected = expected_of(pq.ParquetFile(path).read())
+        try:
+            expected = expected_of(pq.ParquetFile(path).read())
+        except OSError:
+            assert int(pa.__version__.split(".")[0]) < 20, path  # The file is newer than pyarrow.
+            continue
         found = read(Dataset(path, schema=Schema(list(expected))), 1000)
         same = repr(found) == repr(expected)
         assert same, path
