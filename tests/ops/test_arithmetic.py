@@ -68,6 +68,12 @@ def test_normalize_does_not_wrap_unsigned_values():
     assert apply(Normalize(5, 1), np.array([3], "uint8")).to_list() == [-2]
 
 
+def test_normalize_reads_a_series_by_name():
+    frame = pytest.importorskip("pandas").DataFrame({"b": [10, 20, 30], "a": [3, 2, 1]})
+    result = load(dict(frame.items()), [Normalize(frame.mean()[::-1], frame.std())])
+    assert (result["a"].to_list(), result["b"].to_list()) == ([1, 0, -1], [-1, 0, 1])
+
+
 def test_normalize_takes_a_mean_for_each_place():
     data, normalize = {"a": [1.0, 3.0], "b": [10.0, 30.0]}, Normalize([2, 20], [1, 5])
     assert load(data, ["a", "b"] >> Stack("x") >> normalize)["x"].to_list() == [[-1, -2], [1, 2]]

@@ -19,6 +19,12 @@ def test_a_bucket_counts_the_boundaries_at_or_below_the_value(boundaries, dtype)
     assert apply(Bucketize(boundaries), values).to_list() == expected
 
 
+@pytest.mark.parametrize("count", [64, 65, 300])
+def test_many_boundaries(count):
+    values = np.arange(-1, count + 1)
+    assert apply(Bucketize(range(count)), values).to_list() == [*range(count + 1), count]
+
+
 def test_a_float32_on_a_boundary_is_not_below_it():
     assert apply(Bucketize([0.1, 0.7]), np.array([0.1, 0.7], "float32")).to_list() == [1, 2]
 

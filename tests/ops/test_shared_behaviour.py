@@ -145,3 +145,14 @@ def test_large_arguments_print_briefly():
         "Categorify(vocabulary={'a': <5,000 values>, 'b': [0, 1, 2, 3, 4, 5, ...]}, "
         "start=1, unknown=0)"
     )
+
+
+@pytest.mark.heavy
+def test_vectors_from_a_framework_table_can_be_worked_on_unless_it_is_being_trained():
+    torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+    data, clip = {"id": [1]}, ops.Clip(0, 0.5, columns="embeddings")
+    assert load(data, [ops.EmbeddingOperator(jnp.eye(2)), clip])["embeddings"][0][1] == 0.5
+    live = ops.EmbeddingOperator(torch.eye(2))
+    assert load(data, [live, ops.Rename({"embeddings": "e"})])["e"].to_list() == [[0, 1]]
+    with pytest.raises(TypeError, match="being trained"):
+        make_loader(data, [live, clip])

@@ -1,6 +1,7 @@
 """Binds a graph to an input schema: checks it, and turns its nodes into a list of steps."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, as_selector
 from merlin.loader.graph.operator import as_operator, is_builtin, name_of
@@ -19,8 +20,12 @@ class View:
     sources: Sources
     renamed: frozenset[str] = frozenset()  # The former names of targets.
 
+    @cached_property
+    def targets(self) -> list[str]:
+        return target_names(self.schema)
+
     def only(self, named: list[str]) -> "View":
-        schema = self.schema.select_by_name(named + target_names(self.schema))
+        schema = self.schema.select_by_name(named + self.targets)
         sources = {name: self.sources[name] for name in schema.column_names}
         return View(named, schema, sources, self.renamed)
 
@@ -76,9 +81,9 @@ class Binder:
         operator = as_operator(node.operator)
         selector = ColumnSelector(view.named)
         try:
-            available = self._input.schema + view.schema
-            wanted = as_selector(operator.dependencies or [])._resolve(available)
-            borrowed = [name for name in wanted if name not in view.schema]
+            needs = as_selector(operator.dependencies or [])
+            available = self._input.schema + view.schema if needs.names or needs.tags else Schema()
+            borrowed = [name for name in needs._resolve(available) if name not in view.schema]
             selector._schema = known = view.schema + available.select_by_name(borrowed)
             schema = operator.compute_output_schema(Schema(known), selector)
             if not isinstance(schema, Schema | None):
@@ -87,7 +92,7 @@ class Binder:
             error.add_note(f"In operator {name_of(operator)}, on columns {view.named}.")
             raise
         inputs = view.sources | dict.fromkeys(borrowed, 0)
-        step = OperatorStep(operator, selector, inputs, tuple(target_names(view.schema)))
+        step = OperatorStep(operator, selector, inputs, tuple(view.targets))
         builtin, results = is_builtin(operator), []
         if schema is None or (not builtin and any(column.dtype is None for column in schema)):
             evaluations = self._sampled.run([*self.steps, step])
@@ -144,7 +149,7 @@ def _output(view: View, schema: Schema, step: int, complete: bool) -> View:
 
     A `complete` schema lists even the targets that were not selected.
     """
-    targets, renamed = target_names(view.schema), set(view.renamed)
+    targets, renamed = view.targets, set(view.renamed)
     named = [name for name in schema.column_names if name in view.named or name not in targets]
     has_new_target = any(name not in targets for name in target_names(schema))
     for name in targets:

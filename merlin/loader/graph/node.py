@@ -65,7 +65,8 @@ class ColumnSelector(Node):
     def _resolve(self, schema: Schema) -> list[str]:
         if "*" in self.names and "*" not in schema:
             return schema.column_names
-        return (schema.select_by_name(self.names) + schema.select_by_tag(self.tags)).column_names
+        named = schema.select_by_name(self.names)
+        return (named + schema.select_by_tag(self.tags) if self.tags else named).column_names
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ColumnSelector):

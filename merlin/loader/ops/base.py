@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from merlin.loader.arrays.deferred import Deferred
+from merlin.loader import arrays
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.convert import DType
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
@@ -99,10 +99,9 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
 
 
 def host_values(column: Column) -> ScalarColumn:
+    """The innermost values. A lookup may have left them on its table's device, or for later."""
     values = leaf(column)
-    if isinstance(values._data, Deferred):
-        values._data.refuse()
-    return values
+    return values if arrays.on_host(values._data) else values.cpu()
 
 
 def map_valid(values: ScalarColumn, function: Callable[[HostArray], HostArray]) -> ScalarColumn:
@@ -110,8 +109,11 @@ def map_valid(values: ScalarColumn, function: Callable[[HostArray], HostArray]) 
     data, valid = values._data, valid_values(values)
     if valid is None:
         return ScalarColumn._of(function(data))
-    result = function(np.where(valid, data, data.dtype.type(0)))
-    return ScalarColumn._of(np.where(valid, result, data.astype(result.dtype)), values.valid)
+    absent, harmless = np.flatnonzero(~valid), data.copy()  # Faster than np.where, which branches.
+    harmless.put(absent, 0)
+    result = function(harmless)
+    result.put(absent, data.take(absent).astype(result.dtype))
+    return ScalarColumn._of(result, values.valid)
 
 
 def as_codes(codes: HostArray, valid: HostArray | None, absent: int = 0) -> ScalarColumn:

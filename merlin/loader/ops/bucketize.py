@@ -14,6 +14,9 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import ValueOperator, as_codes, check_numbers, with_codes
 from merlin.loader.schema import ColumnSchema
 
+_FEW = 64
+"""Up to here, comparing with every boundary beats a search, whose branches are unpredictable."""
+
 
 @dataclass(frozen=True)
 class _Boundaries:
@@ -54,5 +57,13 @@ class Bucketize(ValueOperator[_Boundaries]):
         data, valid = values._data, values.valid
         if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
             valid = ~missing if valid is None else ~missing & valid_values(values)
-        buckets: Any = np.searchsorted(boundaries.of_type(data.dtype), data, "right")
-        return as_codes(buckets.astype(np.int64, copy=False), valid)
+        return as_codes(_count_at_or_below(boundaries.of_type(data.dtype), data), valid)
+
+
+def _count_at_or_below(boundaries: HostArray, data: HostArray) -> HostArray:
+    if len(boundaries) > _FEW:
+        return np.asarray(np.searchsorted(boundaries, data, "right"), np.int64)
+    counts = np.zeros(data.shape, np.uint8)
+    for boundary in boundaries:
+        counts += (data >= boundary).view(np.uint8)
+    return counts.astype(np.int64)

@@ -58,8 +58,9 @@ class FillMissing(ValueOperator[Any]):
         data, valid = fit_for(values, value)._data, valid_values(values)
         if isinstance(data, Strings):
             return ScalarColumn._of(data.copy() if valid is None else data.where(valid, value))
+        filled = data.copy()
+        if valid is not None:
+            filled.put(np.flatnonzero(~valid), data.dtype.type(value))
         if data.dtype.kind == "f":
-            valid = ~np.isnan(data) if valid is None else valid & ~np.isnan(data)
-        if valid is None:
-            return ScalarColumn._of(data.copy())
-        return ScalarColumn._of(np.where(valid, data, data.dtype.type(value)))
+            filled[np.isnan(filled)] = value
+        return ScalarColumn._of(filled)

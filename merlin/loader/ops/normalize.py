@@ -26,7 +26,7 @@ class Normalize(ValueOperator[Moments]):
     """
 
     def __init__(self, mean: Any, std: Any, *, columns: Any = None) -> None:
-        super().__init__(columns, mean=mean, std=std)
+        super().__init__(columns, mean=_by_name(mean), std=_by_name(std))
 
     def _settle(self, mean: Any, std: Any) -> Moments:
         moments = _finite("mean", mean), _finite("std", std)
@@ -62,6 +62,12 @@ class Normalize(ValueOperator[Moments]):
             raise ValueError(
                 f"The scores of column {name!r} are too large for {dtype}. Check mean and std."
             ) from None
+
+
+def _by_name(value: Any) -> Any:
+    """A series such as `frame.mean()` is a dict: its order need not be that of the columns."""
+    entries = value.to_dict() if hasattr(value, "to_dict") else None
+    return entries if entries and all(isinstance(key, str) for key in entries) else value
 
 
 def _finite(name: str, value: Any) -> HostArray:
