@@ -73,6 +73,13 @@ class _EpochHint:
     def set_epoch(self, epoch: int) -> None:
         """Only ever forwards, so that a new trainer does not undo a position that was restored."""
         if (epoch := epoch * self.loader._epochs) > self.loader.epoch:
+            if self.loader._live.cursor.earlier:
+                warnings.warn(
+                    f"The trainer ended epoch {self.loader.epoch} before its last rows, because it "
+                    "counts the steps taken before the ranks or the batch size changed. To grow a "
+                    "job without that, resume from a checkpoint taken between epochs.",
+                    stacklevel=2,
+                )
             self.loader.set_epoch(epoch)
 
 

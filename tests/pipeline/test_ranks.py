@@ -1,4 +1,6 @@
 import os
+import socket
+import subprocess
 import sys
 
 import pytest
@@ -83,6 +85,35 @@ def test_auto_reads_the_launchers_variables(environment, argument):
         LoaderBase(grouped([6]), 6, **{argument: "auto"})
     environment.setenv("RANK", "1")
     assert batches(LoaderBase(grouped([6]), 6, **{argument: "auto"})) == [[2, 3]]
+
+
+JAX_PROCESS = """
+import sys, jax
+from merlin.loader import LoaderBase
+jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would leave the loopback.
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(
+    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+loader = LoaderBase({"id": range(4)}, 2, global_size="auto")
+print(loader.global_size, loader.global_rank)
+"""
+
+
+@pytest.mark.heavy
+def test_auto_finds_jaxs_processes():
+    pytest.importorskip("jax")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = [sys.executable, "-c", JAX_PROCESS, f"127.0.0.1:{free.getsockname()[1]}"]
+    job = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        assert [each.communicate(timeout=200)[0].split()[-2:] for each in job] == [
+            ["2", "0"],
+            ["2", "1"],
+        ]
+    finally:
+        for each in job:
+            each.kill()
 
 
 def test_a_loader_made_before_its_job_began_refuses_to_give_every_rank_all_rows(environment):
