@@ -1,0 +1,63 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The version that the project is developed against.
+TORCH := torch==2.13.0
+
+.PHONY: demo test test-quick test-merlin test-gpu test-wheel lint bench
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# Leaves out the tests that need a framework, a server or several processes.
+test-quick: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy"
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu -rs
+
+# merlin-core on the oldest stack that we support. The import keeps a broken install from passing
+# by skipping, and two versions of numba would overwrite each other's cache.
+test-merlin: .venv-merlin/.ready
+	.venv-merlin/bin/python -W ignore -c "import merlin.io, merlin.dag"
+	NUMBA_CACHE_DIR=.venv-merlin/numba .venv-merlin/bin/pytest -m "not heavy"
+
+test-wheel: .venv/.dev
+	bash .ci/test-wheel
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .venv-peer/.ready
+	$(BIN)/python -m benchmarks.compare --merlin-python .venv-peer/bin/python $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e . $(TORCH)
+	touch $@
+
+# TorchRec's own requirements would bring in a CUDA build of its kernels.
+.venv/.dev: pyproject.toml requirements/torchrec.txt | $(BIN)/python
+	$(BIN)/pip install -e ".[dev]" $(TORCH)
+	$(BIN)/pip install --no-deps -r requirements/torchrec.txt
+	touch $@
+
+.venv-merlin/.ready: requirements/merlin.txt pyproject.toml
+	python3.11 -m venv .venv-merlin
+	.venv-merlin/bin/pip install -r requirements/merlin.txt
+	.venv-merlin/bin/pip install --no-deps merlin-core==23.8.0 -e .
+	touch $@
+
+# NVIDIA's loader owns files under merlin/loader too, so it gets an environment without ours.
+.venv-peer/.ready: requirements/merlin.txt
+	python3.11 -m venv .venv-peer
+	.venv-peer/bin/pip install -r requirements/merlin.txt $(TORCH)
+	.venv-peer/bin/pip install --no-deps merlin-core==23.8.0 merlin-dataloader==23.8.0
+	touch $@

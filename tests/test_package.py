@@ -1,0 +1,52 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import merlin.loader
+
+PACKAGE = Path(merlin.loader.__file__).parent
+OPTIONAL = {"torch", "tensorflow", "keras", "jax", "pandas", "dask", "polars", "cupy", "s3fs"}
+PERMUTE = """
+from merlin.loader.kernels import hashing
+print(sorted(hashing.permutation(3, 1).tolist()), len(hashing._shuffle.stats.cache_hits))
+"""
+
+
+def python(code, **options):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def test_importing_brings_in_nothing_optional():
+    code = "import sys, merlin.loader.ops, merlin.loader.sharded; print(*sys.modules)"
+    assert OPTIONAL.isdisjoint(python(code).split())
+
+
+def test_the_public_names_are_the_documented_ones():
+    expected = "BaseOperator Batch ColumnSchema ColumnSelector Dataset ListColumn LoaderBase"
+    assert merlin.loader.__all__ == [
+        *expected.split(),
+        "Operator",
+        "ScalarColumn",
+        "Schema",
+        "Tags",
+    ]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("has_home", [True, False])
+def test_a_read_only_install_works_and_caches_where_it_can(tmp_path, has_home):
+    installed = tmp_path / "merlin" / "loader"
+    shutil.copytree(PACKAGE, installed, ignore=shutil.ignore_patterns("__pycache__"))
+    # A file in a folder's place stops root too, which permissions would not.
+    (installed / "kernels" / "__pycache__").touch()
+    home = tmp_path / "home"
+    home.mkdir() if has_home else home.touch()
+    kept = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    environment = kept | {"HOME": str(home), "XDG_CACHE_HOME": str(home / "cache")}
+    runs = [python(PERMUTE, cwd=tmp_path, env=environment).strip() for _ in range(2)]
+    assert runs == ["[0, 1, 2] 0", f"[0, 1, 2] {int(has_home)}"]
