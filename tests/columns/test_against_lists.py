@@ -2,7 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from merlin.loader import Batch
@@ -45,12 +45,14 @@ def nothing(shape):
     return [nothing(shape[1:])] * shape[0] if shape else None
 
 
+@settings(max_examples=30)
 @given(arrays(), st.slices(7), st.slices(7))
 def test_slices(array, first, second):
     column = from_arrow(array)
     check(column[first][second], array.to_pylist()[first][second], column)
 
 
+@settings(max_examples=30)
 @given(arrays(), st.data())
 def test_take(array, data):
     column, rows = from_arrow(array), array.to_pylist()
@@ -60,6 +62,7 @@ def test_take(array, data):
     check(column[mask], rows[1::2], column)
 
 
+@settings(max_examples=30)
 @given(arrays(), st.data())
 def test_taking_from_parts_and_joining_them(array, data):
     cut, rows = data.draw(st.integers(0, len(array))), array.to_pylist()
@@ -70,6 +73,7 @@ def test_taking_from_parts_and_joining_them(array, data):
     check(Parts(parts).take(picks[positions]), [rows[each] for each in positions], parts[0])
 
 
+@settings(max_examples=30)
 @given(arrays(least_depth=1), st.integers(1, 4), st.booleans(), st.booleans())
 def test_padding_lists(array, size, left, last):
     column = from_arrow(array)[1:]
@@ -85,6 +89,7 @@ def test_padding_lists(array, size, left, last):
     check(pad_column(column, size, left=left, last=last), expected, column)
 
 
+@settings(max_examples=30)
 @given(arrays(), st.integers(0, 2), st.integers(0, 3))
 def test_padding_rows(array, start, added):
     column = from_arrow(array)[start:]

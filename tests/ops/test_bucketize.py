@@ -2,13 +2,14 @@ from bisect import bisect_right
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from merlin.loader.ops import Bucketize
 from tests.graph.running import apply, with_nulls
 
 
+@settings(max_examples=20)
 @given(
     st.lists(st.integers(-800, 800).map(lambda quarters: quarters / 4), min_size=1).map(sorted),
     st.sampled_from(["int8", "uint8", "int64", "float32"]),

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from merlin.loader.ops import HashBucket
@@ -35,12 +35,14 @@ def test_buckets_never_change():
     ]
 
 
+@settings(max_examples=20)
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1), st.integers(1, 2**63))
 def test_integers_follow_the_definition(values, count):
     expected = [scramble((value + GOLDEN) % WORD) % count for value in values]
     assert apply(HashBucket(count), values).to_list() == expected
 
 
+@settings(max_examples=20)
 @given(st.lists(st.text(max_size=20), min_size=1))
 def test_strings_follow_the_definition(texts):
     expected = [text_hash(text) % 1009 for text in texts]

@@ -110,10 +110,10 @@ def map_valid(values: ScalarColumn, function: Callable[[HostArray], HostArray]) 
     if valid is None:
         return ScalarColumn._of(function(data))
     absent, harmless = np.flatnonzero(~valid), data.copy()  # Faster than np.where, which branches.
-    harmless.put(absent, 0)
-    result = function(harmless)
-    result.put(absent, data.take(absent).astype(result.dtype))
-    return ScalarColumn._of(result, values.valid)
+    harmless.ravel()[absent] = 0
+    result = function(harmless).ravel()
+    result[absent] = data.take(absent)
+    return ScalarColumn._of(result.reshape(data.shape), values.valid)
 
 
 def as_codes(codes: HostArray, valid: HostArray | None, absent: int = 0) -> ScalarColumn:

@@ -60,7 +60,7 @@ class FillMissing(ValueOperator[Any]):
             return ScalarColumn._of(data.copy() if valid is None else data.where(valid, value))
         filled = data.copy()
         if valid is not None:
-            filled.put(np.flatnonzero(~valid), data.dtype.type(value))
+            filled.ravel()[np.flatnonzero(~valid)] = value
         if data.dtype.kind == "f":
             filled[np.isnan(filled)] = value
         return ScalarColumn._of(filled)
