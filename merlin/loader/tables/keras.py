@@ -17,7 +17,8 @@ from merlin.loader.tables.tensorflow import TensorFlowVectors
 
 
 def adapt(source: Any) -> Table | None:
-    if (keras := sys.modules.get("keras")) is None:
+    keras: Any = sys.modules.get("keras")
+    if not hasattr(keras, "Variable"):  # Not imported, or older than Keras 3.
         return None
     if isinstance(source, keras.layers.Embedding):
         # A call, unlike the weights, includes quantisation and LoRA, and builds a new layer.
