@@ -15,12 +15,13 @@ from merlin.loader import Dataset
 from merlin.loader.jax import Loader
 from merlin.loader.ops import Padding
 
-LEARNING_RATE = 5.0
+LEARNING_RATE = 20.0
 
 
 def predict(weights, features):
-    history = (weights["history"][features["history"]] * features["history__mask"]).sum(axis=1)
-    return weights["item"][features["item"]] + history + weights["price"] * features["price"]
+    history = weights["history"][features["history"]].sum(axis=1, where=features["history__mask"])
+    price = weights["price"] * features["price"] / 10  # In every row, so it needs smaller steps.
+    return weights["item"][features["item"]] + history + price
 
 
 def loss(weights, features, click):

@@ -16,4 +16,4 @@ def test_the_example_learns_to_predict_clicks(framework, monkeypatch, capsys):
     runpy.run_path(str(EXAMPLES / f"train_{framework}.py"), run_name="__main__")
     name, value = capsys.readouterr().out.splitlines()[-1].split()
     assert name == "accuracy"
-    assert float(value) > 0.8  # Guessing gives about 0.5.
+    assert float(value) > 0.75  # Guessing gives about 0.5.

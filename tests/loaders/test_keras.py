@@ -29,8 +29,8 @@ def model(keras):
     return Recorder()
 
 
-def orders(dataset, epochs):
-    loader = LoaderBase(dataset, 4, shuffle=True)
+def orders(dataset, epochs, **options):
+    loader = LoaderBase(dataset, 4, shuffle=True, **options)
     return [ids(loader) for _ in range(epochs)]
 
 
@@ -180,7 +180,7 @@ def test_mirrored_strategy(keras, path, dense):
     assert results["rows"] == [[row, [row] * (row % 4)] for row in ALL]
     assert results["first_sizes"] == [2, 2]
     assert [sorted(rows) for rows in results["fit_data_set"]] == [ALL] * 2
-    assert results["fit_loader"] == [sorted(rows[:20]) for rows in orders(dense, 2)]
+    assert results["fit_loader"] == [sorted(rows) for rows in orders(dense, 2, drop_last=True)]
     assert (results["epoch"], results["predicted"]) == (2, ALL)
     assert results["real_rows"] == ROWS
     assert "'history'" in results["flat"]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from merlin.loader.arrays import cupy, jax, tensorflow, torch
-from merlin.loader.arrays.strings import Strings
+from merlin.loader.arrays.strings import Strings as Strings
 from merlin.loader.kernels.memory import HostArray
 
 Array = Any

@@ -117,7 +117,7 @@ class Elements:
 
     def _maps_around(self, maps: list[Callable[..., Any]]) -> list[Callable[..., Any]]:
         """The mask is noted just before the user's maps, which may leave it out."""
-        masks = []
+        masks: list[Any] = []
 
         def note_mask(features: Any, targets: Any) -> tuple[Any, Any]:
             masks[:] = [features.get(MASK) if self._loader.pad_last else None]
