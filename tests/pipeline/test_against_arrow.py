@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from merlin.loader import Dataset, ListColumn
@@ -14,9 +14,10 @@ from tests.pipeline.support import ids, on_ranks, write_files
 
 NUMBERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 NUMBERS += ["float16", "float32", "float64", "bool"]
+TEXT = [pa.string(), pa.large_string()]
 WORDS = ["", "a", "naïve", "日本語", "nul\0", "long " * 9]
 
-leaves = st.sampled_from([*map(pa.from_numpy_dtype, NUMBERS), pa.string(), pa.large_string()])
+leaves = st.sampled_from([*map(pa.from_numpy_dtype, NUMBERS), *TEXT])
 kinds = st.one_of(
     leaves,
     leaves.map(pa.list_),
@@ -39,7 +40,7 @@ def random_array(kind, rows, null_rate, rng):
         items = random_array(kind.value_type, offsets[-1], null_rate, rng)
         lists = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=pa.array(mask))
         return lists.cast(kind)
-    if kind in (pa.string(), pa.large_string()):
+    if kind in TEXT:
         return pa.array([WORDS[i] for i in rng.integers(0, len(WORDS), rows)], kind, mask=mask)
     dtype = np.dtype(kind.to_pandas_dtype())
     if dtype.kind in "iu":
@@ -70,10 +71,19 @@ def with_nones(column):
 
 
 def value_dtype(kind):
-    return value_dtype(kind.value_type) if kind.num_fields else np.dtype(kind.to_pandas_dtype())
+    if kind.num_fields:
+        return value_dtype(kind.value_type)
+    return np.dtype(object if kind in TEXT else kind.to_pandas_dtype())
 
 
-@settings(max_examples=50)
+STREAMED = {  # Its first group is too large to be read whole.
+    "kinds": [(pa.list_(pa.list_(pa.string())), 0.02), (pa.list_(pa.int16(), 2), 0.0005)],
+    "layout": [[4500], [1500, 30]],
+    "buffer_size": 1,
+}
+
+
+@example(**STREAMED, batch=700, ranks=2, shuffle=False, in_memory=False, pad_last=True)
 @given(
     kinds=st.lists(st.tuples(kinds, st.sampled_from([0, 0.02, 0.4])), min_size=1, max_size=5),
     layout=layouts,
