@@ -8,7 +8,12 @@ with NumPy arrays going in and out. To add one, write its adapter and list it in
 import pytest
 
 from merlin.loader.sharded import ShardedEmbedding
+from tests.sharded.adapters import JaxEngine, KerasEngine
+from tests.sharded.torch_ranks import TorchEngine
 
 ENGINES = [
     pytest.param(ShardedEmbedding, id="numpy"),
+    pytest.param(JaxEngine, id="jax", marks=pytest.mark.heavy),
+    pytest.param(KerasEngine, id="keras", marks=pytest.mark.heavy),
+    pytest.param(TorchEngine, id="torch", marks=pytest.mark.heavy),
 ]
