@@ -73,6 +73,6 @@ load_byte: Callable[[Any], int] = _loader(types.uint8)
 
 @inline
 def prefetch_span(address: int, size: int) -> None:
-    """Prefetch the start of a span; the processor follows a longer one by itself."""
-    for line in range(address & -64, address + min(size, 512), 64):
-        prefetch(line)
+    """Prefetch the start of a span, with no branch; the processor follows a longer one itself."""
+    for line in range(5):
+        prefetch(address + min(64 * line, size - 1))

@@ -18,7 +18,9 @@ def pad_lists(
     out = empty((len(offsets) - 1, *filler.shape), values.dtype)
     mask = empty(out.shape[:2], np.bool_)
     source = address(values), len(values), row_bytes(values)
-    _pad(*source, offsets, address(filler), left, last, address(out), mask)
+    edges = np.repeat([False, True, False], size)  # Every row of the mask is a slice of this.
+    patterns = address(filler), address(edges)
+    _pad(*source, offsets, size, *patterns, left, last, address(out), address(mask))
     return out, mask
 
 
@@ -28,14 +30,15 @@ def _pad(
     source_rows: int,
     width: int,
     offsets: HostArray,
+    size: int,
     filler: int,
+    edges: int,
     left: bool,
     last: bool,
     out: int,
-    mask: HostArray,
+    mask: int,
 ) -> None:
-    rows, size = mask.shape
-    for row in range(rows):
+    for row in range(len(offsets) - 1):
         if not 0 <= offsets[row] <= offsets[row + 1] <= source_rows:
             raise IndexError("A list's offsets lie outside its values.")
         count = min(offsets[row + 1] - offsets[row], size)
@@ -44,5 +47,4 @@ def _pad(
         # Filling the whole row costs less than a second copy of unpredictable length.
         copy(out + row * size * width, filler, size * width)
         copy(out + (row * size + first) * width, source + start * width, count * width)
-        for position in range(size):
-            mask[row, position] = np.uint64(position - first) < np.uint64(count)
+        copy(mask + row * size, edges + (count if left else 2 * size - count), size)

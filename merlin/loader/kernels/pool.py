@@ -6,13 +6,12 @@ the vector `unknown`. Each row of a table must be contiguous; the table need not
 
 from typing import Any
 
-import numba
 import numpy as np
-from numba.extending import overload
 
 from merlin.loader.kernels.compiler import copy, kernel, prefetch_span
 from merlin.loader.kernels.lookup import UNKNOWN
 from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+from merlin.loader.kernels.vectors import add_scaled
 
 _AHEAD = 12
 
@@ -33,6 +32,7 @@ def _gather(
 ) -> None:
     for i in range(len(rows)):
         prefetch_span(table + max(rows[min(i + _AHEAD, len(rows) - 1)], 0) * stride, width)
+        prefetch_span(out + (i + _AHEAD) * width, width)
         row = rows[i]
         if row >= size:
             raise IndexError("A row is past the end of its table.")
@@ -53,9 +53,9 @@ def pool_vectors(
     out = empty((len(offsets) - 1, table.shape[1]), dtype)
     step = table.strides[0] // table.itemsize
     span = (len(table) - 1) * step + table.shape[1] if len(table) else 0
-    # As one flat array, the compiler can vectorise the rows of a strided table too.
     if table.itemsize == 2:
         table = table.view(np.uint16 if table.dtype == np.float16 else np.int16)
+    # As one flat array, a strided table needs no specialisation of its own.
     flat = np.lib.stride_tricks.as_strided(table, (span,), (table.itemsize,), writeable=False)
     weights, divisors = (_optional(array, dtype) for array in (weights, divisors))
     if len(weights) not in (0, len(rows)) or len(divisors) not in (0, len(out)):
@@ -67,30 +67,6 @@ def pool_vectors(
 
 def _optional(array: HostArray | None, dtype: np.dtype[Any]) -> HostArray:
     return np.empty(0, dtype) if array is None else np.ascontiguousarray(array, dtype)
-
-
-def _widen(value: Any) -> Any:
-    """A table's value as a number. float16 arrives as uint16 bits, and bfloat16 as int16."""
-    raise NotImplementedError("Only kernels call this.")
-
-
-def _compile_widen(value: Any) -> Any:
-    def from_half(value: Any) -> Any:
-        bits = np.uint32(np.uint32(value & 0x8000) << 16 | np.uint32(value & 0x7FFF) << 13)
-        if value & 0x7C00 == 0x7C00:  # Infinity or NaN.
-            bits = np.uint32(bits | 0x7F800000)
-        return np.uint32(bits).view(np.float32) * np.float32(2.0**112)
-
-    def from_bfloat(value: Any) -> Any:
-        return np.uint32(np.uint32(value) << 16).view(np.float32)
-
-    def unchanged(value: Any) -> Any:
-        return value
-
-    return {numba.uint16: from_half, numba.int16: from_bfloat}.get(value, unchanged)
-
-
-overload(_widen, strict=False)(_compile_widen)
 
 
 @kernel
@@ -118,11 +94,9 @@ def _pool(
             if row >= size:
                 raise IndexError("A row is past the end of its table.")
             if row >= 0:
-                for k in range(dim):  # An unsigned index spares the test for a negative one.
-                    out[bag, k] += weight * _widen(table[np.uint64(row * step + k)])
+                add_scaled(out, bag * dim, table, row * step, dim, weight)
             elif row == UNKNOWN:
-                for k in range(dim):
-                    out[bag, k] += weight * unknown[k]
+                add_scaled(out, bag * dim, unknown, 0, dim, weight)
         if len(divisors):
             divisor = divisors[bag]
             for k in range(dim):
