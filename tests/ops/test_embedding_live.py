@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from merlin.loader import LoaderBase, ops
+from merlin.loader import LoaderBase, Operator, ops
 from merlin.loader.arrays import to_numpy
 from merlin.loader.ops import EmbeddingOperator
 from merlin.loader.sharded import SGD, FeatureConfig, ShardedEmbedding, TableConfig
@@ -50,6 +50,14 @@ def test_a_step_of_a_sharded_table_shows_in_the_very_next_batch(loader):
         sharded.apply_gradients({"id": np.array([5])}, {"id": np.ones((1, 4), np.float32)})
 
 
+class Doubles(Operator):
+    def compute_output_schema(self, input_schema, col_selector):
+        return input_schema
+
+    def transform(self, col_selector, batch):
+        return {name: column.values * 2 for name, column in batch.items()}
+
+
 def test_a_live_column_can_be_passed_on_selected_and_renamed():
     looked_up = ["id"] >> EmbeddingOperator(kinds.torch_tensor(TABLE))
     graph = looked_up["embeddings"] >> ops.Rename({"embeddings": "v"}) >> ops.Padding(2)
@@ -68,6 +76,7 @@ def test_a_live_column_can_be_passed_on_selected_and_renamed():
         ([1], ops.Normalize(1, 2)),
         ([1], ops.FillMissing(0)),
         ([1], ops.Bucketize([1])),
+        ([1], Doubles()),
         ([1], lambda batch: {"twice": batch["embeddings"].values * 2}),
         ([1], lambda batch: {"copy": np.asarray(batch["embeddings"])}),
         ([1], lambda batch: {"backwards": batch["embeddings"][::-1]}),

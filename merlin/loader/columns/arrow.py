@@ -38,10 +38,23 @@ def as_column(value: Any) -> Column:
     objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     if len(value if objects or isinstance(value, list | tuple) else ()):
         try:
-            return from_arrow(pa.array(value))
-        except (OverflowError, pa.ArrowInvalid, pa.ArrowTypeError):
-            pass  # NumPy also knows integers above 2**63 and rows of several axes.
+            return from_arrow(_from_python(value))
+        except OverflowError:
+            raise ValueError("These integers do not all fit 64 bits; use strings.") from None
+        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            pass  # NumPy also knows rows of several axes.
     return ScalarColumn(value)
+
+
+def _from_python(values: Any) -> pa.Array:
+    try:
+        return pa.array(values)
+    except OverflowError:  # Arrow takes integers for int64, and NumPy would make floats of these.
+        return pa.array(values, _unsigned(pa.infer_type(values)))
+
+
+def _unsigned(kind: pa.DataType) -> pa.DataType:
+    return pa.list_(_unsigned(kind.value_type)) if pa.types.is_list(kind) else pa.uint64()
 
 
 def from_arrow(

@@ -19,6 +19,8 @@ class Operator:
     # For the built-in operators only; see `is_builtin`.
     _rowwise = True
     """Each row's result depends on that row alone, so several batches can be run as one."""
+    _defers = False
+    """It adds a column whose values exist only at the hand-over."""
     _needs_selection = False
     """It would change every column, so it cannot stand in a list, which selects them all."""
 

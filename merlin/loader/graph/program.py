@@ -1,7 +1,7 @@
 """A graph that is bound to its input and ready to run on batches."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,8 +29,10 @@ class Program:
     def bind(cls, transforms: Any, schema: Schema, samples: Sampler, blanks: Sampler) -> "Program":
         binder = Binder(schema, samples, blanks)
         view = binder.bind(as_graph(transforms))
-        if binder.steps and (binder.all_builtin or binder.trial.evaluations):
-            binder.trial.run(binder.steps)  # Costs no more reading, and finds mistakes now.
+        # A trial finds mistakes now. It is skipped where it would read rows for no other reason.
+        defers = any(operator._defers for operator in _operators(binder.steps))
+        if binder.steps and (binder.all_builtin or binder.trial.evaluations or defers):
+            binder.trial.run(binder.steps)
         reads = [*view.sources.items(), *(read for step in binder.steps for read in step.reads)]
         needed = {name for name, step in reads if step == 0}
         inputs = Schema(column for column in schema if column.name in needed)
@@ -39,8 +41,7 @@ class Program:
     @cached_property
     def rowwise(self) -> bool:
         """Whether running several batches as one gives the same result."""
-        operators = [step.operator for step in self.steps if isinstance(step, OperatorStep)]
-        return all(is_builtin(operator) and operator._rowwise for operator in operators)
+        return all(is_builtin(each) and each._rowwise for each in _operators(self.steps))
 
     def run(self, batch: Batch, record: Callable[[str, float], None]) -> Batch:
         """Transform `batch`, and `record` each operator's name and seconds."""
@@ -74,6 +75,10 @@ def as_graph(transforms: Any) -> Node:
                 "labels too. Name the ones that you mean with columns=[...]."
             )
     return node
+
+
+def _operators(steps: Sequence[Step]) -> list[Operator]:
+    return [step.operator for step in steps if isinstance(step, OperatorStep)]
 
 
 def _separate(batch: Batch) -> None:

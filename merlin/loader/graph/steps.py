@@ -6,8 +6,7 @@ from typing import Any
 
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.convert import is_vacant, nulls_like
-from merlin.loader.columns.leaves import all_offsets, leaf, nest, read_only
-from merlin.loader.columns.leaves import owned as owned
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned, read_only
 from merlin.loader.graph.node import ColumnSelector
 from merlin.loader.graph.operator import Operator, is_builtin, name_of
 from merlin.loader.schema import ColumnSchema, Schema

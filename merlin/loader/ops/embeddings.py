@@ -76,7 +76,7 @@ class EmbeddingOperator(Operator):
         self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
         self._on_unknown, self._may_warn = on_unknown, True
         self._table = as_table(embeddings, mmap)
-        self._rowwise = not self._table.live
+        self._defers, self._rowwise = self._table.live, not self._table.live
         self._unknown = _unknown_vector(unknown_value, self._table.shape[1], self._table.dtype)
         self._index = None
         if id_lookup_table is not None:

@@ -15,9 +15,8 @@ from merlin.loader.arrays.deferred import Deferred
 from merlin.loader.columns import Batch, Column, ListColumn, ScalarColumn
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.flat import flat_names
-from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest
+from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, owned
 from merlin.loader.columns.parts import slice_batch
-from merlin.loader.graph.steps import owned
 from merlin.loader.schema import Schema
 
 MASK = "__mask__"

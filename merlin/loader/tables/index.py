@@ -2,7 +2,6 @@
 
 import itertools
 import os
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from merlin.loader import arrays
 from merlin.loader.arrays.strings import Strings
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.arrow import as_column
+from merlin.loader.columns.convert import is_vacant
 from merlin.loader.columns.leaves import valid_values
 from merlin.loader.kernels.hashing import hash_strings
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN, build_slots, confirm_strings, find_rows
@@ -55,7 +55,7 @@ class IdIndex:
     def find(self, ids: ScalarColumn) -> HostArray:
         """The row of each id, `UNKNOWN`, or `ABSENT` where it is not valid; in the ids' shape."""
         data, known = ids._data, self._ids
-        if not data.size or not len(self):
+        if not data.size or not len(self) or is_vacant(ids):
             return _mark_absent(np.full(data.shape, UNKNOWN, np.int64), ids)
         rows = find_rows(self._slots, self._keys(data))
         if isinstance(known, Strings):
@@ -106,9 +106,6 @@ def _mark_absent(rows: HostArray, ids: ScalarColumn) -> HostArray:
 
 
 def _as_ids(source: Any, what: str) -> HostArray | Strings:
-    if isinstance(source, list | tuple) and set(map(type, source)) == {int}:
-        with suppress(OverflowError):  # NumPy would make floats of a mix of huge and small ones.
-            source = np.array(source, np.int64 if min(source) < 0 else np.uint64)
     try:
         column = as_column(load_npy(source) if isinstance(source, str | os.PathLike) else source)
     except (TypeError, ValueError) as error:
