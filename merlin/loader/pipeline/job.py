@@ -9,7 +9,7 @@ from merlin.loader.io.source import Reader
 from merlin.loader.pipeline.layout import Layout
 from merlin.loader.plan.epoch import Plan
 
-_RUN_BYTES = 4 << 20
+_RUN_BYTES = 16 << 20
 _RUN_STEPS = 128
 _ASSUMED_LIST_LENGTH = 16
 
@@ -35,13 +35,17 @@ class Job:
         """Batches that one task prepares together, to spread the cost of Python and the GIL."""
         if not self.program.rowwise:
             return 1
-        run_bytes = min(_RUN_BYTES, self.buffer_bytes // 16)
+        run_bytes = min(_RUN_BYTES, self._bytes_ahead // (self.num_threads + 1))
         return max(1, min(_RUN_STEPS, run_bytes // self._batch_bytes))
 
     @cached_property
     def runs_ahead(self) -> int:
-        affordable = self.buffer_bytes // (2 * self.steps_per_run * self._batch_bytes)
+        affordable = self._bytes_ahead // (self.steps_per_run * self._batch_bytes)
         return max(2, min(2 * self.num_threads + 2, affordable))
+
+    @property
+    def _bytes_ahead(self) -> int:
+        return self.buffer_bytes // 4
 
     @cached_property
     def _batch_bytes(self) -> int:
