@@ -139,11 +139,8 @@ class ShardedEmbedding:
                     yield table, array_name, shard, array
 
     def _collect(self, table: PlacedTable, array_name: str) -> HostArray:
-        whole = np.empty((table.layout.size, table.dim), np.float32)
-        for shard, arrays in self._shards[table.name].items():
-            rows = table.layout.rows(shard)
-            whole[rows.start : rows.stop : rows.step] = arrays[array_name]
-        return whole
+        shards = self._shards[table.name]
+        return table.collect((shard, arrays[array_name]) for shard, arrays in shards.items())
 
     def _bag_buffer(self, table: PlacedTable, routed: Routed) -> tuple[HostArray, HostArray]:
         """A vector for each bag, seen as `(slices, bags, dim)` and as `(batch, width, dim)`."""

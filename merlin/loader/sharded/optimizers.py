@@ -109,7 +109,7 @@ class Adam(Optimizer):
     def formula(self, step: Any) -> tuple[Rule, tuple[Any, ...]]:
         rate = self._rate(step)
         if self.bias_correction:
-            rate = rate * (1 - self.beta_2 ** (step + 1)) ** 0.5 / (1 - self.beta_1 ** (step + 1))
+            rate = rate * _warmed(self.beta_2, step + 1) ** 0.5 / _warmed(self.beta_1, step + 1)
         return update.adam, (rate, 1 - self.beta_1, 1 - self.beta_2, self.epsilon)
 
 
@@ -141,3 +141,10 @@ class FTRL(Optimizer):
         if isinstance(rate, float) and rate == 0:
             self._refuse("learning_rate", "above 0, since the update divides by it", rate)
         return rate
+
+
+def _warmed(beta: float, steps: Any) -> Any:
+    """`1 - beta**steps`. A traced step makes it float32, where that form loses its digits."""
+    if beta and hasattr(steps, "__array_namespace__"):
+        return -steps.__array_namespace__().expm1(steps * math.log(beta))
+    return 1 - beta**steps

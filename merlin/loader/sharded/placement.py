@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from merlin.loader.arguments import check_integer
-from merlin.loader.arrays import to_numpy
+from merlin.loader.arrays import Array, to_numpy
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.normal import truncated_normal
 from merlin.loader.sharded.configs import FeatureConfig, TableConfig, check_optimizer
@@ -55,6 +55,14 @@ class PlacedTable:
         rows = self.layout.rows(shard)
         for block in self.blocks(rows):
             out[block] = source(self, array_name, rows[block])
+
+    def collect(self, shards: Iterable[tuple[int, Array]]) -> HostArray:
+        """One whole array, from each shard's number and an array that starts with its rows."""
+        whole = np.empty((self.layout.size, self.dim), np.float32)
+        for shard, array in shards:
+            rows = self.layout.rows(shard)
+            whole[rows.start : rows.stop : rows.step] = to_numpy(array[: len(rows)])
+        return whole
 
 
 Source = Callable[[PlacedTable, str, range], HostArray]
