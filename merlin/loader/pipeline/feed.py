@@ -9,8 +9,10 @@ from functools import partial
 import numpy as np
 
 from merlin.loader.columns import Batch
+from merlin.loader.columns.on_device import first_device
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.mix import mix_places
+from merlin.loader.pipeline.device_window import DeviceWindow
 from merlin.loader.pipeline.job import Job
 from merlin.loader.pipeline.stats import Stats
 from merlin.loader.pipeline.stream import GroupStream
@@ -30,7 +32,7 @@ class Filling:
 
     start: int
     stop: int
-    window: Window
+    window: Window | DeviceWindow
     tasks: list[Task[None]]
 
     def wait(self) -> None:
@@ -54,28 +56,39 @@ class Feed:
         self._filler = _Filler(job, share, key, stats)
         self._planned = _windows(job, share, first_row)
         self._started: deque[Filling] = deque()
-        self._like = job.reader.empty()
+        like = job.reader.empty()
+        device = first_device(like.values())
+        self._new_window = partial(DeviceWindow, device, like) if device else partial(Window, like)
         self._streaming: tuple[Piece, GroupStream, Task[None]] | None = None
 
     def covering(self, start: int, stop: int) -> list[Filling]:
-        """The windows that hold rows `start:stop`. Those before them are let go."""
+        """The windows that hold rows `start:stop`."""
+        self._start_up_to(stop)
+        return [each for each in self._started if each.start < stop and each.stop > start]
+
+    def reached(self, row: int) -> None:
+        """The caller has come to `row`: let the windows before it go, and start the next.
+
+        Waiting for the caller, not for the work that runs ahead, lets the new window take the
+        memory of the old one.
+        """
         started = self._started
-        while started and started[0].stop <= start:
+        self._start_up_to(row + 1)
+        while started and started[0].stop <= row:
             started.popleft()
-        while (not started or started[-1].stop < stop) and self._start_next():
+        if started:
+            self._start_up_to(started[0].stop + max(1, self._job.plan.window_rows // 3))
+
+    def _start_up_to(self, row: int) -> None:
+        while (not self._started or self._started[-1].stop < row) and self._start_next():
             pass
-        needed = [filling for filling in started if filling.start < stop and filling.stop > start]
-        horizon = (needed[-1].stop if needed else stop) + max(1, self._job.plan.window_rows // 3)
-        while started and started[-1].stop < horizon and self._start_next():
-            pass
-        return needed
 
     def _start_next(self) -> bool:
         start, pieces = next(self._planned, (0, ()))
         if not pieces:
             return False
         sizes = [piece.rows for piece in pieces]
-        window = Window(self._like, sum(sizes))
+        window = self._new_window(sum(sizes))
         places = self._readers.submit(partial(self._filler.places, sizes, start))
         tasks, first = [], 0
         for index, piece in enumerate(pieces):
@@ -129,7 +142,7 @@ class _Filler:
 
     def fill(
         self,
-        window: Window,
+        window: Window | DeviceWindow,
         piece: int,
         places: Task[HostArray],
         first: int,

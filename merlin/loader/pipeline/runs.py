@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -31,12 +32,18 @@ def produce(
     ahead: deque[tuple[range, list[Filling], Task[Run]]] = deque()
     try:
         feed = Feed(job, share, key, share.given(steps.start), readers, stats)
-        for run, fillings in _divide(job, share, steps, feed):
-            ahead.append((run, fillings, transformers.submit(partial(maker.make, run, fillings))))
-            if len(ahead) > job.runs_ahead:
-                yield from maker.collect(*ahead.popleft())
-        while ahead:
+        feed.reached(share.given(steps.start))
+        divided = _divide(job, share, steps, feed)
+        while True:
+            ahead.extend(
+                (run, fillings, transformers.submit(partial(maker.make, run, fillings)))
+                for run, fillings in islice(divided, job.runs_ahead + 1 - len(ahead))
+            )
+            if not ahead:
+                return
+            end = share.given(ahead[0][0][-1] + 1)
             yield from maker.collect(*ahead.popleft())
+            feed.reached(end - 1)
     finally:
         close(transformers, readers)
 
@@ -79,7 +86,7 @@ class _Maker:
         batch = job.program.run(batch, self.stats.add_operator)
         if job.pad_last:
             batch._columns[MASK] = ScalarColumn._of(np.arange(batch.num_rows) < stop - start)
-        return Run(batch, steps, (stop - start) // len(steps), seed)
+        return job.deliver(Run(batch, steps, (stop - start) // len(steps), seed))
 
     def collect(self, steps: range, fillings: list[Filling], task: Task[Run]) -> Iterator[Run]:
         try:
