@@ -58,7 +58,7 @@ def in_processes(size, function, folder):
     """`function()` in each process of a new job: their futures, once all have finished."""
     pytest.importorskip("torch")
     context = multiprocessing.get_context("forkserver")  # So that only one process imports these.
-    context.set_forkserver_preload(["torch._dynamo", "merlin.loader.torch", "merlin.loader.ops"])
+    context.set_forkserver_preload(["torch._dynamo", "merlin.loader.torch", "numba.np.arraymath"])
     with ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(size)]
         job = size, folder / "rendezvous", function

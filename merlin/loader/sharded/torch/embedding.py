@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +18,7 @@ from merlin.loader.sharded.optimizers import Optimizer
 from merlin.loader.sharded.placement import WEIGHTS, PlacedTable, Placement, initial_values
 from merlin.loader.sharded.routed import Routed
 from merlin.loader.sharded.router import Weights
-from merlin.loader.sharded.torch.ranks import Field, Ranks, Received
+from merlin.loader.sharded.torch.ranks import Exchange, Field, Ranks, Received
 from merlin.loader.sharded.torch.requests import Request, add_up, update
 from merlin.loader.sharded.torch.shard import Shard
 
@@ -86,26 +86,18 @@ class ShardedEmbedding(torch.nn.Module):
     ) -> dict[str, Tensor]:
         """The activations of each feature, `(batch, ..., dim)`, for this rank's batch."""
         tables = list(self._placement.tables.values())
-        routed: Routed
-        requests: list[Request] = []
-
-        def ask() -> list[Field]:
-            nonlocal routed
+        with self._exchange("a lookup") as asked:
             routed = self._placement.router.ensure_routed(inputs, weights)
-            requests.extend(Request.of(routed.tables[t.name], self._shard.device) for t in tables)
-            fields = (f for one in requests for f in (one.rows, one.weights, one.lengths))
-            return [dict(zip(self._peers, pieces, strict=True)) for pieces in fields]
-
-        def answer() -> list[Field]:
-            return [
-                self._answer(table, *asked[3 * i : 3 * i + 3]) for i, table in enumerate(tables)
-            ]
-
-        asked = self._exchange("a lookup", ask)
-        answers = self._exchange("a lookup's reply", answer)
+            requests = [Request.of(routed.tables[one.name], self._shard.device) for one in tables]
+            for request in requests:
+                for pieces in (request.rows, request.weights, request.lengths):
+                    asked.fields.append(dict(zip(self._peers, pieces, strict=True)))
+        with self._exchange("a lookup's reply") as answers:
+            for i, table in enumerate(tables):
+                answers.fields.append(self._answer(table, *asked.received[3 * i : 3 * i + 3]))
         activations = {}
-        for table, request, vectors in zip(tables, requests, answers, strict=True):
-            activations |= self._pool(table, routed, request, vectors.values)  # noqa: F821
+        for table, request, vectors in zip(tables, requests, answers.received, strict=True):
+            activations |= self._pool(table, routed, request, vectors.values)
         return {feature.name: activations[feature.name] for feature in self._placement.features}
 
     def step(self) -> None:
@@ -116,10 +108,12 @@ class ShardedEmbedding(torch.nn.Module):
         tables = [table for table in self._placement.tables.values() if table.optimizer]
         if not tables:
             raise ValueError("No table has an optimizer. Pass one, such as optimizer=Adagrad(0.1).")
-        received = self._exchange("step", lambda: [f for t in tables for f in self._gradients(t)])
+        with self._exchange("step") as sent:
+            for table in tables:
+                sent.fields.extend(self._gradients(table))
         for i, table in enumerate(tables):
             assert table.optimizer
-            rows, weights, lengths, gradients = (one.values for one in received[4 * i : 4 * i + 4])
+            rows, weights, lengths, gradients = (f.values for f in sent.received[4 * i : 4 * i + 4])
             runs = rows, weights / self._ranks.size, lengths
             arrays = list(self._shard.arrays[table.name].values())
             update(arrays, table.optimizer, self.steps, runs, gradients)
@@ -141,8 +135,13 @@ class ShardedEmbedding(torch.nn.Module):
 
     def save(self, folder: Folder) -> None:
         """Write the weights, slots and step to a folder that all ranks share."""
-        pieces = self._shard.pieces() if 0 in self._peers else ()
-        leader, together = self._ranks.rank == 0, partial(self._together, "save")
+
+        def together(action: Callable[[], None]) -> None:
+            with self._exchange("save"):
+                action()
+
+        leader = self._ranks.rank == 0
+        pieces = self._shard.pieces() if 0 in self._peers else ()  # The others are replicas.
         checkpoint.save(
             folder, self._placement, self.steps, pieces, leader=leader, together=together
         )
@@ -152,13 +151,12 @@ class ShardedEmbedding(torch.nn.Module):
 
         `weights_only` starts the slots and the step afresh, as for a new optimizer.
         """
-        found: list[Checkpoint] = []
-        self._together(
-            "load", lambda: found.append(Checkpoint(folder, self._placement, weights_only))
-        )
-        self._together("load", lambda: self._shard.fill(found[0].read))
+        with self._exchange("load"):
+            saved = Checkpoint(folder, self._placement, weights_only)
+        with self._exchange("load"):
+            self._shard.fill(saved.read)
         self.zero_grad()
-        self.steps = found[0].step
+        self.steps = saved.step
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"steps": self.steps, "arrays": self._shard.state()}
@@ -229,24 +227,17 @@ class ShardedEmbedding(torch.nn.Module):
         whole = np.empty((table.layout.size, table.dim), np.float32)
         own = self._shard.arrays[table.name][array_name]
         for block in table.blocks(range(table.layout.height)):
-            fields: list[Field] = [dict.fromkeys(self._peers, own[block])]
-            [got] = self._exchange(f"reading the {array_name} of {table.name!r}", fields.copy)
+            with self._exchange(f"reading the {array_name} of {table.name!r}") as exchange:
+                exchange.fields.append(dict.fromkeys(self._peers, own[block]))
+            [got] = exchange.received
             parts = torch.split(got.values.cpu(), got.counts)
             for shard, rank in enumerate(self._peers):
                 rows = table.layout.rows(shard)[block]
                 whole[rows.start : rows.stop : rows.step] = parts[rank].numpy()
         return whole
 
-    def _together(self, operation: str, action: Callable[[], object]) -> None:
-        def run() -> list[Field]:
-            action()
-            return []
-
-        self._exchange(operation, run)
-
-    def _exchange(self, operation: str, prepare: Callable[[], list[Field]]) -> list[Received]:
-        width = 4 * len(self._placement.tables)
-        return self._ranks.exchange(operation, prepare, width, self._shard.device)
+    def _exchange(self, operation: str) -> AbstractContextManager[Exchange]:
+        return self._ranks.exchange(operation, 4 * len(self._placement.tables), self._shard.device)
 
 
 def _join_by_shard(lookups: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:

@@ -2,12 +2,15 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
+
+_FAILED = -1
 
 Result = TypeVar("Result")
 Field = Mapping[int, Tensor]
@@ -20,6 +23,14 @@ class Received:
 
     values: Tensor
     counts: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """The fields that this rank sends, and afterwards what it has received of each."""
+
+    fields: list[Field]
+    received: list[Received]
 
 
 class Ranks:
@@ -35,38 +46,59 @@ class Ranks:
 
     def gather(self, operation: str, action: Callable[[], Result]) -> list[Result]:
         """What `action` returns on each rank."""
-        result, error = _attempt(action)
-        return self._settle(operation, result, error)
+        try:
+            result = action()
+        except Exception as error:
+            self._settle(operation, None, error)
+            raise
+        return self._settle(operation, result, None)
 
-    def exchange(
-        self, operation: str, prepare: Callable[[], list[Field]], width: int, device: torch.device
-    ) -> list[Received]:
-        """Send the fields that `prepare` returns, all in one all-to-all.
+    @contextmanager
+    def exchange(self, operation: str, width: int, device: torch.device) -> Iterator[Exchange]:
+        """At the end of the block, send what it put in `fields`, all in one all-to-all.
 
-        A header goes first, with the operation, whether `prepare` failed, and the size of each
-        piece. It always has room for `width` fields, so that ranks which have come to different
-        operations can still tell each other.
+        If the block fails, the other ranks raise at the end of theirs. `width` is the most fields
+        of any operation, so that ranks which have come to different ones can still tell.
         """
+        exchange = Exchange([], [])
         if self.size == 1:
             self._check_alone()
-            return [Received(field[0], [len(field[0])]) for field in prepare()]
-        fields, error = _attempt(prepare)
-        code = zlib.crc32(operation.encode()) if error is None else -1
-        pieces = [[_as_bytes(f.get(rank)) for f in fields or ()] for rank in range(self.size)]
-        sizes = [[0 if piece is None else len(piece) for piece in row] for row in pieces]
-        header = torch.tensor([[code, *row, *[0] * (width - len(row))] for row in sizes])
-        header = self._all_to_all(header.to(device), [1] * self.size, [1] * self.size).cpu()
-        if error is not None or (header[:, 0] != code).any():
+            yield exchange
+            exchange.received.extend(Received(one[0], [len(one[0])]) for one in exchange.fields)
+            return
+        try:
+            yield exchange
+        except Exception as error:
+            self._swap_headers(_FAILED, [[]] * self.size, width, device)
             self._settle(operation, None, error)
+            raise
+        exchange.received.extend(self._send(operation, exchange.fields, width, device))
+
+    def _send(
+        self, operation: str, fields: list[Field], width: int, device: torch.device
+    ) -> list[Received]:
+        code = zlib.crc32(operation.encode())
+        pieces = [[_as_bytes(f.get(rank)) for f in fields] for rank in range(self.size)]
+        sizes = [[0 if piece is None else len(piece) for piece in row] for row in pieces]
+        headers = self._swap_headers(code, sizes, width, device)
+        if (headers[:, 0] != code).any():
+            self._settle(operation, None, None)
         if not fields:
             return []
 
-        incoming = header[:, 1 : 1 + len(fields)]
+        incoming = headers[:, 1 : 1 + len(fields)]
         nothing = torch.empty(0, dtype=torch.uint8, device=device)
         sent = torch.cat([nothing, *(each for row in pieces for each in row if each is not None)])
         received = self._all_to_all(sent, list(map(sum, sizes)), incoming.sum(1).tolist())
         parts = torch.split(received, incoming.flatten().tolist())
         return [_join(parts[i :: len(fields)], field) for i, field in enumerate(fields)]
+
+    def _swap_headers(
+        self, code: int, sizes: list[list[int]], width: int, device: torch.device
+    ) -> Tensor:
+        """A row from each rank: its operation, then the bytes that it will send of each field."""
+        headers = torch.tensor([[code, *row, *[0] * (width - len(row))] for row in sizes])
+        return self._all_to_all(headers.to(device), [1] * self.size, [1] * self.size).cpu()
 
     def _all_to_all(self, values: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
         received = values.new_empty((sum(incoming), *values.shape[1:]))
@@ -74,14 +106,12 @@ class Ranks:
         return received
 
     def _settle(self, operation: str, result: Any, error: Exception | None) -> list[Any]:
-        """Every rank's result, unless one of them failed or is at another operation."""
+        """Every rank's result. Ranks with no `error` raise if another has one, or is elsewhere."""
         own = operation, result, None if error is None else f"{type(error).__name__}: {error}"
         reports = [own] * self.size
         if self.size > 1:
             distributed.all_gather_object(reports, own, self._group)
-        if error is not None:
-            raise error
-        for rank, (theirs, _, failure) in enumerate(reports):
+        for rank, (theirs, _, failure) in enumerate(reports if error is None else ()):
             if failure is not None:
                 raise RuntimeError(f"Rank {rank} failed in {theirs}. {failure}")
             if theirs != operation:
@@ -97,13 +127,6 @@ class Ranks:
                 f"These tables were made for one process, but the job now has {size}, whose "
                 "copies would drift apart. Make the ShardedEmbedding after init_process_group."
             )
-
-
-def _attempt(action: Callable[[], Result]) -> tuple[Result | None, Exception | None]:
-    try:
-        return action(), None
-    except Exception as error:
-        return None, error
 
 
 def _as_bytes(piece: Tensor | None) -> Tensor | None:
