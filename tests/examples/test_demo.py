@@ -1,0 +1,22 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
+pytestmark = pytest.mark.heavy
+
+
+@pytest.mark.parametrize("data", ["generated", "movielens-small"])
+def test_the_loss_falls_and_the_model_beats_the_mean(data, request):
+    pytest.importorskip("torch")
+    folder = [] if data == "generated" else [request.getfixturevalue("shared_data") / data]
+    command = [sys.executable, DEMO, "--epochs=2", *folder]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    first, second, held_out, baseline = map(float, re.findall(r"\d+\.\d+", done.stdout))
+    assert second < first
+    assert held_out < 0.9 * baseline
+    assert "rows/s" in done.stderr
