@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 from merlin.loader.frameworks import jax_pytrees
 from merlin.loader.frameworks.jax_arrays import JaxArrays, check_sharding
 from merlin.loader.loader_base import LoaderBase
+from merlin.loader.pipeline.delivery import OneByOne
 from merlin.loader.pipeline.layout import Layout
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import target_names
@@ -21,8 +22,8 @@ jax_pytrees.register()
 class Loader(LoaderBase):
     """A `LoaderBase` whose features are a dict of `jax.Array`s. Strings stay NumPy arrays.
 
-    `device` is a `jax.Device` or a `Sharding`; by default, JAX's default device. JAX has no
-    ragged type, so `lists="native"` gives `ListColumn`s.
+    `device` is a `jax.Device`, a name such as `"cuda:1"` or a `Sharding`; by default, JAX's default
+    device. JAX has no ragged type, so `lists="native"` gives `ListColumn`s.
     """
 
     def _layout(self, schema: Schema) -> Layout:
@@ -30,4 +31,8 @@ class Loader(LoaderBase):
             ranks = 1 if self.device.is_fully_addressable else self.global_size
             whole_batches = self.pad_last or self.drop_last
             check_sharding(self.device, schema, ranks * self.batch_size, whole_batches)
-        return Layout(tuple(target_names(schema)), JaxArrays.on(self.device), self._lists)
+        return Layout(tuple(target_names(schema)), JaxArrays.on(self._target), self._lists)
+
+    def _courier(self, layout: Layout) -> OneByOne | None:
+        on_gpu = JaxArrays.on(self._target).is_one_gpu
+        return OneByOne(layout.tensors) if on_gpu or self._follows_data else None

@@ -3,17 +3,17 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 from merlin.loader import compat
 from merlin.loader.arguments import check_choice, check_integer, parse_bytes
 from merlin.loader.io import Dataset
-from merlin.loader.pipeline import setup, state
+from merlin.loader.pipeline import delivery, setup, state
 from merlin.loader.pipeline.cursor import Cursor
 from merlin.loader.pipeline.environment import check_alone, default_threads, resolve_ranks
 from merlin.loader.pipeline.job import Job
-from merlin.loader.pipeline.layout import MASK, Layout, NumpyTensors
+from merlin.loader.pipeline.layout import MASK, Layout, NumpyTensors, Run
 from merlin.loader.pipeline.passes import END, Pass
 from merlin.loader.pipeline.stats import Stats
 from merlin.loader.plan.deal import Deal
@@ -51,7 +51,7 @@ class LoaderBase:
         global_rank: this process's rank.
         drop_last: drop the rows that do not fill a batch on every rank.
         transforms: a list of operators to run over all columns, or a graph.
-        device: where the tensors go; the CPU by default.
+        device: where the tensors go, such as `"cuda"`. By default the CPU, or the data's GPU.
         pad_last: fill short batches instead, and add the feature `__mask__`, true for real rows.
         lists: how the framework loaders give lists: `"flat"`, `"columns"` or `"native"`.
         buffer_size: the rows mixed at once, in bytes. Memory stays near three times this.
@@ -223,6 +223,20 @@ class LoaderBase:
             )
         return Layout(tuple(target_names(schema)), NumpyTensors(), None)
 
+    def _courier(self, layout: Layout) -> delivery.Courier | None:
+        """What makes the tensors ahead of use, if they are wanted on a device."""
+        return None
+
+    @property
+    def _follows_data(self) -> bool:
+        return self.device is None and self.dataset._device is not None
+
+    @property
+    def _target(self) -> Any:
+        """`device`, or else the one that the data set is on."""
+        source = self.dataset._device
+        return source.name if source and self.device is None else self.device
+
     def _worker(self) -> tuple[int, int]:
         """This process's number, and how many processes share the rank's steps."""
         return 0, 1
@@ -251,6 +265,7 @@ class LoaderBase:
             program=program,
             plan=Plan(reader.group_rows, self.shuffle, self.drop_last, rows, self._parts_per_chunk),
             layout=layout,
+            deliver=self._delivery(layout, program.uses_device),
             batch_size=self.batch_size,
             world_size=self.global_size,
             rank=self.global_rank,
@@ -259,6 +274,11 @@ class LoaderBase:
             num_threads=self._num_threads,
             progress=self._progress,
         )
+
+    def _delivery(self, layout: Layout, has_device_table: bool) -> Callable[[Run], Run]:
+        if courier := self._courier(layout):
+            return partial(delivery.send, courier)
+        return delivery.to_host if self.dataset._device or has_device_table else delivery.unchanged
 
     def _current_pass(self) -> Pass:
         current = self._live.current

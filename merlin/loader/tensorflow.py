@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
 
 from merlin.loader.frameworks.keras_adapter import KerasAdapter
 from merlin.loader.frameworks.tf_data import Elements
-from merlin.loader.frameworks.tf_tensors import TensorFlowTensors
+from merlin.loader.frameworks.tf_tensors import TensorFlowTensors, wait_for_devices
+from merlin.loader.pipeline.delivery import OneByOne
 from merlin.loader.pipeline.layout import Layout
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import target_names
@@ -33,4 +34,8 @@ class Loader(KerasAdapter):
         return Elements(self, ragged=True).counted_dataset()
 
     def _layout(self, schema: Schema) -> Layout:
-        return Layout(tuple(target_names(schema)), TensorFlowTensors.on(self.device), self._lists)
+        return Layout(tuple(target_names(schema)), TensorFlowTensors.on(self._target), self._lists)
+
+    def _courier(self, layout: Layout) -> OneByOne | None:
+        on_gpu = "GPU" in (TensorFlowTensors.on(self._target).device or "")
+        return OneByOne(layout.tensors, wait_for_devices) if on_gpu or self._follows_data else None

@@ -21,6 +21,7 @@ except ModuleNotFoundError as error:
     error.add_note("Install PyTorch with: pip install 'merlin-loader[torch]'")
     raise
 
+from merlin.loader.frameworks.torch_courier import TorchCourier, find_device
 from merlin.loader.frameworks.torchrec import to_keyed_jagged_tensor
 
 __all__ = ["Loader", "to_keyed_jagged_tensor"]
@@ -43,8 +44,12 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
                     f"Column {column.name!r} holds lists of lists, and a nested tensor has only "
                     "one ragged axis. Use lists='flat' or 'columns', or Padding."
                 )
-        device = torch.device("cpu" if self.device is None else self.device)
+        device = find_device(self._target)
         return Layout(tuple(target_names(schema)), _TorchTensors(device), self._lists)
+
+    def _courier(self, layout: Layout) -> TorchCourier | None:
+        device = find_device(self._target)
+        return TorchCourier(device) if device.type == "cuda" or self._follows_data else None
 
     def _worker(self) -> tuple[int, int]:
         worker = torch.utils.data.get_worker_info()

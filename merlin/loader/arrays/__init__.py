@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from merlin.loader.arrays import cupy, jax, tensorflow, torch
+from merlin.loader.arrays import jax, standard, tensorflow, torch
 from merlin.loader.arrays.strings import Strings as Strings
 from merlin.loader.kernels.memory import HostArray
 
@@ -27,7 +27,7 @@ class Library(Protocol):
     def like(self, model: Array, array: HostArray) -> Array: ...
 
 
-_LIBRARIES: tuple[Library, ...] = (torch, tensorflow, jax, cupy)
+_LIBRARIES: tuple[Library, ...] = (torch, tensorflow, jax, standard)
 
 
 def library_of(array: Array) -> Library | None:
@@ -60,3 +60,16 @@ def like(model: Array, array: HostArray) -> Array:
     """`array` in the library of `model`, and on its device."""
     library = library_of(model)
     return library.like(model, array) if library else array
+
+
+def rows(array: Array, start: int, stop: int) -> Array:
+    """A view of `array[start:stop]`. The array API wants the other axes spelled out."""
+    return array[start:stop, ...] if standard.owns(array) else array[start:stop]
+
+
+def subtract(array: Array, amounts: int | HostArray) -> Array:
+    """`array - amounts` on the array's own device."""
+    if not standard.owns(array):
+        return array - amounts
+    with standard.device_of(array).active():
+        return array - standard.like(array, np.asarray(amounts))

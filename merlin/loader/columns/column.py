@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from merlin.loader import arrays
-from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays import Array, Strings, standard
 from merlin.loader.arrays.deferred import Deferred
 from merlin.loader.columns.checks import as_array, as_offsets, as_rows, as_valid
 from merlin.loader.kernels.gather import expand_spans
@@ -41,7 +41,8 @@ class Column(ABC):
 
     @property
     def dtype(self) -> Any:
-        return self._data.dtype
+        data = self._data
+        return standard.dtype_of(data) if standard.owns(data) else data.dtype
 
     @property
     @abstractmethod
@@ -115,7 +116,8 @@ class Column(ABC):
         return data, None if self._valid is None else arrays.to_numpy(self._valid)
 
     def _sliced_data(self, start: int, stop: int) -> tuple[Array, Array | None]:
-        return self._data[start:stop], None if self._valid is None else self._valid[start:stop]
+        valid = None if self._valid is None else arrays.rows(self._valid, start, stop)
+        return arrays.rows(self._data, start, stop), valid
 
     def _taken_data(self, rows: Array) -> tuple[Array, Array | None]:
         valid = None if self._valid is None else arrays.take(self._valid, rows)
@@ -223,7 +225,8 @@ class ListColumn(Column):
 
     def _slice(self, start: int, stop: int) -> Self:
         first, last = int(self._offsets[start]), int(self._offsets[stop])
-        return self._of(*self._sliced_data(first, last), self._offsets[start : stop + 1] - first)
+        offsets = arrays.subtract(self._offsets[start : stop + 1], first)
+        return self._of(*self._sliced_data(first, last), offsets)
 
     def _take(self, rows: Array) -> Self:
         bounds = arrays.to_numpy(self._offsets).astype(np.int64, copy=False)

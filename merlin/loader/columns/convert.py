@@ -12,6 +12,7 @@ from merlin.loader.columns.leaves import valid_values
 from merlin.loader.kernels.memory import HostArray
 
 DType = np.dtype[Any]
+EXACT_IN_FLOAT64 = 2**53
 
 
 def holds(dtype: DType, value: Any) -> bool:

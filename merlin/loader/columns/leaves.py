@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays import Array, Strings, standard
 from merlin.loader.columns.column import Column, ListColumn, ScalarColumn
 from merlin.loader.schema import ColumnSchema
 
@@ -55,13 +55,17 @@ def read_only(column: Column) -> Column:
 
 
 def _copy(array: Array) -> Array:
-    return array.copy() if isinstance(array, np.ndarray | Strings) else array
+    if isinstance(array, np.ndarray | Strings):
+        return array.copy()
+    return standard.copy(array) if standard.owns(array) else array
 
 
 def _read_only(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         array = array.view()
         array.setflags(write=False)
+    elif standard.owns(array):  # It cannot be locked, so a write must reach only a copy.
+        return standard.copy(array)
     return replace(array, writable=False) if isinstance(array, Strings) else array
 
 

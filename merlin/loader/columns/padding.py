@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from merlin.loader.arrays import Strings
+from merlin.loader.arrays import Strings, standard
+from merlin.loader.columns import on_device
 from merlin.loader.columns.batch import Batch
 from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.convert import blank
@@ -69,6 +70,8 @@ def without_filler(batch: Batch, data: Any) -> ScalarColumn:
     """The new array `data` as a column of `batch`, blank in the rows that `pad_rows` added."""
     if not batch._filler_rows:
         return ScalarColumn._of(data)
+    if standard.owns(data):
+        return on_device.blank_after(data, batch.num_rows - batch._filler_rows)
     valid = np.ones(data.shape, bool)
     valid[-batch._filler_rows :] = False
     if isinstance(data, Strings):
@@ -80,5 +83,5 @@ def without_filler(batch: Batch, data: Any) -> ScalarColumn:
 def _blank_rows(like: Column, rows: int) -> Column:
     data, depth = leaf(like)._data, len(all_offsets(like))
     shape = (0 if depth else rows, *data.shape[1:])
-    values = ScalarColumn._of(blank(shape, data.dtype), None if depth else np.zeros(shape, bool))
+    values = ScalarColumn._of(blank(shape, like.dtype), None if depth else np.zeros(shape, bool))
     return nest(values, [np.zeros(1 if level else rows + 1, np.int64) for level in range(depth)])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from merlin.loader.arrays import Strings
+from merlin.loader.columns import on_device
 from merlin.loader.columns.batch import Batch
 from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
@@ -80,13 +81,18 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     picks = np.concatenate([picks_of(part, batch.num_rows) for part, batch in enumerate(batches)])
-    columns = {name: Parts([batch[name] for batch in batches]).take(picks) for name in batches[0]}
+    columns = {name: _join([batch[name] for batch in batches], picks) for name in batches[0]}
     return Batch._of(columns, len(picks))
 
 
 def slice_batch(batch: Batch, start: int, stop: int) -> Batch:
     """A view of consecutive rows, which must exist."""
     return Batch._of({name: part._slice(start, stop) for name, part in batch.items()}, stop - start)
+
+
+def _join(columns: list[Column], picks: HostArray) -> Column:
+    device = on_device.device_of(columns[0])
+    return on_device.concatenate(device, columns) if device else Parts(columns).take(picks)
 
 
 def _full_valid(column: ScalarColumn) -> HostArray:

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, Self
 
 import jax
+import jax.dlpack
 import numpy as np
 
 from merlin.loader import arrays
-from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays import Array, Strings, standard
 from merlin.loader.columns import ListColumn
 from merlin.loader.frameworks.jax_transfer import fitted, transfer
 from merlin.loader.kernels import memory
@@ -28,19 +29,26 @@ class JaxArrays:
     def on(cls, device: Any) -> Self:
         if device is None or isinstance(device, jax.sharding.Sharding):
             return cls(device)
-        if isinstance(device, str):
-            device = jax.local_devices(backend=device)[0]
+        if isinstance(device, str | int):
+            device = _named_device(device)
         if not isinstance(device, jax.Device):
             raise TypeError(
                 f"device must be a jax.Device, a Sharding or a platform's name, got {device!r}."
             )
         return cls(jax.sharding.SingleDeviceSharding(device))
 
+    @property
+    def is_one_gpu(self) -> bool:
+        devices = () if self.sharding is None else self.sharding.device_set
+        return [device.platform for device in devices] == ["gpu"]
+
     def converter(self, name: str, array: Array) -> Callable[[Array], Any]:
         if isinstance(array, Strings):
             return arrays.to_numpy
         if arrays.jax.owns(array):
             return self._move
+        if standard.owns(array):
+            return partial(self._from_device, name)
         put = transfer(self.sharding)
         if isinstance(array, np.ndarray) and array.itemsize < 8:
             return put
@@ -48,6 +56,19 @@ class JaxArrays:
 
     def ragged(self, column: ListColumn) -> Any:
         return column
+
+    def _from_device(self, name: str, array: Array) -> Any:
+        """A copy, since CuPy would use its memory again while the training step reads it."""
+        device, wide = standard.device_of(array), standard.dtype_of(array)
+        dtype, narrow = jax.dtypes.canonicalize_dtype(wide), array
+        with device.active() as xp:
+            if dtype != wide:
+                narrow = device.cast(array, dtype)
+                if dtype.kind in "iu" and bool(xp.any(device.cast(narrow, wide) != array)):
+                    return _narrow_and_put(name, transfer(self.sharding), array)  # Raises.
+            device.finish()
+            borrowed = jax.dlpack.from_dlpack(narrow)
+        return jax.device_put(borrowed, self.sharding, may_alias=False).block_until_ready()
 
     def _move(self, array: Array) -> Any:
         if self.sharding is None:
@@ -75,6 +96,20 @@ def check_sharding(sharding: Any, schema: Schema, rows: int, whole_batches: bool
                 f"Column {column.name!r} comes in batches of shape {shape}, which {sharding} "
                 "cannot split evenly. Change batch_size or the sharding."
             ) from error
+
+
+def _named_device(name: str | int) -> Any:
+    """From a platform's name, `"platform:number"`, or a GPU's number."""
+    platform, _, number = (f"gpu:{name}" if isinstance(name, int) else name).partition(":")
+    try:
+        devices = jax.local_devices(backend=platform.lower())
+    except RuntimeError:
+        devices = []
+    if not (number or "0").isdecimal() or int(number or 0) >= len(devices):
+        raise ValueError(
+            f"JAX has no device {name!r}. It has {', '.join(map(str, jax.local_devices()))}."
+        )
+    return devices[int(number or 0)]
 
 
 def _narrow_and_put(name: str, put: Callable[[HostArray], Any], array: Array) -> Any:

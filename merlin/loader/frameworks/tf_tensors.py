@@ -10,12 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from merlin.loader import arrays
-from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays import Array, Strings, standard
 from merlin.loader.columns import ListColumn
 from merlin.loader.columns.leaves import all_offsets, leaf
 from merlin.loader.kernels.memory import HostArray
 
 _ALIGNMENT = 64  # TensorFlow accepts less, and then aborts the process in some later kernel.
+_DLPACK_CPU = 1
 _FEW_STRINGS = 4096  # Fewer are quicker to convert one by one than to start an operation for.
 _from_dlpack = tf.experimental.dlpack.from_dlpack
 
@@ -31,7 +32,7 @@ class TensorFlowTensors:
         if device is None:
             return cls(None)
         name = f"GPU:{device}" if isinstance(device, int) else str(getattr(device, "name", device))
-        wanted = name.upper().rpartition("DEVICE:")[2].lstrip("/")
+        wanted = name.upper().rpartition("DEVICE:")[2].lstrip("/").replace("CUDA", "GPU")
         known = [each.name for each in tf.config.list_logical_devices()]
         # TensorFlow itself would quietly use the CPU in place of a device that is missing.
         for each in known:
@@ -45,6 +46,8 @@ class TensorFlowTensors:
         convert: Callable[[Array], Any] = _from_any
         if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
             convert = _share
+        elif standard.owns(array):
+            convert = _from_device
         return convert if self.device is None else partial(self._move, convert)
 
     def ragged(self, column: ListColumn) -> Any:
@@ -60,6 +63,20 @@ def to_ragged(column: ListColumn) -> Any:
     return tf.RaggedTensor.from_nested_row_splits(
         leaf(column).values, all_offsets(column), validate=False
     )
+
+
+def wait_for_devices() -> None:
+    tf.test.experimental.sync_devices()
+
+
+def _from_device(array: Array) -> Any:
+    """A copy, because CuPy would use its memory again while the training step still reads it."""
+    if array.__dlpack_device__()[0] == _DLPACK_CPU:
+        return _share(np.from_dlpack(array))
+    with standard.device_of(array).active():
+        borrowed = _from_dlpack(array.__dlpack__())
+    with tf.device(borrowed.device):
+        return tf.raw_ops.DeepCopy(x=borrowed)
 
 
 def _share(array: HostArray) -> Any:

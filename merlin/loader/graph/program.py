@@ -43,6 +43,10 @@ class Program:
         """Whether running several batches as one gives the same result."""
         return all(is_builtin(each) and each._rowwise for each in _operators(self.steps))
 
+    @property
+    def uses_device(self) -> bool:
+        return any(is_builtin(each) and each._device for each in _operators(self.steps))
+
     def run(self, batch: Batch, record: Callable[[str, float], None]) -> Batch:
         """Transform `batch`, and `record` each operator's name and seconds."""
         evaluation = Evaluation.of(batch)
@@ -89,7 +93,7 @@ def _separate(batch: Batch) -> None:
         if owners.setdefault(_memory(inner._data), name) != name:
             batch._columns[name] = owned(column)
         elif inner.valid is not None and owners.setdefault(_memory(inner.valid), name) != name:
-            inner = ScalarColumn._of(inner._data, inner.valid.copy())
+            inner = ScalarColumn._of(inner._data, owned(ScalarColumn._of(inner.valid))._data)
             batch._columns[name] = nest(inner, all_offsets(column))
 
 

@@ -1,10 +1,12 @@
 """The steps that a graph becomes once its columns are known."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from merlin.loader.columns import Batch, Column
+from merlin.loader.arrays.device import Device
+from merlin.loader.columns import Batch, Column, on_device
 from merlin.loader.columns.convert import is_vacant, nulls_like
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned, read_only
 from merlin.loader.graph.node import ColumnSelector
@@ -64,8 +66,10 @@ class OperatorStep:
         """Run a user's operator, so that it can harm neither other branches nor later batches."""
         views = {name: read_only(column) for name, column in given._columns.items()}
         passed = {id(views[name]): column for name, column in given._columns.items()}
+        device = on_device.first_device(views.values())
         try:
-            result = self.operator.transform(self.selector, given._with(views))
+            with device.active() if device else nullcontext():
+                result = self.operator.transform(self.selector, given._with(views))
         except ValueError as error:
             if "read-only" in str(error):
                 error.add_note("An operator cannot write into its input. Work on a copy.")
@@ -73,7 +77,7 @@ class OperatorStep:
         output = self._as_batch(result, given)
         # The operator may keep or reuse the arrays that it returns, but the caller owns a batch.
         columns = {
-            name: passed[id(column)] if id(column) in passed else owned(column.cpu())
+            name: passed[id(column)] if id(column) in passed else owned(_placed(column, device))
             for name, column in output._columns.items()
         }
         return output._with(self.checked(columns))
@@ -145,13 +149,21 @@ class MergeStep:
 Step = OperatorStep | MergeStep
 
 
+def _placed(column: Column, device: Device | None) -> Column:
+    """A result stays on a device only if the operator's input was on one."""
+    if device and on_device.device_of(column):
+        return on_device.adopt(column, device)
+    return column.cpu()
+
+
 def _typed(column: Column, schema: ColumnSchema | None) -> Column:
     """Python lists that hold nothing, or only None, have no type to contradict the schema's."""
     if schema is None or schema.dtype is None or column.dtype == schema.dtype:
         return column
-    if not is_vacant(values := leaf(column)):
+    host = on_device.to_host(column)
+    if not is_vacant(values := leaf(host)):
         return column
-    return nest(nulls_like(values, schema.dtype), all_offsets(column))
+    return nest(nulls_like(values, schema.dtype), all_offsets(host))
 
 
 def _fits(column: Column, schema: ColumnSchema) -> bool:

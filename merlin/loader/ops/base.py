@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from merlin.loader import arrays
-from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.arrays.device import Device
+from merlin.loader.columns import Batch, Column, ScalarColumn, on_device
 from merlin.loader.columns.convert import DType
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
 from merlin.loader.graph import ColumnSelector, Operator
@@ -75,8 +76,7 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         columns = dict(batch._columns)
         for name in self._names(col_selector):
-            values = self._map(host_values(batch[name]), self._setting(name), name)
-            columns[name] = nest(values, all_offsets(columns[name]))
+            columns[name] = self._map_column(batch[name], self._setting(name), name)
         return batch._with(columns)
 
     _settle: Callable[..., Setting]
@@ -88,6 +88,21 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
 
     def _map(self, values: ScalarColumn, setting: Setting, name: str) -> ScalarColumn:
         raise NotImplementedError
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, setting: Setting
+    ) -> ScalarColumn | None:
+        """The twin of `_map`. None leaves the values to that, on the host."""
+        return None
+
+    def _map_column(self, column: Column, setting: Setting, name: str) -> Column:
+        if device := on_device.device_of(column):
+            with device.active():
+                values = self._map_on_device(device, leaf(column), setting)
+            if values is not None:
+                return nest(values, all_offsets(column))
+            column = column.cpu()
+        return nest(self._map(host_values(column), setting, name), all_offsets(column))
 
     def _setting(self, name: str) -> Setting:
         key = None if None in self._settings else name

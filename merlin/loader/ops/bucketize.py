@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from merlin.loader import arrays
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import DType, integer_range
 from merlin.loader.columns.leaves import valid_values
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import ValueOperator, as_codes, check_numbers, with_codes
 from merlin.loader.schema import ColumnSchema
 
@@ -58,6 +60,11 @@ class Bucketize(ValueOperator[_Boundaries]):
         if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
             valid = ~missing if valid is None else ~missing & valid_values(values)
         return as_codes(_count_at_or_below(boundaries.of_type(data.dtype), data), valid)
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, boundaries: _Boundaries
+    ) -> ScalarColumn | None:
+        return on_device.bucketize(device, values, boundaries.of_type(values.dtype))
 
 
 def _count_at_or_below(boundaries: HostArray, data: HostArray) -> HostArray:

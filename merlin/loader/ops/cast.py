@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import DType, convert
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import ValueOperator, with_new_values
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import value_dtype
@@ -34,3 +36,8 @@ class Cast(ValueOperator[DType]):
 
     def _map(self, values: ScalarColumn, dtype: DType, name: str) -> ScalarColumn:
         return convert(values, dtype, name)
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, dtype: DType
+    ) -> ScalarColumn | None:
+        return on_device.cast(device, values, dtype)

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from merlin.loader.arguments import check_integer
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import is_vacant
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import ValueOperator, as_codes, with_codes
 from merlin.loader.ops.vocabulary import read_ids
 from merlin.loader.schema import ColumnSchema
@@ -47,3 +49,8 @@ class Categorify(ValueOperator[_Coding]):
             rows = coding.vocabulary.find(values)
             codes = np.where(rows < 0, coding.unknown, rows + coding.start)
         return as_codes(codes, values.valid, 0 if coding.start else coding.unknown)
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, coding: _Coding
+    ) -> ScalarColumn | None:
+        return on_device.categorify(device, values, *coding)

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import DType, holds, integer_range, is_vacant
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import ValueOperator, check_numbers, map_valid, with_new_values
 from merlin.loader.schema import ColumnSchema
 
@@ -43,6 +45,11 @@ class Clip(ValueOperator[Bounds]):
             return map_valid(values, np.copy)
         low, high = map(values.dtype.type, _within(bounds, values.dtype))
         return map_valid(values, lambda data: data.clip(low, high))
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, bounds: Bounds
+    ) -> ScalarColumn | None:
+        return on_device.clip(device, values, *_within(bounds, values.dtype))
 
 
 def _number(name: str, value: Any) -> float:

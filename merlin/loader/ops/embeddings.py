@@ -10,12 +10,15 @@ import numpy as np
 
 from merlin.loader import arrays
 from merlin.loader.arguments import check_choice, check_integer
+from merlin.loader.arrays import standard
 from merlin.loader.arrays.deferred import Deferred
-from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.on_device import to_host
 from merlin.loader.graph import ColumnSelector, Operator
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.device_lookup import DeviceLookup
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
 from merlin.loader.schema.schema import each_name
@@ -23,7 +26,8 @@ from merlin.loader.tables import as_table
 from merlin.loader.tables.files import Request, load_table
 from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
 from merlin.loader.tables.keys import as_bags, first_ids, weights_of
-from merlin.loader.tables.table import COMBINERS, pooled_dtype
+from merlin.loader.tables.on_device import DeviceArrayTable
+from merlin.loader.tables.table import COMBINERS, Table, pooled_dtype
 
 _INHERITED_TAGS = {Tags.USER, Tags.ITEM, Tags.SESSION, Tags.CONTEXT, Tags.LIST, Tags.SEQUENCE}
 
@@ -75,7 +79,11 @@ class EmbeddingOperator(Operator):
         self.dependencies = [name for name in (lookup_key, weights) if name is not None]
         self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
         self._on_unknown, self._may_warn = on_unknown, True
-        self._table = as_table(embeddings, mmap)
+        self._table: Table | DeviceArrayTable
+        if standard.owns(embeddings):
+            self._table, self._device = DeviceArrayTable(embeddings), standard.device_of(embeddings)
+        else:
+            self._table = as_table(embeddings, mmap)
         self._defers, self._rowwise = self._table.live, not self._table.live
         self._unknown = _unknown_vector(unknown_value, self._table.shape[1], self._table.dtype)
         self._index = None
@@ -141,21 +149,37 @@ class EmbeddingOperator(Operator):
         return input_schema + Schema([ColumnSchema(name, tags, dtype=self._dtype, shape=shape)])
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        name = self._key(col_selector)
-        key = batch[name] if self._length is None else first_ids(batch[name], self._length)
+        name, table = self._key(col_selector), self._table
+        if isinstance(table, DeviceArrayTable):
+            column = self._look_up_on_device(table, batch, name)
+        else:
+            column = self._look_up(table, batch, name)
+        return Batch._of(batch._columns | {self.embedding_name: column}, batch.num_rows)
+
+    def _look_up_on_device(self, table: DeviceArrayTable, batch: Batch, name: str) -> Column:
+        lookup = DeviceLookup(table, self._index, self._unknown, partial(self._rows, name=name))
+        weights = None if self._weights is None else (self._weights, batch[self._weights])
+        with table.device.active():
+            must_know = self._on_unknown == "raise"
+            rows = lookup.rows(batch[name], self._length, self._may_warn, must_know)
+            if self._combiner is None:
+                return lookup.gather(rows)
+            return lookup.pool(rows, weights, self._combiner)
+
+    def _look_up(self, table: Table, batch: Batch, name: str) -> Column:
+        key = to_host(batch[name])
+        key = key if self._length is None else first_ids(key, self._length)
         ids, levels = leaf(key), all_offsets(key)
         rows = self._rows(ids, name)
         if self._combiner is None:
-            vectors = self._read(partial(self._table.gather, rows), rows.shape)
-            column = nest(ScalarColumn._of(vectors, ids.valid), levels)
-        else:
-            weights = None
-            if self._weights is not None:
-                weights = weights_of(rows, levels, batch[self._weights], self._weights)
-            bags = as_bags(rows, levels, weights, self._combiner)
-            vectors = self._read(partial(self._table.pool, bags), bags.shape)
-            column = nest(ScalarColumn._of(vectors), levels if rows.ndim > 1 else levels[:-1])
-        return Batch._of(batch._columns | {self.embedding_name: column}, batch.num_rows)
+            vectors = self._read(partial(table.gather, rows), rows.shape)
+            return nest(ScalarColumn._of(vectors, ids.valid), levels)
+        weights = None
+        if self._weights is not None:
+            weights = weights_of(rows, levels, to_host(batch[self._weights]), self._weights)
+        bags = as_bags(rows, levels, weights, self._combiner)
+        vectors = self._read(partial(table.pool, bags), bags.shape)
+        return nest(ScalarColumn._of(vectors), levels if rows.ndim > 1 else levels[:-1])
 
     def __repr__(self) -> str:
         options = {"lookup_key": self.lookup_key, "combiner": self._combiner}

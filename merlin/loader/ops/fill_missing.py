@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from merlin.loader.arrays import Strings
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import Batch, ScalarColumn
 from merlin.loader.columns.convert import fit_for, holds
 from merlin.loader.columns.leaves import valid_values
 from merlin.loader.columns.padding import without_filler
 from merlin.loader.graph import ColumnSelector
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import ValueOperator, with_new_values
 from merlin.loader.ops.padding import PADDED
 from merlin.loader.schema import ColumnSchema
@@ -64,3 +66,8 @@ class FillMissing(ValueOperator[Any]):
         if data.dtype.kind == "f":
             filled[np.isnan(filled)] = value
         return ScalarColumn._of(filled)
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, value: Any
+    ) -> ScalarColumn | None:
+        return on_device.fill_missing(device, values, value)

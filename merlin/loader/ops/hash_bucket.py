@@ -6,8 +6,10 @@ import numpy as np
 
 from merlin.loader.arguments import check_integer
 from merlin.loader.arrays import Strings
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import ValueOperator, as_codes, with_codes
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.tables.index import id_kind
@@ -40,3 +42,8 @@ class HashBucket(ValueOperator[int]):
             hashes = hash_integers(data.ravel())
         hashes -= hashes // count * count  # NumPy vectorises // by one number, but not %.
         return as_codes(hashes.view(np.int64).reshape(data.shape), values.valid)
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, num_buckets: int
+    ) -> ScalarColumn | None:
+        return on_device.hash_bucket(device, values, num_buckets)

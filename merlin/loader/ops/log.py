@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import (
     ValueOperator,
     check_numbers,
@@ -41,3 +43,8 @@ class LogOp(ValueOperator[None]):
             return result
 
         return map_valid(values, log)
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, setting: None
+    ) -> ScalarColumn | None:
+        return on_device.log(device, values, float_type(values.dtype))

@@ -6,7 +6,7 @@ import numpy as np
 
 from merlin.loader import arrays
 from merlin.loader.arguments import check_integer
-from merlin.loader.columns import Batch, Column
+from merlin.loader.columns import Batch, Column, on_device
 from merlin.loader.columns.arrow import as_column
 from merlin.loader.columns.convert import is_vacant
 from merlin.loader.columns.leaves import all_offsets
@@ -57,7 +57,10 @@ class NegativeSampler(ColumnOperator):
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         places = self._draw(batch.rng, batch.num_rows * self.k)
         if self._index is not None:
-            pairs = [_pairs(batch[name], self._index) for name in self._names(col_selector)]
+            pairs = [
+                _pairs(on_device.to_host(batch[name]), self._index)
+                for name in self._names(col_selector)
+            ]
             self._redraw(batch.rng, places, np.sort(np.concatenate([[-1], *pairs])))
         negatives = arrays.take(self._ids, places).reshape((batch.num_rows, self.k))
         return batch._with(batch._columns | {self.name: without_filler(batch, negatives)})

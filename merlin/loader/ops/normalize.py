@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from merlin.loader import arrays
+from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import (
     ValueOperator,
     check_numbers,
@@ -62,6 +64,11 @@ class Normalize(ValueOperator[Moments]):
             raise ValueError(
                 f"The scores of column {name!r} are too large for {dtype}. Check mean and std."
             ) from None
+
+    def _map_on_device(
+        self, device: Device, values: ScalarColumn, moments: Moments
+    ) -> ScalarColumn | None:
+        return on_device.normalize(device, values, moments, float_type(values.dtype))
 
 
 def _by_name(value: Any) -> Any:

@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from merlin.loader.arguments import check_choice, check_integer
-from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns import Batch, Column, ScalarColumn, on_device
 from merlin.loader.columns.convert import fit_for, holds
-from merlin.loader.columns.leaves import all_offsets, nest
+from merlin.loader.columns.leaves import all_offsets, nest, owned
 from merlin.loader.columns.padding import as_lists, pad_column
 from merlin.loader.graph import ColumnSelector
 from merlin.loader.ops.base import ColumnOperator, check_free, host_values
@@ -64,14 +64,17 @@ class Padding(ColumnOperator):
             if depth := shape[1:].count(None):
                 columns[name] = padded = self._pad(batch[name], depth)
                 if self.mask:
-                    inner_axes = tuple(range(1 + depth, padded.valid.ndim))
-                    columns[f"{name}__mask"] = ScalarColumn._of(padded.valid.any(inner_axes))
+                    columns[f"{name}__mask"] = _mask(padded, depth)
         return batch._with(columns)
 
     def _pad(self, column: Column, depth: int) -> ScalarColumn:
-        values, fill = host_values(column), self.padding_value
+        fill, left, last = self.padding_value, self.side == "left", self.keep == "last"
+        if device := on_device.device_of(column):
+            with device.active():
+                lists = on_device.as_lists(device, column, depth)
+                return on_device.pad_column(device, lists, self.padding_size, fill, left, last)
+        values = host_values(column)
         lists = nest(fit_for(values, fill) if fill else values, all_offsets(column))
-        left, last = self.side == "left", self.keep == "last"
         return pad_column(as_lists(lists, depth), self.padding_size, fill, left=left, last=last)
 
     def _check(self, column: ColumnSchema) -> None:
@@ -83,3 +86,12 @@ class Padding(ColumnOperator):
                 f"padding_value={value!r} does not fit column {column.name!r}, which is "
                 f"{column.dtype}. Choose another value, or leave it out with columns=."
             )
+
+
+def _mask(padded: ScalarColumn, depth: int) -> ScalarColumn:
+    inner_axes = tuple(range(1 + depth, padded.valid.ndim))
+    if device := on_device.device_of(padded):
+        with device.active() as xp:
+            valid = xp.any(padded.valid, axis=inner_axes) if inner_axes else padded.valid
+            return owned(ScalarColumn._of(valid))
+    return ScalarColumn._of(padded.valid.any(inner_axes))

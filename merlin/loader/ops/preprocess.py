@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from merlin.loader.columns import Batch
+from merlin.loader.columns import Batch, on_device
 from merlin.loader.graph import ColumnSelector, Operator
 from merlin.loader.schema import Schema
 from merlin.loader.sharded.placement import Engine
@@ -46,7 +46,8 @@ class Preprocess(Operator):
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         if self.name in batch.extras:
             raise ValueError(f"The batch already has a result {self.name!r}; choose another name.")
-        routed = self._router.route(batch._columns, self._weights)
+        inputs = {name: on_device.to_host(batch[name]) for name in self.dependencies}
+        routed = self._router.route(inputs, self._weights)
         return Batch._of(batch._columns, batch.num_rows, extras={self.name: routed})
 
     def __repr__(self) -> str:

@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.convert import EXACT_IN_FLOAT64
 from merlin.loader.columns.leaves import all_offsets, nest, valid_values
+from merlin.loader.columns.on_device import first_device, to_host
 from merlin.loader.graph import ColumnSelector
 from merlin.loader.kernels.memory import HostArray, empty
+from merlin.loader.ops import on_device
 from merlin.loader.ops.base import (
     ColumnOperator,
     check_free,
@@ -17,8 +20,6 @@ from merlin.loader.ops.base import (
 )
 from merlin.loader.ops.padding import PADDED
 from merlin.loader.schema import ColumnSchema, Schema
-
-_EXACT_IN_FLOAT64 = 2**53
 
 
 class Stack(ColumnOperator):
@@ -53,13 +54,23 @@ class Stack(ColumnOperator):
         return schema
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        parts = {name: host_values(batch[name]) for name in self._names(col_selector)}
+        parts, stacked = {name: batch[name] for name in self._names(col_selector)}, None
+        if device := first_device(parts.values()):
+            with device.active():
+                stacked = on_device.stack(device, list(parts.values()))
+        if stacked is None:
+            stacked = self._stack({name: to_host(column) for name, column in parts.items()})
+        others = {name: column for name, column in batch.items() if name not in parts}
+        return batch._with(others | {self.name: stacked})
+
+    def _stack(self, columns: dict[str, Column]) -> Column:
+        parts = {name: host_values(column) for name, column in columns.items()}
         first = next(iter(parts))
-        levels, shape = all_offsets(batch[first]), parts[first]._data.shape
+        levels, shape = all_offsets(columns[first]), parts[first]._data.shape
         values = empty((*shape, len(parts)), np.result_type(*{p.dtype for p in parts.values()}))
         valid = None
         for place, (name, part) in enumerate(parts.items()):
-            parallel = all(map(np.array_equal, all_offsets(batch[name]), levels))
+            parallel = all(map(np.array_equal, all_offsets(columns[name]), levels))
             if part._data.shape != shape or not parallel:
                 raise ValueError(f"The lists in columns {first!r} and {name!r} differ in length.")
             if values.dtype.kind == "f" and part.dtype.kind in "iu" and part.dtype.itemsize == 8:
@@ -68,8 +79,7 @@ class Stack(ColumnOperator):
             if part.valid is not None:
                 valid = np.ones(values.shape, bool) if valid is None else valid
                 valid[..., place] = valid_values(part)
-        others = {name: column for name, column in batch.items() if name not in parts}
-        return batch._with(others | {self.name: nest(ScalarColumn._of(values, valid), levels)})
+        return nest(ScalarColumn._of(values, valid), levels)
 
 
 def _common_type(parts: Schema) -> np.dtype[Any] | None:
@@ -83,7 +93,7 @@ def _common_type(parts: Schema) -> np.dtype[Any] | None:
 
 
 def _check_exact(integers: HostArray, name: str) -> None:
-    if max(int(integers.max(initial=0)), -int(integers.min(initial=0))) > _EXACT_IN_FLOAT64:
+    if max(int(integers.max(initial=0)), -int(integers.min(initial=0))) > EXACT_IN_FLOAT64:
         raise ValueError(
             f"Column {name!r} has integers that would be rounded beside floats. Stack it "
             "separately, or put Cast first."

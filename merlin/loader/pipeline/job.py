@@ -1,12 +1,13 @@
 """A loader's settled arguments."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from merlin.loader.graph.program import Program
 from merlin.loader.io.source import Reader
-from merlin.loader.pipeline.layout import Layout
+from merlin.loader.pipeline.layout import Layout, Run
 from merlin.loader.plan.epoch import Plan
 
 _RUN_BYTES = 16 << 20
@@ -22,6 +23,7 @@ class Job:
     program: Program
     plan: Plan
     layout: Layout
+    deliver: Callable[[Run], Run]  # On a worker thread, before the layout.
     batch_size: int
     world_size: int
     rank: int

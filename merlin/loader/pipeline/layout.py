@@ -4,7 +4,7 @@ At small batches, wrapping tensors is the whole cost of loading. So every choice
 a run, and a step only advances some built-in iterators.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple, Protocol
@@ -22,6 +22,19 @@ from merlin.loader.schema import Schema
 MASK = "__mask__"
 
 
+class Steps(NamedTuple):
+    """Stands in a column for an array that is already a tensor for each step."""
+
+    tensors: Sequence[Any]
+
+
+class Delivered(NamedTuple):
+    """Columns of `Steps`, and what the caller's thread must call before it uses each step."""
+
+    columns: dict[str, Column]
+    claim: Callable[[], None]
+
+
 class Run(NamedTuple):
     """The batches of consecutive `steps`, of equal size, as one."""
 
@@ -29,6 +42,7 @@ class Run(NamedTuple):
     steps: range
     rows_per_step: int  # Not counting the rows that `pad_last` added.
     seed: tuple[int, ...]
+    delivered: Delivered | None = None  # See `delivery`.
 
     def copy_of(self, step: int) -> "Run":
         batch, index = self.batch, self.steps.index(step)
@@ -37,7 +51,7 @@ class Run(NamedTuple):
             batch = slice_batch(batch, index * size, (index + 1) * size)
         columns = {name: owned(column) for name, column in batch.items()}
         copy = Batch._of(columns, batch.num_rows, extras=dict(batch.extras))
-        return self._replace(batch=copy, steps=range(step, step + 1))
+        return self._replace(batch=copy, steps=range(step, step + 1), delivered=None)
 
 
 class Tensors(Protocol):
@@ -80,6 +94,16 @@ class Layout:
                     )
 
     def steps(self, run: Run) -> Iterator[tuple[Any, Any]]:
+        return self._claimed(run, run.delivered) if run.delivered else self._steps(run)
+
+    def _claimed(self, run: Run, delivered: Delivered) -> Iterator[tuple[Any, Any]]:
+        batch = run.batch._with(run.batch._columns | delivered.columns)
+        steps = self._steps(run._replace(batch=batch))
+        for _ in run.steps:
+            delivered.claim()
+            yield next(steps)
+
+    def _steps(self, run: Run) -> Iterator[tuple[Any, Any]]:
         size = run.batch.num_rows // len(run.steps)
         slices = [slice(index * size, (index + 1) * size) for index in range(len(run.steps))]
         features: dict[str, Iterator[Any]] = {}
@@ -114,6 +138,9 @@ class Layout:
         """For each step: the innermost values, their validity, and each level's offsets."""
         levels: list[Iterator[Any]] = []
         for offsets in all_offsets(column):
+            if isinstance(offsets, Steps):
+                levels.append(iter(offsets.tensors))
+                continue
             rebased = [offsets[rows.start : rows.stop + 1] - offsets[rows.start] for rows in slices]
             levels.append(map(self.tensors.converter(name, offsets), rebased))
             bounds = offsets[[0, *(rows.stop for rows in slices)]].tolist()
@@ -123,6 +150,8 @@ class Layout:
         return self._cut(name, inner._data, slices), valid, levels
 
     def _cut(self, name: str, array: Array, slices: list[slice]) -> Iterator[Any]:
+        if isinstance(array, Steps):
+            return iter(array.tensors)
         if isinstance(array, Deferred):
             return (self.tensors.converter(name, late := each.resolve())(late) for each in [array])
         parts = map(array.__getitem__, slices) if len(slices) > 1 else [array]

@@ -72,7 +72,8 @@ class Pass:
             if not (run := self._current_run()):
                 return END
             assert self._step is not None
-            return self._mapped(next(self.job.layout.steps(run.copy_of(self._step))))
+            copy = self.job.deliver(run.copy_of(self._step))
+            return self._mapped(next(self.job.layout.steps(copy)))
         except BaseException:
             self.pause()
             raise

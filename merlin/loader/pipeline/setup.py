@@ -8,7 +8,7 @@ import numpy as np
 
 from merlin.loader.columns import Batch
 from merlin.loader.columns.batch import Randomness
-from merlin.loader.columns.parts import Parts, concatenate
+from merlin.loader.columns.parts import concatenate
 from merlin.loader.graph.program import Program
 from merlin.loader.io import Dataset
 from merlin.loader.io.source import Reader
@@ -76,8 +76,6 @@ def _samples(dataset: Dataset, schema: Schema, names: list[str]) -> list[Batch]:
     head = concatenate(parts)
     order = np.arange(wanted) % head.num_rows if head.num_rows else np.arange(0)
     return [
-        Batch._of(
-            {name: Parts([head[name]]).take(rows) for name in head}, len(rows), Randomness((0,))
-        )
+        Batch._of({name: head[name]._take(rows) for name in head}, len(rows), Randomness((0,)))
         for rows in np.split(order, _SAMPLE_ROWS[:1])
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.arrays import standard
 from merlin.loader.tables import jax, keras, tensorflow, torch
 from merlin.loader.tables.numpy import NpyFileTable, NumpyTable
 from merlin.loader.tables.shards import join_shards
@@ -19,6 +20,8 @@ def as_table(embeddings: Any, mmap: bool = False) -> Table:
     if isinstance(embeddings, list | tuple):
         if embeddings and isinstance(embeddings[0], list | tuple):
             return NumpyTable(np.array(embeddings))
+        if any(map(standard.owns, embeddings)):
+            raise TypeError("A CuPy table cannot be in shards. Join them with cupy.concatenate.")
         return join_shards([as_table(shard, mmap) for shard in embeddings])
     for adapt in (keras.adapt, torch.adapt, tensorflow.adapt, jax.adapt):
         if (table := adapt(embeddings)) is not None:

@@ -29,12 +29,16 @@ def weights_of(rows: HostArray, levels: list[HostArray], column: Column, name: s
     """The weight of each id, from `column`: 0 where either is not valid."""
     weights, offsets = leaf(column).values, all_offsets(column)
     if weights.shape != rows.shape or not all(map(np.array_equal, offsets, levels)):
-        raise ValueError(
-            f"The lists in column {name!r} and the lists of ids differ in length. "
-            "Each id needs one weight."
-        )
+        raise uneven_weights(name)
     valid = valid_values(column)
     return np.where((rows != ABSENT) if valid is None else (rows != ABSENT) & valid, weights, 0)
+
+
+def uneven_weights(name: str) -> ValueError:
+    return ValueError(
+        f"The lists in column {name!r} and the lists of ids differ in length. "
+        "Each id needs one weight."
+    )
 
 
 def first_ids(key: Column, length: int) -> Column:

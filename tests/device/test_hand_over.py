@@ -1,0 +1,152 @@
+"""Batches reach each framework from a device, or on one."""
+
+import io
+
+import numpy as np
+import pytest
+
+from merlin.loader import Dataset, ListColumn, ops
+from tests.device.samples import VECTORS, assert_same, both, read_onto
+from tests.loaders.conftest import loader_class
+
+pytestmark = pytest.mark.heavy
+COLUMNS = ["id", "price", "flag", "point", "history", "visits", "city", "words"]
+
+
+@pytest.fixture(params=["torch", "tensorflow", "jax"])
+def framework(request):
+    return request.param
+
+
+@pytest.fixture
+def host(files):
+    return Dataset(files, columns=COLUMNS, targets="label", fill_null=0)
+
+
+def has_gpu(framework):
+    module = pytest.importorskip(framework)
+    if framework == "torch":
+        return module.cuda.is_available()
+    if framework == "jax":
+        return module.default_backend() == "gpu"
+    return bool(module.config.list_physical_devices("GPU"))
+
+
+@pytest.fixture
+def make(framework, device):
+    """A loader of a framework that can reach `device`."""
+    if device.library == "cupy" and not has_gpu(framework):
+        pytest.skip(f"{framework} sees no GPU")
+    return loader_class(framework)
+
+
+@pytest.mark.parametrize("lists", ["flat", "columns"])
+@pytest.mark.parametrize("target", [None, "cpu"])
+def test_tensors_equal_those_made_on_the_host(make, device, host, lists, target):
+    def loader(dataset, table, **options):
+        transforms = [
+            ops.EmbeddingOperator(table, "history", "near"),
+            ops.EmbeddingOperator(VECTORS, "history", "far", combiner="sum"),
+        ]
+        return make(dataset, 9, True, transforms=transforms, lists=lists, pad_last=True, **options)
+
+    expected = list(loader(host, VECTORS))
+    moved = loader(read_onto(device, host), device.put(VECTORS), device=target)
+    peeked, found = moved.peek(), list(moved)
+    assert_same([peeked, *found], [expected[0], *expected])
+    assert type(found[0][1]) is type(expected[0][1])
+
+
+def test_batches_of_only_empty_lists_arrive(make, device):
+    column = ListColumn(device.put(np.array([7], np.int32)), device.put(np.array([0, 0, 0, 1])))
+    found = [features["a__values"] for features, _ in make(Dataset({"a": column}), 1)]
+    assert_same(found, [np.array(values, np.int32) for values in ([], [], [7])])
+
+
+@pytest.mark.parametrize("name", ["cuda:99", 99])
+def test_a_missing_gpu_is_a_clear_error(framework, host, name):
+    with pytest.raises(ValueError, match=r"device.*99"):
+        loader_class(framework)(host, 4, device=name)
+
+
+def test_cuda_without_a_gpu_is_a_clear_error(framework, host):
+    if has_gpu(framework):
+        pytest.skip("there is a GPU")
+    with pytest.raises(ValueError, match=r"device.*'cuda'"):
+        loader_class(framework)(host, 4, device="cuda")
+
+
+def test_the_default_device_starts_no_cuda_context(host):
+    torch = pytest.importorskip("torch")
+    before = torch.cuda.is_initialized()
+    assert {label.device.type for _, label in loader_class("torch")(host, 99)} == {"cpu"}
+    assert torch.cuda.is_initialized() == before
+
+
+@pytest.mark.parametrize("framework", ["jax"])
+def test_jax_narrows_no_id_in_silence(make, device):
+    with pytest.raises(OverflowError, match="'id' holds 4294967301"):
+        list(make(Dataset({"id": device.put(np.array([5, 2**32 + 5]))}), 2))
+
+
+@pytest.mark.parametrize("framework", ["tensorflow"])
+def test_tensorflow_takes_device_data_as_a_tf_dataset(make, device):
+    found, expected = (
+        [features["history"].to_list() for features, _ in make(each, 16).to_tf_dataset()]
+        for each in reversed(both(device))
+    )
+    assert found == expected
+
+
+@pytest.mark.parametrize("framework", ["torch"])
+def test_a_torch_step_can_be_saved_and_written_to_beside_others(make, device):
+    import torch
+
+    transforms = [ops.EmbeddingOperator(VECTORS, "item")]
+    _, moved = both(device, columns=["id", "item", "point"], fill_null=0)
+    (first, _), (second, _), *_ = make(moved, 8, transforms=transforms, pad_last=True)
+    weight = torch.ones((), requires_grad=True)
+    loss = (first["point"] * weight).sum() + (first["embeddings"] * weight).sum()
+    second["point"].zero_()
+    first["id"].zero_()
+    loss.backward()
+    assert weight.grad.item() == pytest.approx(loss.item(), rel=1e-5)
+    torch.save(first, io.BytesIO())
+
+
+@pytest.mark.parametrize("framework", ["torch"])
+def test_a_table_in_training_is_read_with_ids_from_the_device(make, device):
+    import torch
+
+    table = torch.nn.Embedding(50, 3)
+    _, moved = both(device, columns=["item"], fill_null=0)
+    with make(moved, 8, transforms=[ops.EmbeddingOperator(table, "item")]) as loader:
+        next(loader)[0]["embeddings"].sum().backward()
+    assert table.weight.grad.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "cuda:0", 0])
+def test_host_data_is_delivered_on_the_gpu(framework, host, name):
+    if not has_gpu(framework):
+        pytest.skip(f"{framework} sees no GPU")
+    make = loader_class(framework)
+    found = list(make(host, 9, shuffle=True, device=name))
+    assert_same(found, list(make(host, 9, shuffle=True, device="cpu")))
+    assert any(word in str(found[0][0]["price"].device) for word in ("cuda:0", "GPU:0"))
+
+
+@pytest.mark.gpu
+def test_a_slow_stream_reads_each_batch_before_its_memory_is_used_again():
+    if not has_gpu("torch"):
+        pytest.skip("torch sees no GPU")
+    import torch
+
+    rows, sums = 1 << 22, []
+    loader = loader_class("torch")(Dataset({"id": np.arange(rows)}), 1 << 14, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for features, _ in loader:
+            torch.cuda._sleep(2_000_000)
+            sums.append(features["id"].sum())
+    torch.cuda.synchronize()
+    assert [int(each) for each in sums] == np.arange(rows).reshape(-1, 1 << 14).sum(1).tolist()
