@@ -1,6 +1,6 @@
 import pytest
 
-from tests.sharded.engines import ENGINES
+from tests.sharded.engines import ENGINES, SOME_LAYOUTS
 
 
 @pytest.fixture(params=ENGINES)
@@ -16,3 +16,16 @@ def shards(request):
 @pytest.fixture(params=["mod", "div", "table", "auto"])
 def sharding(request):
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """Leave out the part of the grid that `SOME_LAYOUTS` does not list for an engine."""
+
+    def wanted(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if not {"engine", "shards", "sharding"} <= set(parameters):
+            return True
+        layouts = SOME_LAYOUTS.get(parameters["engine"])
+        return layouts is None or (parameters["shards"], parameters["sharding"]) in layouts
+
+    items[:] = filter(wanted, items)

@@ -17,3 +17,9 @@ ENGINES = [
     pytest.param(KerasEngine, id="keras", marks=pytest.mark.heavy),
     pytest.param(TorchEngine, id="torch", marks=pytest.mark.heavy),
 ]
+
+# These engines are slow to set up for each shard count and layout, so they take a sample of them.
+SOME_LAYOUTS = {
+    JaxEngine: [(3, "mod"), (8, "div")],
+    KerasEngine: [(1, "auto"), (3, "mod"), (4, "table"), (8, "div")],
+}

@@ -1,7 +1,12 @@
 """What is particular to the JAX engine, on 8 CPU devices."""
 
 import math
+import os
 import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -150,6 +155,31 @@ def test_any_mesh_will_do(jax, shape, kind, tmp_path):
     ours.state = squared_norm_step(jax, ours.sharded)(ours.state, ours.preprocess(IDS))
     reference.apply_gradients(IDS, reference.lookup(IDS))
     assert_close(state(ours), state(reference))
+
+
+def test_two_processes_train_as_one_does_on_the_global_batch(jax, tmp_path):
+    reference, restored = (ShardedEmbedding(tpu_features(), Adagrad(0.1)) for _ in range(2))
+    reference.save(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.sharded.jax_process", rank, port, tmp_path],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(120) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for _ in range(2):
+        activations, scale = reference.lookup(IDS), 1 + np.arange(4)[:, None]
+        reference.apply_gradients(IDS, {name: scale * each for name, each in activations.items()})
+    restored.load(tmp_path)
+    assert_close(state(restored), state(reference))
 
 
 def test_adams_correction_keeps_its_digits_with_a_traced_step():

@@ -1,7 +1,8 @@
 """The JAX engine: a shard on each device of a mesh. Importing it makes routed ids a pytree."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ except ModuleNotFoundError as error:
 
 from merlin.loader.arrays import Array
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.sharded import checkpoint, jax_exchange
+from merlin.loader.sharded import checkpoint, jax_exchange, jax_hosts
 from merlin.loader.sharded.checkpoint import Checkpoint, Folder
 from merlin.loader.sharded.configs import FeatureConfig
 from merlin.loader.sharded.numpy import Inputs
@@ -65,12 +66,12 @@ class ShardedEmbedding:
         seed: int = 0,
         allow_id_dropping: bool = False,
     ) -> None:
-        self.mesh = _checked_mesh(mesh)
+        self.mesh = jax_hosts.checked_mesh(mesh)
         self._placement = Placement(
             _row_wise(features),
             optimizer,
             shards=self.mesh.size,
-            slices=self.mesh.size,
+            slices=len(self.mesh.local_devices),
             seed=seed,
             allow_id_dropping=allow_id_dropping,
             padded=True,
@@ -81,6 +82,11 @@ class ShardedEmbedding:
                     f"Table {table.name!r} would have 2**31 rows or more on each device. Use a "
                     "larger mesh, or split the table."
                 )
+            if self.mesh.is_multi_process and table.config.max_ids_per_partition is None:
+                raise ValueError(
+                    f"Table {table.name!r} needs max_ids_per_partition, so that the buffers of all "
+                    "processes have one shape."
+                )
 
     def init(self) -> State:
         """New tables. The host holds one shard at a time."""
@@ -89,6 +95,14 @@ class ShardedEmbedding:
     def preprocess(self, inputs: Mapping[str, Any], weights: Weights = None) -> Routed:
         """Check a batch's ids and sort them by shard, on the host. Any thread may run it ahead."""
         return self._placement.router.route(inputs, weights)
+
+    def distribute(self, inputs: Inputs, weights: Weights = None) -> Routed:
+        """Put this process's routed ids on its devices, as its part of the global batch.
+
+        A jitted step needs that only if the mesh spans several processes.
+        """
+        routed = self._placement.router.ensure_routed(inputs, weights)
+        return jax_hosts.distribute(self.mesh, routed)
 
     def lookup(self, state: State, inputs: Inputs, weights: Weights = None) -> dict[str, Array]:
         """The activations of each feature, `(batch, ..., dim)`, cut by rows over the mesh."""
@@ -137,14 +151,12 @@ class ShardedEmbedding:
 
     def weights(self, name: str, state: State) -> HostArray:
         """A copy of a whole table on the host, `(vocabulary_size, dim)`."""
-        table = self._placement.table(name)
-        return table.collect(_shards(self._arrays(table, state)[WEIGHTS]))
+        return self._collect(self._placement.table(name), WEIGHTS, state)
 
     def slots(self, name: str, state: State) -> dict[str, HostArray]:
         """A copy of each of the optimizer's arrays for a table, by name."""
         table = self._placement.table(name)
-        arrays = self._arrays(table, state)
-        return {slot: table.collect(_shards(arrays[slot])) for slot in table.array_names[1:]}
+        return {slot: self._collect(table, slot, state) for slot in table.array_names[1:]}
 
     def save(self, folder: Folder, state: State) -> None:
         """Write the weights, slots and step. The previous save lasts until this one is whole."""
@@ -152,9 +164,16 @@ class ShardedEmbedding:
             (table, array_name, shard, block)
             for table in self._placement.tables.values()
             for array_name, array in self._arrays(table, state).items()
-            for shard, block in _shards(array)
+            for shard, block in jax_hosts.local_shards(self.mesh, array)
         )
-        checkpoint.save(folder, self._placement, int(state.step), pieces)
+        checkpoint.save(
+            folder,
+            self._placement,
+            int(state.step),
+            pieces,
+            leader=0 in jax_hosts.local_devices(self.mesh),
+            together=partial(jax_hosts.together, self.mesh),
+        )
 
     def load(self, folder: Folder, *, weights_only: bool = False) -> State:
         """The state in a checkpoint of any shard count, layout or engine.
@@ -175,7 +194,22 @@ class ShardedEmbedding:
                 "Ids are routed on the host, so a jitted function cannot take them plain. Pass it "
                 "the result of preprocess, or of a loader's Preprocess operator."
             )
-        return self._placement.router.ensure_routed(inputs, weights)
+        routed = self._placement.router.ensure_routed(inputs, weights)
+        if any(len(routes.rows) != self.mesh.size for routes in routed.tables.values()):
+            raise ValueError(
+                "These ids are only one process's part of the batch. Pass them through "
+                "distribute(), outside the jitted step."
+            )
+        return routed
+
+    def _collect(self, table: PlacedTable, array_name: str, state: State) -> HostArray:
+        if self.mesh.is_multi_process:
+            raise ValueError(
+                f"Other processes hold parts of table {table.name!r}. Save it, and load that "
+                "checkpoint in one process."
+            )
+        array = self._arrays(table, state)[array_name]
+        return table.collect(jax_hosts.local_shards(self.mesh, array))
 
     def _arrays(self, table: PlacedTable, state: State) -> dict[str, Array]:
         """The weights and slots, in the optimizer's order. JAX would clamp a misfit silently."""
@@ -201,7 +235,8 @@ class ShardedEmbedding:
             return jax.device_put(values, device).copy().block_until_ready()
 
         def array(table: PlacedTable, array_name: str) -> Array:
-            blocks = [block(table, array_name, *each) for each in enumerate(self.mesh.devices.flat)]
+            devices = jax_hosts.local_devices(self.mesh)
+            blocks = [block(table, array_name, *each) for each in devices.items()]
             sharding = jax_exchange.by_rows(self.mesh)
             return jax.make_array_from_single_device_arrays(self._shape(table), sharding, blocks)
 
@@ -213,18 +248,6 @@ class ShardedEmbedding:
         return State(jax.device_put(np.int32(step), replicated), tables)
 
 
-def _checked_mesh(mesh: Any) -> Any:
-    if mesh is None:
-        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("shards",))
-    if not isinstance(mesh, jax.sharding.Mesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}.")
-    if mesh.is_multi_process:
-        raise ValueError("The mesh spans several processes. Make it of jax.local_devices().")
-    if len(set(mesh.axis_types)) > 1:
-        raise ValueError(f"The mesh's axes must be all Auto or all Explicit, got {mesh}.")
-    return mesh
-
-
 def _row_wise(features: Iterable[FeatureConfig]) -> list[FeatureConfig]:
     """An array's blocks are equal, so a table kept whole would take its size on every device."""
     placement = Placement(features, None, shards=1, slices=1)
@@ -233,9 +256,3 @@ def _row_wise(features: Iterable[FeatureConfig]) -> list[FeatureConfig]:
         for name, table in placement.tables.items()
     }
     return [replace(each, table=tables[each.table.name]) for each in placement.features]
-
-
-def _shards(array: Array) -> Iterator[tuple[int, Array]]:
-    """Each shard's number and block. On a CPU that is a view, which needs no compiled slicing."""
-    for shard, piece in enumerate(sorted(array.addressable_shards, key=lambda each: each.index)):
-        yield shard, np.asarray(piece.data) if piece.device.platform == "cpu" else piece.data
