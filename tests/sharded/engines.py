@@ -22,4 +22,5 @@ ENGINES = [
 SOME_LAYOUTS = {
     JaxEngine: [(3, "mod"), (8, "div")],
     KerasEngine: [(1, "auto"), (3, "mod"), (4, "table"), (8, "div")],
+    TorchEngine: [(1, "auto"), (2, "div"), (3, "mod"), (4, "table")],
 }
