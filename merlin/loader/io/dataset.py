@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from merlin.loader import compat
 from merlin.loader.io import describe, subsets
+from merlin.loader.io.device_reader import DeviceReader, find_device
 from merlin.loader.io.files.listing import Listing
 from merlin.loader.io.filters import Filters
 from merlin.loader.io.opening import Options, open_source
@@ -29,8 +30,10 @@ class Dataset:
 
     Args:
         source: A file, folder or glob, local or an fsspec URL, or a list of them; a pandas,
-            Polars or Dask frame; an Arrow table; a Hugging Face data set; or a dict of arrays.
-        engine: "parquet", "arrow", "csv" or "jsonl", when the files' names do not say.
+            Polars, cuDF or Dask frame; an Arrow table; a Hugging Face data set; or a dict of
+            arrays.
+        engine: "parquet", "arrow", "csv" or "jsonl", when the files' names do not say. "cudf"
+            decodes Parquet on the GPU.
         schema: A `Schema` or the path of one. It selects the columns that it lists.
         columns: The columns to read, in order.
         targets: The columns to predict. They are tagged `TARGET`, and read in any case.
@@ -41,7 +44,7 @@ class Dataset:
         cache: "memory" keeps decoded columns for later epochs.
         cache_dir: Where text files go once they are converted.
         storage_options: Passed to the fsspec file system.
-        sep, names, list_sep, encoding, decimal, header, skip_rows, quote: How to read text files.
+        sep, names, list_sep, encoding, decimal, header, skip_rows, quote, escape: For text files.
         cpu, part_size, part_mem_fraction, npartitions: Merlin's. They change no rows.
     """
 
@@ -67,6 +70,7 @@ class Dataset:
         header: bool | None = None,
         skip_rows: int | None = None,
         quote: str | None = None,
+        escape: str | None = None,
         cpu: bool | None = None,
         part_size: int | str | None = None,
         part_mem_fraction: float | None = None,
@@ -88,9 +92,11 @@ class Dataset:
             header,
             skip_rows,
             quote,
+            escape,
         )
         options = Options(engine, storage_options, cache_dir, text, types, conditions)
         self._source, listing = open_source(source, options)
+        self._device = find_device(self._source)
         self._fields = describe.with_declared_kinds(self._source.fields, types)
         self._fill_null = _checked_fill(fill_null, self._fields)
         self._shared = Shared({} if cache else None)
@@ -154,7 +160,8 @@ class Dataset:
 
     def _reader(self, schema: Schema) -> Reader:
         """Read these columns with the types and shapes that they declare."""
-        return SourceReader(self._source, self._fields, schema, self._fill_null, self._shared)
+        arguments = self._source, self._fields, schema, self._fill_null, self._shared
+        return DeviceReader(self._device, *arguments) if self._device else SourceReader(*arguments)
 
     def _fingerprint(self) -> str:
         """Names the rows and their layout in saved loader states. It must never change."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from merlin.loader.io.cast import declared_kind
 from merlin.loader.io.decoder import Decoder
-from merlin.loader.io.fields import Field
+from merlin.loader.io.fields import Field, pandas_notes
 from merlin.loader.io.files.listing import Listing
 from merlin.loader.io.reader import complete_field, known_field, located
 from merlin.loader.io.sizes import spread
@@ -80,7 +80,20 @@ def default_names(source: Source) -> list[str]:
             f"{later[0]!r}, {source.fields[later[0]].absence}. Choose columns with columns=.",
             stacklevel=4,
         )
+    for name in _range_indexes(source):
+        warnings.warn(
+            f"pandas stored the index {name!r} as a range and not as a column, so it is left out. "
+            "To keep it, write the frame with to_parquet(index=True) or after reset_index().",
+            stacklevel=4,
+        )
     return [name for name in source.fields if name not in later]
+
+
+def _range_indexes(source: Source) -> list[str]:
+    schema = getattr(source.parts[0], "stored_schema", None) if isinstance(source, Chain) else None
+    indexes = pandas_notes(schema).get("index_columns", ()) if schema else ()
+    names = [index.get("name") for index in indexes if isinstance(index, dict)]
+    return [name for name in names if name and name not in source.fields]
 
 
 def describe(

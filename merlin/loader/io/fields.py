@@ -1,5 +1,6 @@
 """The columns that an Arrow schema stands for, once structs and maps are flattened."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -71,6 +72,14 @@ def leaves(schema: pa.Schema) -> Iterator[Field]:
         plain = is_plain(kind)
         for field in _walk(kind, (name,), (None,)):
             yield field if plain else replace(field, plain=False)
+
+
+def pandas_notes(schema: pa.Schema) -> dict[str, Any]:
+    """What pandas says of the frame that it wrote. No row depends on it, so damage is ignored."""
+    try:
+        return dict(json.loads((schema.metadata or {}).get(b"pandas", b"{}")))
+    except (TypeError, ValueError):
+        return {}
 
 
 def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:

@@ -1,3 +1,5 @@
+import os
+
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -139,3 +141,30 @@ def test_text_files_have_partitions_too(tmp_path):
         (tmp_path / f"day={day}" / "a.csv").write_text(f"id,name\n{day + 5},x\n")
     dataset = Dataset(tmp_path, dtypes={"day": str}, cache_dir=tmp_path / ".cache")
     assert read(dataset) == {"id": [5, 6], "name": ["x", "x"], "day": ["0", "1"]}
+
+
+def test_a_link_within_the_folder_repeats_no_rows(tmp_path):
+    write(tmp_path / "v1" / "a.parquet", {"id": [1]})
+    write(tmp_path / "_store" / "a.parquet", {"id": [2]})
+    (tmp_path / "latest").symlink_to("v1")
+    (tmp_path / "v2").symlink_to("_store")
+    assert ids(Dataset(tmp_path)) == [1, 2]
+    assert ids(Dataset(tmp_path / "latest")) == [1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["{}/a.parquet", "data/{}-00000-of-00001.parquet"])
+def test_training_and_test_rows_are_not_joined_in_silence(tmp_path, name):
+    write(tmp_path / name.format("train"), {"id": [1]})
+    write(tmp_path / name.format("latest"), {"id": [2]})
+    Dataset(tmp_path)
+    write(tmp_path / name.format("test"), {"id": [3]})
+    with pytest.warns(UserWarning, match="both 'train' and 'test'"):
+        Dataset(tmp_path)
+    assert Dataset(tmp_path / "*").num_rows == 3
+
+
+def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match="not a regular file"):
+        Dataset(tmp_path / "a.csv")

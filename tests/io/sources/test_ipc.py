@@ -54,3 +54,12 @@ def test_damaged_offsets_are_an_error(save):
     path.write_bytes(path.read_bytes().replace(good, bad))
     with pytest.raises(ValueError, match=r"a\.arrow"):
         read(Dataset(path))
+
+
+def test_rows_after_the_end_of_a_stream_are_not_lost_in_silence(tmp_path):
+    with open(tmp_path / "a.arrows", "wb") as file:
+        for _ in range(2):
+            with pa.ipc.new_stream(file, TABLE.schema) as writer:
+                writer.write_table(TABLE[:3])
+    with pytest.raises(ValueError, match=r"a\.arrows .*more bytes follow"):
+        Dataset(tmp_path / "a.arrows")

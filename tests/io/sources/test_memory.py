@@ -1,3 +1,4 @@
+import datetime
 import pickle
 
 import numpy as np
@@ -148,3 +149,46 @@ def test_hugging_face_data_sets_are_read_in_their_own_order(tmp_path):
         Dataset(datasets.DatasetDict(train=rows))
     with pytest.raises(TypeError, match="no length"):
         Dataset(rows.to_iterable_dataset())
+
+
+def test_tables_from_an_iterator_keep_their_order():
+    assert read(Dataset(iter(pa.table({"a": [3, 1, 2]}).to_batches(1)))) == {"a": [3, 1, 2]}
+
+
+@pytest.mark.parametrize("values", [{0: 5, 1: 6}, {5, 6}])
+def test_keys_are_not_taken_for_values(values):
+    with pytest.raises(TypeError, match="'a' must be an array or a list"):
+        Dataset({"a": values})
+
+
+def test_times_after_a_date_are_not_cut_to_days():
+    with pytest.raises(ValueError, match="dates and times are mixed"):
+        Dataset({"at": [datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 1, 5)]})
+
+
+def test_a_series_is_refused_with_a_remedy(pd):
+    with pytest.raises(TypeError, match="to_frame"):
+        Dataset(pd.Series([1]))
+
+
+@pytest.mark.heavy
+def test_polars_types_that_arrow_lacks_spoil_only_their_own_column():
+    pl = pytest.importorskip("polars")
+    objects = pl.Series([object()], dtype=pl.Object)
+    frame = pl.DataFrame({"a": [1], "wide": pl.Series([1], dtype=pl.Int128), "objects": objects})
+    assert read(Dataset(frame, columns="a")) == {"a": [1]}
+    for name in "wide", "objects":
+        with pytest.raises(ValueError, match=f"'{name}' cannot be read"):
+            Dataset(frame, columns=name)
+
+
+@pytest.mark.heavy
+def test_what_hugging_face_does_on_the_side_is_not_taken_for_data(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"a": [1, 2]}).save_to_disk(tmp_path)
+    saved = datasets.load_from_disk(tmp_path)
+    saved.map(lambda row: {"a": row["a"] + 10})
+    assert read(Dataset(tmp_path)) == {"a": [1, 2]}
+    assert read(Dataset(tmp_path / "cache-*.arrow")) == {"a": [11, 12]}
+    with pytest.warns(UserWarning, match="without this data set's transform"):
+        Dataset(saved.with_transform(lambda rows: rows))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from merlin.loader import Dataset
+from merlin.loader import Dataset, LoaderBase
 from merlin.loader.io.files import handles
 from merlin.loader.io.sources import footers
 from tests.io.reading import ids, notes, read, write
@@ -112,3 +112,23 @@ def test_what_duckdb_and_polars_write_is_read(tmp_path):
     for writer in "duck", "polars":
         expected = {"id": [0, 1], "list": [[0, 7], [1, 7]], "s.a": ["x0", "x1"], "part": [0, 1]}
         assert read(Dataset(tmp_path / writer)) == expected
+
+
+def test_a_group_that_ends_early_is_named(tmp_path):
+    path = write(tmp_path / "a.parquet", {"text": ["a", "b", "c"]}, use_dictionary=False)
+    content = bytearray(path.read_bytes())
+    content[5] = 2  # The first page's type is now one that readers skip.
+    path.write_bytes(content)
+    with pytest.raises(OSError, match="3 rows before") as error:
+        LoaderBase(path, 2)
+    assert "a.parquet" in notes(error)
+
+
+def test_an_index_that_pandas_did_not_store_is_reported(tmp_path):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"x": [7, 8]}, pd.RangeIndex(1, 3, name="user"))
+    frame.to_parquet(tmp_path / "a.parquet")
+    with pytest.warns(UserWarning, match="index 'user' as a range"):
+        Dataset(tmp_path / "a.parquet")
+    frame.to_parquet(tmp_path / "a.parquet", index=True)
+    assert read(Dataset(tmp_path / "a.parquet")) == {"x": [7, 8], "user": [1, 2]}

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -30,6 +31,11 @@ class File:
         """The file as it is now, or as a listing's `info` has just shown it."""
         if isinstance(filesystem, LocalFileSystem):
             status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
+                raise ValueError(
+                    f"{path} is not a regular file. Data is read more than once, so save what "
+                    "comes from a pipe to a file first."
+                )
             return cls(filesystem, path, status.st_size, status.st_mtime_ns)
         if info is None or info.get("size") is None:
             filesystem.invalidate_cache(path)

@@ -1,6 +1,7 @@
 """Which files hold data, and in what format."""
 
 import posixpath
+import re
 import warnings
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -9,7 +10,7 @@ from merlin.loader.io.files.file import File
 from merlin.loader.io.text import text_format
 
 ENGINES = {
-    "parquet": "parquet",
+    **dict.fromkeys(["parquet", "cudf"], "parquet"),
     **dict.fromkeys(["arrow", "ipc", "feather"], "arrow"),
     **dict.fromkeys(["csv", "tsv"], "csv"),
     **dict.fromkeys(["jsonl", "json", "ndjson"], "jsonl"),
@@ -27,6 +28,8 @@ _SIDE_NAMES = {
     "state.json",
 }
 _SIDE_ENDINGS = (".crc", "_$folder$", ".md", ".tmp", "._copying_", ".inprogress", ".metadata.json")
+# Hugging Face keeps the results of `map` and `shuffle` beside the data that they came from.
+_CACHED_STEP = re.compile(r"cache-[0-9a-f]{16}(_[0-9]+_of_[0-9]+)?\.arrow")
 _NOTES = ("readme", "license", "licence")
 
 
@@ -40,6 +43,8 @@ def is_side_file(relative: str, pattern: str = "") -> bool:
     for part in [*(folder for folder in folders if folder[:1] == "." or "=" not in folder), name]:
         if part.startswith(("_", ".")) and not any(fnmatchcase(part, one) for one in asked):
             return True
+    if _CACHED_STEP.fullmatch(name):
+        return "cache-" not in pattern
     name = name.lower()
     return (
         name.removesuffix(".txt") in _NOTES or name in _SIDE_NAMES or name.endswith(_SIDE_ENDINGS)

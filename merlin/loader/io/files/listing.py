@@ -18,6 +18,7 @@ from merlin.loader.io.files.remote import OPENING_CONCURRENCY, retry
 from merlin.loader.io.threads import map_in_threads
 
 Location = str | os.PathLike[str]
+_SPLIT = re.compile(r"(?<![^/_.-])(train|test|valid|validation|val)(?![^/_.-])")
 _EXTRAS = {"s3": "'merlin-loader[s3]'", "s3a": "'merlin-loader[s3]'", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
@@ -39,6 +40,8 @@ def list_files(
         filesystem, path = _resolve(os.fspath(location), storage_options)
         found, folder, named = _expand(filesystem, path, os.fspath(location))
         format, files = choose_format(found, engine, os.fspath(location), named)
+        if folder == path:
+            _warn_of_splits(files, folder, os.fspath(location))
         # Files that were picked out keep the columns of their folders.
         picked = len(locations) > 1 or not (named or folder == path)
         return Listing(files, format, _above_partitions(folder) if picked else folder)
@@ -61,6 +64,16 @@ def natural_key(path: str) -> list[Any]:
     """Sorts `part-2` before `part-10`."""
     pieces = re.split(r"([0-9]+)", path)
     return [[int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], path]
+
+
+def _warn_of_splits(files: Sequence[File], folder: str, location: str) -> None:
+    found = {tuple(_SPLIT.findall(file.path[len(folder) :]))[-1:] for file in files}
+    if ("train",) in found and (others := sorted(found - {("train",), ()})):
+        warnings.warn(
+            f"{location} has both 'train' and {others[0][0]!r} files, which are read as one data "
+            "set. Name one split's folder or files, or confirm it with a glob.",
+            stacklevel=2,
+        )
 
 
 def _resolve(
@@ -120,16 +133,26 @@ def _is_folder(filesystem: fsspec.AbstractFileSystem, path: str, info: Mapping[s
 def _descend(
     filesystem: fsspec.AbstractFileSystem, entries: Mapping[str, Any], above: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """The files among and under `entries`. Links to folders are followed, but not in circles."""
+    """The files among and under `entries`.
+
+    Links to folders are followed, but not in circles, nor to where the search goes anyway.
+    """
     found = {}
     for path, info in entries.items():
         if not _is_folder(filesystem, path, info):
             found[path] = info
-        elif not any(f"{seen}/".startswith(os.path.realpath(path) + "/") for seen in above):
+        elif not any(_overlaps(os.path.realpath(path), seen) for seen in above):
             inside = retry(lambda: filesystem.find(path + "/", detail=True))  # noqa: B023
             inside = {name: entry for name, entry in inside.items() if name.rstrip("/") != path}
             found |= _descend(filesystem, inside, (*above, os.path.realpath(path)))
     return found
+
+
+def _overlaps(target: str, searched: str) -> bool:
+    """Whether a link leads to a folder that holds `searched`, or to one of its visible folders."""
+    if target.startswith(f"{searched}/") and os.path.isdir(target):
+        return not is_side_file(f"{target[len(searched) :]}/data")
+    return f"{searched}/".startswith(f"{target}/")
 
 
 def _table_format(

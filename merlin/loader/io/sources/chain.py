@@ -30,23 +30,23 @@ class Chain(Source):
         # Writers guess the types of a part with no rows, so it has no say.
         self._filled = [number for number, part in enumerate(parts) if any(part.group_rows)]
         stored = merge_fields((labels[i], parts[i].fields) for i in self._filled or [0])
-        self._constants = {
+        self.constants = {
             name: values for name, values in (constants or {}).items() if name not in stored
         }
-        added = pa.schema([(name, values.type) for name, values in self._constants.items()])
+        added = pa.schema([(name, values.type) for name, values in self.constants.items()])
         self.fields: Mapping[str, Field] = stored | fields_of(added)
         first = parts[next(iter(self._filled), 0)].fields
         self.later_names = [name for name in stored if name not in first]
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         part, local = self._find(group)
-        stored = [name for name in names if name not in self._constants]
+        stored = [name for name in names if name not in self.constants]
         table = self.parts[part].read(local, stored) if stored else None
         return self._complete(table, part, names, self.group_rows[group])
 
     def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
         part, local = self._find(group)
-        if stored := [name for name in names if name not in self._constants]:
+        if stored := [name for name in names if name not in self.constants]:
             for table in self.parts[part].stream(local, stored, rows):
                 yield self._complete(table, part, names, table.num_rows)
         else:
@@ -54,8 +54,8 @@ class Chain(Source):
                 yield self._complete(None, part, names, min(left, rows))
 
     def row_bytes(self, names: Sequence[str]) -> float:
-        stored = [name for name in names if name not in self._constants]
-        added = [self._constants[name] for name in names if name in self._constants]
+        stored = [name for name in names if name not in self.constants]
+        added = [self.constants[name] for name in names if name in self.constants]
         size = sum(decoded_bytes(values) / len(values) for values in added)
         parts = [self.parts[self._filled[i]] for i in spread(len(self._filled), 3)]
         if not (stored and parts):
@@ -65,14 +65,14 @@ class Chain(Source):
 
     def bounds(self, group: int, name: str) -> Bounds | None:
         part, local = self._find(group)
-        if name in self._constants:
-            value = self._constants[name][part].as_py()
+        if name in self.constants:
+            value = self.constants[name][part].as_py()
             return None if value is None else Bounds(value, value, False)
         kind, common = self.parts[part].fields[name].kind, self.fields[name].kind
         return self.parts[part].bounds(local, name) if kind == common else None
 
     def identity(self) -> Any:
-        constants = {name: values.to_pylist() for name, values in self._constants.items()}
+        constants = {name: values.to_pylist() for name, values in self.constants.items()}
         return [[self.parts[number].identity() for number in self._filled], constants]
 
     def locate(self, group: int) -> str:
@@ -90,6 +90,6 @@ class Chain(Source):
         if table is not None and table.num_columns == len(names):
             return table
         columns = {} if table is None else {name: table[name] for name in table.column_names}
-        for name in self._constants.keys() & names:
-            columns[name] = pa.repeat(self._constants[name][part], rows)
+        for name in self.constants.keys() & names:
+            columns[name] = pa.repeat(self.constants[name][part], rows)
         return pa.table({name: columns[name] for name in names})

@@ -34,7 +34,8 @@ class Layout:
         )
         self.int96_unit = "us" if coarser else "ns"
         self.int96_in_nanoseconds = set() if coarser else int96
-        self.fields = fields_of(_arrow_schema(footer, "us") if coarser else schema)
+        self.schema = _arrow_schema(footer, "us") if coarser else schema
+        self.fields = fields_of(self.schema)
         siblings = defaultdict(list)
         for position, path in enumerate(paths):
             siblings[path[0]].append(position)

@@ -1,5 +1,7 @@
 """Data frames and dicts of arrays as Arrow tables."""
 
+import datetime
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,13 +26,25 @@ def from_pandas(frame: Any) -> Converted:
     return _convert([*frame.items(), *indexes], len(frame))
 
 
+def from_polars(frame: Any) -> Converted:
+    return _convert(((series.name, series) for series in frame.iter_columns()), len(frame))
+
+
 def from_mapping(columns: Mapping[Any, Any]) -> Converted:
     entries = unflatten({str(name): values for name, values in columns.items()})
     lengths = {}
     for name, values in entries.items():
         shape = getattr(values, "shape", None)
-        if isinstance(values, str | bytes) or shape == () or not hasattr(values, "__len__"):
-            raise TypeError(f"Column {name!r} must be an array or a list, got {values!r}.")
+        unordered = isinstance(values, Mapping | set | frozenset)
+        if (
+            unordered
+            or isinstance(values, str | bytes)
+            or shape == ()
+            or not hasattr(values, "__len__")
+        ):
+            raise TypeError(
+                f"Column {name!r} must be an array or a list, got {reprlib.repr(values)}."
+            )
         lengths[len(values)] = name
     if len(lengths) > 1:
         found = ", ".join(f"{name!r} has {rows}" for rows, name in lengths.items())
@@ -57,6 +71,8 @@ def _to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, Column):
         return _from_column(values.cpu())
     if hasattr(values, "to_arrow"):
+        if str(getattr(values, "dtype", "")) == "Object":  # Polars would give their addresses.
+            return _from_objects(values.to_list())
         return values.to_arrow()
     if hasattr(values, "sparse"):
         values = values.sparse.to_dense()
@@ -78,7 +94,7 @@ def _from_numpy(values: Any) -> pa.Array:
 
 def _from_objects(values: Any) -> pa.Array:
     try:
-        return pa.array(values)
+        return _checked_dates(pa.array(values), values)
     except OverflowError:
         return pa.array(values, _unsigned(pa.infer_type(values)))
     except pa.ArrowInvalid:
@@ -88,6 +104,14 @@ def _from_objects(values: Any) -> pa.Array:
     # Arrow does not take cells of several axes. As with any list in a cell, the first is ragged.
     offsets = np.cumsum([0, *map(len, cells)], dtype=np.int64)
     return pa.LargeListArray.from_arrays(offsets, _from_numpy(np.concatenate(cells)))
+
+
+def _checked_dates(array: pa.Array, values: Any) -> pa.Array:
+    """Arrow cuts times down to days if a date comes first."""
+    guessed = array.type == pa.date32() and getattr(values, "dtype", object) == np.dtype(object)
+    if guessed and datetime.datetime in set(map(type, values)):
+        raise TypeError("dates and times are mixed")
+    return array
 
 
 def _unsigned(kind: pa.DataType) -> pa.DataType:

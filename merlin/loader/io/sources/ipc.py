@@ -31,18 +31,18 @@ class IpcSource(Source):
                 f"{file.name} is not a whole Arrow IPC file; it may be cut short, still being "
                 f"written or in another format. Write it again or leave it out. ({error})"
             ) from None
-        self.fields = fields_of(self._batches.schema)
+        self.fields, self.stored_schema = fields_of(self._batches.schema), self._batches.schema
         self._sizes, self._identity = sample.column_bytes, sample.identity()
         self._cuts = list(_cuts(rows, sample.rows_per_group))
         self.group_rows = [sum(rows[start:stop]) for start, stop in pairwise(self._cuts)]
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
-        stored = list(dict.fromkeys(self.fields[name].path[0] for name in names))
-        try:
-            table = self._batches.read(range(*self._cuts[group : group + 2]), stored)
-        finally:
-            self.file.check_unchanged()
-        return flat_table(table, self.fields, names)
+        return flat_table(self._read_stored(group, names), self.fields, names)
+
+    def stream_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        """As `stream`, but with the structs and maps that hold `names` left whole."""
+        table = self._read_stored(group, names)
+        return (table.slice(start, rows) for start in range(0, table.num_rows, rows))
 
     def row_bytes(self, names: Sequence[str]) -> float:
         return sum(self._sizes[name] for name in names)
@@ -52,6 +52,13 @@ class IpcSource(Source):
 
     def locate(self, group: int) -> str:
         return f"the record batches from {self._cuts[group]} of {self.file.name}"
+
+    def _read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
+        stored = list(dict.fromkeys(self.fields[name].path[0] for name in names))
+        try:
+            return self._batches.read(range(*self._cuts[group : group + 2]), stored)
+        finally:
+            self.file.check_unchanged()
 
 
 def _cuts(rows: Sequence[int], most: int) -> Iterator[int]:
@@ -104,6 +111,8 @@ class _Streamed:
                 spans.append((start, start := opened.tell()))
             if opened.tell() - start not in (4, 8):
                 raise OSError("it does not end with the mark that ends a stream")
+            if opened.tell() < file.size:
+                raise OSError("more bytes follow the mark that ends a stream")
             opened.seek(0)
             reader = pa.ipc.open_stream(opened)
             self.schema, self.rows = reader.schema, [batch.num_rows for batch in reader]

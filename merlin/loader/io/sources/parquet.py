@@ -31,7 +31,7 @@ class ParquetSource(Source):
         self.file, self._footers, self._handles = file, footers, Handles()
         footer = footers.get(file)
         self._layout = footers.layout(footer)
-        self.fields = self._layout.fields
+        self.fields, self.stored_schema = self._layout.fields, self._layout.schema
         # Some writers leave the file's own count of rows at 0.
         groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
         self.group_rows = [group.num_rows for group in groups]
@@ -53,6 +53,11 @@ class ParquetSource(Source):
         return flat_table(table, self.fields, names)
 
     def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        tables = self.stream_stored(group, names, rows)
+        return (flat_table(table, self.fields, names) for table in tables)
+
+    def stream_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        """As `stream`, but with the structs and maps that hold `names` left whole."""
         self._check_int96(group, names)
         return self._stream(group, names, rows, self._layout.int96_unit)
 
@@ -105,14 +110,17 @@ class ParquetSource(Source):
     def _stream(
         self, group: int, names: Sequence[str], rows: int, int96_unit: str
     ) -> Iterator[pa.Table]:
-        columns = self._layout.columns(names)
+        columns, left = self._layout.columns(names), self.group_rows[group]
         with self._diagnosed(group, names):
             opened = self._open(
                 (group, columns), buffer_size=_STREAM_BUFFER, coerce_int96_timestamp_unit=int96_unit
             )
             for batch in opened.reader.iter_batches(rows, [group], columns, use_threads=False):
                 self.file.check_unchanged()
-                yield flat_table(pa.Table.from_batches([batch]), self.fields, names)
+                left -= batch.num_rows
+                yield pa.Table.from_batches([batch])
+            if left > 0:  # Arrow takes some kinds of damage for the end of the group.
+                raise OSError(f"The row group ends {left:,} rows before the footer says it does.")
 
     @contextlib.contextmanager
     def _diagnosed(self, group: int, names: Sequence[str]) -> Iterator[None]:
@@ -151,7 +159,8 @@ class ParquetSource(Source):
         """Nanoseconds cover the years 1678 to 2261, and Arrow wraps others around in silence."""
         for name in self._layout.int96_in_nanoseconds.intersection(names):
             for table in self._stream(group, [name], 65_536, "s"):
-                times = innermost(table[name].chunk(0)).drop_null().view(pa.int64()).to_numpy()
+                column = flat_table(table, self.fields, [name])[name]
+                times = innermost(column.chunk(0)).drop_null().view(pa.int64()).to_numpy()
                 if len(times) and max(times.max(), -times.min()) >= 2**63 // 10**9:
                     warnings.warn(
                         f"Column {name!r} of {self.file.name} has times that overflow nanoseconds "
