@@ -1,0 +1,67 @@
+"""Errors and warnings as single lines, whose remedies are flags and not Python."""
+
+import contextlib
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+
+from tqdm import tqdm
+
+_OPTIONS = (
+    "engine|columns|dtypes|cache_dir|sep|names|skip_rows|quote|escape|encoding|decimal|list_sep"
+)
+_AS_FLAGS = [
+    (re.compile(rf"(?<![^ (]){python}"), flag)
+    for python, flag in [
+        (r"header=True", "--header"),
+        (r"header=False", "--no-header"),
+        (r"names=\[\.\.\.\]", "--names A,B,..."),
+        (r"dtypes=\{'(.+?)': \.\.\.\}", r"--dtypes '\1=TYPE'"),
+        (r"dtypes=\{'(.+?)': '(.+?)'\}", r"--dtypes '\1=\2'"),
+        (rf"({_OPTIONS})=(?=[\"'\d])", r"--\1 "),
+        (rf"({_OPTIONS})=(?=[ .,)]|$)", r"--\1"),
+        (r"--(cache|skip|list)_", r"--\1-"),
+    ]
+]
+
+
+def report(level: str, message: str) -> None:
+    for python, flag in _AS_FLAGS:
+        message = python.sub(flag, message)
+    line = printable(re.sub(r"\s*\n\s*", " ", message.strip()))
+    tqdm.write(f"merlin-loader: {level}: {line}", sys.stderr)  # Above any progress bar.
+
+
+def describe_error(error: Exception) -> str:
+    sentences = [str(error).strip() or type(error).__name__, *getattr(error, "__notes__", ())]
+    return " ".join(f"{sentence.removesuffix('.')}." for sentence in sentences)
+
+
+def printable(text: str) -> str:
+    """Text from a file must not break a line, or steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+
+
+@contextlib.contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    seen: set[str] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            report("warning", str(message))
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_text(size: float) -> str:
+    return str(tqdm.format_sizeof(size, "B")) if size >= 1000 else f"{size:.0f}B"
