@@ -1,8 +1,10 @@
 """Runs every contender on every workload, each in its own process, and prints the ratios."""
 
 import argparse
+import importlib.util
 import json
 import math
+import shutil
 import statistics
 import subprocess
 import sys
@@ -26,10 +28,22 @@ NAMES = {
 }
 
 
+def runnable_workloads() -> list[str]:
+    """Those for a GPU only where PyTorch sees one, and those for cuDF where it is installed."""
+    probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
+    has_gpu = shutil.which("nvidia-smi") and not subprocess.run(probe).returncode
+    return [
+        name
+        for name, workload in WORKLOADS.items()
+        if (has_gpu or not workload.device)
+        and (not workload.engine or importlib.util.find_spec(workload.engine))
+    ]
+
+
 def contenders_for(workload) -> list[str]:
     if workload.framework != "torch":
         return ["ours", "tf_data"] if workload.framework == "tensorflow" else ["ours"]
-    if workload.cached:
+    if workload.cached or workload.device:
         return ["ours", "pyarrow_loop", "polars_loop"]
     return [name for name in NAMES if name != "tf_data"]
 
@@ -100,7 +114,7 @@ def _rate(runs: list[dict]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=runnable_workloads())
     parser.add_argument("--contenders", nargs="+", choices=NAMES, default=list(NAMES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--merlin-python", help="a Python that has merlin-dataloader 23.8")

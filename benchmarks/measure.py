@@ -31,6 +31,27 @@ def reset_peak() -> int:
     return resident_bytes()
 
 
+def on_host(tensor):
+    return np.asarray(tensor.cpu() if getattr(tensor, "is_cuda", False) else tensor)
+
+
+def delivered(epoch, device: str, arrives_there: bool):
+    """`epoch` with its tensors on `device`. It ends only when the last copy has."""
+    torch = importlib.import_module("torch")
+
+    def move(tensor):
+        return torch.as_tensor(tensor).to(device, non_blocking=True)
+
+    def moved_epoch():
+        for features, label in epoch():
+            if not arrives_there:
+                features, label = {name: move(each) for name, each in features.items()}, move(label)
+            yield features, label
+        torch.get_device_module(device).synchronize()
+
+    return moved_epoch
+
+
 def checked_epoch(epoch) -> dict:
     """One epoch, with sums that any order of the same rows gives. Summing is not timed."""
     sums, rows, seconds, first = Counter(), 0, 0.0, None
@@ -38,9 +59,9 @@ def checked_epoch(epoch) -> dict:
     for features, label in epoch():
         seconds += time.perf_counter() - resumed
         rows, first = rows + len(label), first or seconds
-        chosen = np.asarray(label).ravel() == 1
+        chosen = on_host(label).ravel() == 1
         for name, tensor in features.items():
-            values = np.asarray(tensor)
+            values = on_host(tensor)
             if not name.endswith("__offsets"):
                 sums[name] += values.sum(dtype=np.float64)
             if "__" not in name:  # Shows that the features still belong to their labels.
@@ -65,6 +86,8 @@ def main(contender: str, workload: str) -> None:
     warnings.simplefilter("ignore")  # The peers hand torch read-only memory.
     module = importlib.import_module(f"benchmarks.contenders.{contender}")
     epoch = module.prepare(WORKLOADS[workload])
+    if device := WORKLOADS[workload].device:
+        epoch = delivered(epoch, device, arrives_there=contender == "ours")
     before = reset_peak()
     result = checked_epoch(epoch)
     if not result["slow"]:

@@ -21,6 +21,8 @@ class Workload:
     lookup: str | None = None  # Add this column's vectors as "vectors"; a list is mean-pooled.
     cached: bool = False  # Decoded data may be kept between epochs.
     framework: str = "torch"
+    device: str | None = None  # Where the tensors must end up.
+    engine: str | None = None  # "cudf" also puts the table on the GPU.
 
     @property
     def files(self) -> list[str]:
@@ -39,6 +41,11 @@ WORKLOADS = {
     "clicks-65536-tf": Workload("clicks", 65536, framework="tensorflow"),
     "clicks-jax": Workload("clicks", framework="jax"),
     "clicks-65536-jax": Workload("clicks", 65536, framework="jax"),
+    "clicks-cuda": Workload("clicks", device="cuda"),
+    "clicks-65536-cuda": Workload("clicks", 65536, device="cuda"),
+    "clicks-65536-cudf": Workload("clicks", 65536, device="cuda", engine="cudf"),
+    "bags-cuda": Workload("bags", lookup="items", device="cuda"),
+    "bags-cudf": Workload("bags", lookup="items", device="cuda", engine="cudf"),
 }
 
 

@@ -12,8 +12,13 @@ def prepare(workload):
     if workload.lookup:
         combiner = "mean" if workload.data == "bags" else None
         table, ids = table_vectors(), table_ids()
+        if workload.engine == "cudf":
+            table = importlib.import_module("cupy").asarray(table)
         transforms = [EmbeddingOperator(table, workload.lookup, "vectors", ids, combiner=combiner)]
-    dataset = Dataset(workload.files, targets="label", cache="memory" if workload.cached else None)
+    cache = "memory" if workload.cached else None
+    dataset = Dataset(workload.files, workload.engine, targets="label", cache=cache)
     loader_class = importlib.import_module(f"merlin.loader.{workload.framework}").Loader
-    loader = loader_class(dataset, workload.batch_size, shuffle=True, transforms=transforms)
+    loader = loader_class(
+        dataset, workload.batch_size, shuffle=True, transforms=transforms, device=workload.device
+    )
     return loader.__iter__

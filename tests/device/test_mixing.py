@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from merlin.loader import Dataset, ListColumn, LoaderBase, ScalarColumn
+from merlin.loader import ColumnSchema, Dataset, ListColumn, LoaderBase, ScalarColumn, Schema
 from merlin.loader.arrays import standard
 from merlin.loader.columns.leaves import all_offsets, leaf
 from merlin.loader.columns.on_device import to_device
@@ -25,6 +25,7 @@ NULLS = {"item": 7, "history": 0}
     ],
     ids=str,
 )
+@pytest.mark.heavy  # array-api-strict checks every call, which is slow.
 def test_files_give_the_hosts_batches(device, files, options):
     host = Dataset(files, targets="label", fill_null=NULLS)
     assert_same_batches(host, read_onto(device, host), 37, **options)
@@ -113,6 +114,18 @@ def test_nulls_that_look_like_data_are_warned_of(device):
     assert features["count"].to_list() == [5, 0]
 
 
+def test_lists_of_a_declared_length_are_dense(device):
+    def batches(offsets):
+        column = to_device(ListColumn([1.0, 2, 3, 4], offsets, [True, False, True, True]), device)
+        schema = Schema([ColumnSchema("a", shape=(None, 2))])
+        return list(LoaderBase(Dataset({"a": column}, schema=schema, fill_null=9), 2))
+
+    ((features, _),) = batches([0, 2, 4])
+    assert (features["a"].shape, features["a"].to_list()) == ((2, 2), [[1, 9], [3, 4]])
+    with pytest.raises(ValueError, match="Row 0 has a list of 3 values"):
+        batches([0, 3, 4])
+
+
 @pytest.mark.parametrize("offsets", [[0, 2, 9], [1, 2, 3], [0, 4, 3]])
 def test_wrong_offsets_are_refused(device, offsets):
     arrays = {"a__values": device.put(np.arange(3)), "a__offsets": device.put(np.array(offsets))}
@@ -122,7 +135,7 @@ def test_wrong_offsets_are_refused(device, offsets):
 
 
 def test_columns_on_a_device_behave_like_series(device):
-    host = ListColumn(np.arange(12).reshape(6, 2), [0, 2, 2, 6], valid=[1 > 0] * 5 + [False])
+    host = ListColumn(np.arange(12).reshape(6, 2), [0, 2, 2, 6], valid=[True] * 5 + [False])
     column = to_device(host, device)
     assert (column.dtype, column.shape, repr(column)) == (host.dtype, host.shape, repr(host))
     for rows in slice(1, None), slice(None, None, -1), [2, 0, 2]:

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from merlin.loader import Dataset, LoaderBase, ScalarColumn, ops
+from merlin.loader import Dataset, ListColumn, LoaderBase, ScalarColumn, ops
 from merlin.loader.arrays import standard
-from merlin.loader.columns.on_device import device_of
+from merlin.loader.columns.on_device import device_of, to_device
+from merlin.loader.sharded import SGD, ShardedEmbedding
 from tests.device.samples import (
     IDS,
     VECTORS,
@@ -15,6 +16,7 @@ from tests.device.samples import (
     downloads,
     read_onto,
 )
+from tests.sharded.cases import one_feature
 
 ID_COLUMNS = ["item", "hash", "history", "visits"]
 NUMBERS = ["item", "price", "point", "dwell"]
@@ -64,6 +66,7 @@ def test_built_in_operators_agree_with_the_host(device, transforms):
     assert_same_batches(*both(device, 41), 32, transforms=transforms, pad_last=True)
 
 
+@pytest.mark.heavy
 def test_built_in_operators_copy_no_array_back(device):
     _, moved = both(device, 41)
     for transforms in ON_DEVICE:
@@ -92,6 +95,7 @@ def test_bad_values_get_the_hosts_error(device, values, operator):
     assert messages[0] == messages[1]
 
 
+@pytest.mark.heavy  # array-api-strict checks every call, which is slow.
 @pytest.mark.parametrize("ids", [None, IDS], ids=["rows", "index"])
 @pytest.mark.parametrize(
     ("key", "options"),
@@ -194,3 +198,10 @@ def test_a_users_operator_stays_on_the_device_and_harms_no_other_branch(device):
     ((features, _),) = loader
     assert (features["id"].to_list(), features["twice"].to_list()) == ([0, 1, 2], [0, 2, 4])
     assert loader.output_schema["twice"].dtype == np.int64
+
+
+def test_ids_on_a_device_are_routed_to_sharded_tables(device):
+    sharded, column = ShardedEmbedding(one_feature(), SGD(0.1), 3), ListColumn([4, 0, 7], [0, 2, 3])
+    dataset = Dataset({"ids": to_device(column, device)})
+    ((features, _),) = LoaderBase(dataset, 2, transforms=[ops.Preprocess(sharded)])
+    assert_same(sharded.lookup(features["routed"]), sharded.lookup({"ids": column}))

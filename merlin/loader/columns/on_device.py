@@ -65,7 +65,7 @@ def lengths_of(offsets: Array) -> Array:
 
 
 def offsets_of(device: Device, lengths: Array) -> Array:
-    return device.concat([device.zeros((1,), np.int64), device.xp.cumulative_sum(lengths)])
+    return device.xp.cumulative_sum(device.concat([device.zeros((1,), np.int64), lengths]))
 
 
 def owners_of(device: Device, offsets: Array) -> Array:

@@ -7,6 +7,7 @@ import merlin.dag
 from merlin.dag.executors import Device, LocalExecutor
 from merlin.dag.ops import SelectionOp, SubtractionOp
 from merlin.loader.columns import Batch, Column
+from merlin.loader.columns.on_device import to_host
 from merlin.loader.compat.schemas import from_merlin, to_merlin
 from merlin.loader.compat.tables import LentColumns
 from merlin.loader.graph import ColumnSelector, Operator
@@ -48,7 +49,7 @@ class MerlinOperator(Operator):
         return Schema(column.with_dtype(None) for column in declared)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Column]:
-        lent = LentColumns({name: batch[name] for name in self._inputs})
+        lent = LentColumns({name: to_host(batch[name]) for name in self._inputs})
         columns = lent.take_back(LocalExecutor(Device.CPU).transform(lent.table(), self._bound))
         return {name: self._typed(name, column) for name, column in columns.items()}
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from merlin.loader.arrays.device import Device
 from merlin.loader.columns import Batch
 from merlin.loader.graph.node import ColumnSelector, Node, as_node
 from merlin.loader.schema import Schema
@@ -22,8 +21,8 @@ class Operator:
     """Each row's result depends on that row alone, so several batches can be run as one."""
     _defers = False
     """It adds a column whose values exist only at the hand-over."""
-    _device: Device | None = None
-    """It adds a column on this device, wherever its input is."""
+    _uses_device = False
+    """It adds a column on a device, wherever its input is."""
     _needs_selection = False
     """It would change every column, so it cannot stand in a list, which selects them all."""
 

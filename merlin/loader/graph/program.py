@@ -45,7 +45,7 @@ class Program:
 
     @property
     def uses_device(self) -> bool:
-        return any(is_builtin(each) and each._device for each in _operators(self.steps))
+        return any(each._uses_device for each in _operators(self.steps))
 
     def run(self, batch: Batch, record: Callable[[str, float], None]) -> Batch:
         """Transform `batch`, and `record` each operator's name and seconds."""

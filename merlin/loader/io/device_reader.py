@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from merlin.loader.arrays.device import Device
 from merlin.loader.columns import Batch, Column, ScalarColumn, on_device
-from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest
 from merlin.loader.io.decoder import Decoder
 from merlin.loader.io.reader import SourceReader, located
 from merlin.loader.io.source import Source
@@ -36,7 +36,7 @@ def find_device(source: Source) -> Device | None:
 
 
 class DeviceReader(SourceReader):
-    """A column that needs more than its nulls filled is decoded on the host, and then moved.
+    """A column that needs converting is decoded on the host, and then moved.
 
     So types, errors and the sizes that decide the order of rows are the same as on the host.
     """
@@ -58,9 +58,10 @@ class DeviceReader(SourceReader):
         plain = {one.name: one for one in decoders if _is_plain(one)}
         with self._device.active(), located(self._source, group):
             stored = self._moved(self._stored(self._source, group, list(plain)) if plain else {})
+            shaped = {name: self._shaped(column, plain[name]) for name, column in stored.items()}
             columns = {
                 name: self._filled(column, plain[name])
-                for name, column in stored.items()
+                for name, column in shaped.items()
                 if (column.dtype, column.shape[1:]) == (plain[name].dtype, plain[name].shape[1:])
             }
         rest = [one for one in decoders if one.name not in columns]
@@ -84,6 +85,15 @@ class DeviceReader(SourceReader):
 
     def _moved(self, columns: dict[str, Column]) -> dict[str, Column]:
         return {name: on_device.to_device(each, self._device) for name, each in columns.items()}
+
+    def _shaped(self, column: Column, decoder: Decoder) -> Column:
+        """Lists that all have the length that the schema declares, as a dense column."""
+        xp, size = self._device.xp, decoder.shape[-1]
+        if column.shape[1:] != (None,) or len(decoder.shape) != 2 or size is None:
+            return column
+        if bool(xp.any(on_device.lengths_of(column.offsets) != size)):
+            return column
+        return map_arrays(leaf(column), lambda array: xp.reshape(array, (len(column), size)))
 
     def _filled(self, column: Column, decoder: Decoder) -> Column:
         device, values = self._device, leaf(column)

@@ -79,11 +79,10 @@ class EmbeddingOperator(Operator):
         self.dependencies = [name for name in (lookup_key, weights) if name is not None]
         self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
         self._on_unknown, self._may_warn = on_unknown, True
-        self._table: Table | DeviceArrayTable
-        if standard.owns(embeddings):
-            self._table, self._device = DeviceArrayTable(embeddings), standard.device_of(embeddings)
-        else:
-            self._table = as_table(embeddings, mmap)
+        self._uses_device = standard.owns(embeddings)
+        self._table: Table | DeviceArrayTable = (
+            DeviceArrayTable(embeddings) if self._uses_device else as_table(embeddings, mmap)
+        )
         self._defers, self._rowwise = self._table.live, not self._table.live
         self._unknown = _unknown_vector(unknown_value, self._table.shape[1], self._table.dtype)
         self._index = None

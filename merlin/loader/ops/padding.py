@@ -88,7 +88,7 @@ class Padding(ColumnOperator):
             )
 
 
-def _mask(padded: ScalarColumn, depth: int) -> ScalarColumn:
+def _mask(padded: ScalarColumn, depth: int) -> Column:
     inner_axes = tuple(range(1 + depth, padded.valid.ndim))
     if device := on_device.device_of(padded):
         with device.active() as xp:

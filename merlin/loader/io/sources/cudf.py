@@ -45,7 +45,7 @@ class CudfParquetSource(ParquetSource):
 
     def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
         # cuDF takes a dot in a name for a struct's member, and expands patterns in a path.
-        names = [name for name in names if "." not in name]
+        names = [name for name in names if "." not in name and len(self.fields[name].shape) <= 2]
         if not names or not self.file.is_local or glob.has_magic(self.file.path):
             return {}
         with self._diagnosed(group, names):
