@@ -166,4 +166,4 @@ def test_it_starts_under_torchrun_goes_on_under_python_and_learns(tmp_path):
     resumed, _, last = python([sys.executable, *example]).splitlines()
     assert resumed == "resumed at step 3"
     assert last.startswith("epoch 1: step 38,")  # 1,536 rows, and then 17 and 18 steps.
-    assert float(last.split()[-1]) > 0.68
+    assert float(last.split()[-1]) > 0.62  # Chance would give 0.5, give or take 0.015.

@@ -81,7 +81,14 @@ def mixed_features(sharding):
         ("auto", 1, SGD(0.01)),
     ],
 )
-def test_uneven_batches_train_as_their_union_does(make, sharding, model_parallel_size, optimizer):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_uneven_batches_train_as_their_union_does(
+    make, monkeypatch, sharding, model_parallel_size, optimizer, as_on_a_gpu
+):
+    if as_on_a_gpu:
+        from merlin.loader.sharded.torch import requests
+
+        monkeypatch.setattr(requests, "_update_fused", requests._update)
     rng, features = np.random.default_rng(0), mixed_features(sharding)
     whole, batches = NumpyEmbedding(features, optimizer), []
     for sizes in [(5, 5, 5, 5), (4, 0, 1, 7), (0, 0, 0, 1)]:

@@ -95,7 +95,7 @@ class ShardedEmbedding(torch.nn.Module):
         with self._exchange("a lookup's reply") as answers:
             for i, table in enumerate(tables):
                 answers.fields.append(self._answer(table, *asked.received[3 * i : 3 * i + 3]))
-        activations = {}
+        activations: dict[str, Tensor] = {}
         for table, request, vectors in zip(tables, requests, answers.received, strict=True):
             activations |= self._pool(table, routed, request, vectors.values)
         return {feature.name: activations[feature.name] for feature in self._placement.features}

@@ -6,9 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from merlin.loader.kernels.update import update_rows
 from merlin.loader.sharded.layouts import Layout
 from merlin.loader.sharded.optimizers import Optimizer
 from merlin.loader.sharded.routed import Routes
+
+Runs = tuple[Tensor, Tensor, Tensor]
+"""Rows, weights and lengths, as in a `Request`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,16 +72,29 @@ def add_up(vectors: Tensor, rows: Tensor, weights: Tensor, lengths: Tensor) -> T
 
 
 def update(
-    arrays: list[Tensor],
-    optimizer: Optimizer,
-    step: int,
-    runs: tuple[Tensor, Tensor, Tensor],
-    gradients: Tensor,
+    arrays: list[Tensor], optimizer: Optimizer, step: int, runs: Runs, gradients: Tensor
 ) -> None:
     """Sum the runs' gradients by row, and update those rows of a shard's weights and slots."""
+    if len(gradients):
+        (_update_fused if gradients.is_cpu else _update)(arrays, optimizer, step, runs, gradients)
+
+
+def _update_fused(
+    arrays: list[Tensor], optimizer: Optimizer, step: int, runs: Runs, gradients: Tensor
+) -> None:
+    """The NumPy engine's kernel, which passes over each row once."""
+    rows, weights, lengths = (tensor.contiguous().numpy() for tensor in runs)
+    entries = rows, np.arange(len(lengths), dtype=np.int32).repeat(lengths), weights
+    partition = entries, np.zeros(1, np.int64), np.array([len(rows)], np.int32)
+    rule, constants = optimizer.formula(step)
+    change = gradients.contiguous().numpy()[None], rule, tuple(map(float, constants))
+    update_rows([array.numpy() for array in arrays], *partition, *change)
+
+
+def _update(
+    arrays: list[Tensor], optimizer: Optimizer, step: int, runs: Runs, gradients: Tensor
+) -> None:
     rows, weights, lengths = runs
-    if not len(rows):
-        return
     # Sorted, not scattered: atomic additions come in any order, and replicas would drift apart.
     rows, order = rows.sort(stable=True)
     touched, repeats = rows.long().unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
