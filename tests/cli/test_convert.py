@@ -51,6 +51,7 @@ def test_values_nulls_and_types_are_kept(run, monkeypatch, source, flags):
     assert pq.read_table("out").sort_by("id").equals(pq.read_table("in.parquet"))
 
 
+@pytest.mark.skipif(pa.cpp_version_info.major < 18, reason="it cannot cast string views")
 def test_encodings_that_parquet_lacks_become_values(run):
     views = pa.array(["a", None, "a long text that is not inlined"], pa.string_view())
     table = pa.table(

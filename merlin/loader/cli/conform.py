@@ -61,7 +61,9 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return conform(array.values, kind).take(runs)
     if pa.types.is_struct(kind):
         members = [conform(array.field(member.name), member.type) for member in kind]
-        return pa.StructArray.from_arrays(members, fields=list(kind), mask=array.is_null())
+        # Some versions of Arrow abort if a map's entries have a mask, even one with no nulls.
+        mask = array.is_null() if array.null_count else None
+        return pa.StructArray.from_arrays(members, fields=list(kind), mask=mask)
     if kind.num_fields:
         return _conform_lists(array, kind)
     if pa.types.is_decimal(stored) and pa.types.is_decimal(kind):

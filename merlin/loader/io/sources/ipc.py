@@ -24,6 +24,11 @@ class IpcSource(Source):
             rows = self._batches.rows
             middle = sorted(range(len(rows)), key=rows.__getitem__)[len(rows) // 2 :][:1]
             sample = MemorySource(self._batches.read(middle, None))
+        except pa.ArrowNotImplementedError as error:
+            raise ValueError(
+                f"pyarrow {pa.__version__} cannot read {file.name}. Upgrade it, or write the data "
+                f"again as Parquet. ({error})"
+            ) from None
         except Exception as error:
             if not is_damage(error):
                 raise
