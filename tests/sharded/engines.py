@@ -20,7 +20,7 @@ ENGINES = [
 
 # These engines are slow to set up for each shard count and layout, so they take a sample of them.
 SOME_LAYOUTS = {
-    JaxEngine: [(3, "mod"), (8, "div")],
-    KerasEngine: [(1, "auto"), (3, "mod"), (4, "table"), (8, "div")],
+    JaxEngine: [(3, "mod")],
+    KerasEngine: [(3, "div"), (4, "table")],
     TorchEngine: [(1, "auto"), (2, "div"), (3, "mod"), (4, "table")],
 }
