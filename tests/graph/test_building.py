@@ -152,3 +152,8 @@ def test_a_graph_prints_as_a_tree():
         "│     └─ Clip(min_value=0, max_value=None) (as above)",
         "└─ [Tags.ID]",
     ]
+
+
+def test_a_list_may_hold_more_operators_than_python_lets_calls_nest():
+    operators = [Clip(0, limit, columns="a") for limit in range(600, 0, -1)]
+    assert load({"a": [1, 700]}, operators)["a"].to_list() == [1, 1]

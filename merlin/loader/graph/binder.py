@@ -51,8 +51,12 @@ class Binder:
         return self._blank if self.all_builtin and not self._sampled.evaluations else self._sampled
 
     def bind(self, node: Node) -> View:
-        if id(node) not in self._views:  # A shared node runs once.
-            self._views[id(node)] = self._bind(node)
+        chain = [node]  # A loop, since a chain may be longer than Python lets calls nest.
+        while isinstance(last := chain[-1], Apply | Select | Drop) and id(last) not in self._views:
+            chain.append(last.parent)
+        for link in reversed(chain):
+            if id(link) not in self._views:  # A shared node runs once.
+                self._views[id(link)] = self._bind(link)
         return self._views[id(node)]
 
     def _bind(self, node: Node) -> View:
