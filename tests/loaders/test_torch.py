@@ -39,6 +39,13 @@ def test_dataloader_workers_give_the_loaders_own_steps(torch, torch_loader, data
     assert len(workers) == 6
 
 
+@pytest.mark.filterwarnings("ignore:This loader is running in DataLoader workers")
+def test_dataloader_workers_keep_the_order_across_epochs(torch, torch_loader, data):
+    loader, reference = (torch_loader(data, 5, shuffle=True).epochs(3) for _ in range(2))
+    workers = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=2)
+    assert ids_by_step(workers) == ids_by_step(reference)
+
+
 @pytest.mark.filterwarnings("error:This loader is running in DataLoader workers")
 def test_dataloader_workers_warn(torch, torch_loader, data):
     with pytest.raises(UserWarning, match="own threads are faster"):

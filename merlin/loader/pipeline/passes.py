@@ -34,6 +34,7 @@ class Pass:
     ) -> None:
         self.job, self._cursor, self._stats, self._maps = job, cursor, stats, maps
         self.epochs_left, self._worker = epochs, worker
+        self._next_worker = worker  # Turns go on across the end of an epoch.
         self.started = self.interrupted = False
         self.exhausted = False  # The caller has been told of the end.
         self._process = os.getpid()
@@ -131,6 +132,7 @@ class Pass:
         share = job.plan.share(key, cursor.earlier, job.world_size, job.batch_size, job.rank)
         index, count = self._worker
         steps = range(cursor.step + index, share.deal.steps, count)
+        self._next_worker = steps.start + len(steps) * count - share.deal.steps, count
         if steps:
             self._last_step = steps[-1]
             self._runs = produce(job, share, key, steps, self._stats)
@@ -143,7 +145,7 @@ class Pass:
 
     def _finish_epoch(self) -> None:
         self._cursor.move_to(self._cursor.epoch + 1)
-        self.epochs_left = max(0, self.epochs_left - 1)
+        self.epochs_left, self._worker = max(0, self.epochs_left - 1), self._next_worker
         self.pause()
 
     def _mapped(self, item: Any) -> Any:
