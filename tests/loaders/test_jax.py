@@ -162,3 +162,21 @@ def test_grad_and_vmap_work_on_a_batch(jax):
     batch = Batch({"x": jax.numpy.array([1.0, 2.0])})
     assert jax.grad(lambda b: (b["x"].values ** 2).sum())(batch)["x"].to_list() == [2, 4]
     assert jax.vmap(lambda row: row["x"].values + 1)(batch).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("fault", ["reversed parts", "new signature"])
+def test_rows_keep_their_order_if_jaxs_private_transfer_changes(
+    jax_loader, shard, monkeypatch, fault
+):
+    from merlin.loader.frameworks import jax_transfer
+
+    put = jax_transfer._direct_put()
+
+    def changed(abstract, sharding, parts, *rest):
+        if fault == "new signature":
+            raise TypeError(fault)
+        return put(abstract, sharding, parts[::-1], *rest)
+
+    monkeypatch.setattr(jax_transfer, "_direct_put", lambda: changed)
+    loader = jax_loader({"id": np.arange(16)}, 16, drop_last=True, device=shard("data"))
+    assert next(loader)[0]["id"].tolist() == list(range(16))

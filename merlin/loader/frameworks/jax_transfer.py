@@ -25,7 +25,9 @@ def transfer(sharding: Any) -> Callable[[HostArray], Any]:
         return _on_one_device(put, _default_sharding(jax.config.jax_default_device), False)
     if isinstance(sharding, jax.sharding.SingleDeviceSharding):
         return _on_one_device(put, sharding, True)
-    return partial(_split, put, sharding)
+    if _splits_right(put, sharding):
+        return partial(_split, put, sharding)
+    return partial(_public_put, sharding)
 
 
 def fitted(sharding: Any, rank: int) -> Any:
@@ -47,10 +49,24 @@ def _assemble(sharding: Any, array: HostArray) -> Any:
 def _direct_put() -> Any:
     try:
         put = importlib.import_module("jaxlib.xla_client").batched_device_put
-        trial = _on_one_device(put, _default_sharding(None), False)(np.arange(3, dtype=np.int32))
-        return put if trial.tolist() == [0, 1, 2] and not trial.committed else None
+        for committed in (False, True):
+            on_default = _on_one_device(put, _default_sharding(None), committed)
+            trial = on_default(np.arange(3, dtype=np.int32))
+            if trial.tolist() != [0, 1, 2] or trial.committed != committed:
+                return None
     except Exception:
         return None
+    return put
+
+
+@cache
+def _splits_right(put: Any, sharding: Any) -> bool:
+    """Parts that went to the wrong devices would reorder rows without an error."""
+    rows = np.arange(len(sharding.device_set), dtype=np.int32)
+    try:
+        return np.array_equal(_split(put, sharding, rows), rows)
+    except Exception:
+        return False
 
 
 @cache
