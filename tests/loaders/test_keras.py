@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,35 @@ def test_one_loader_can_train_and_validate(model, tf_loader, dense):
     loader = tf_loader(dense, 4, shuffle=True)
     model.fit(loader, epochs=2, validation_data=loader)
     assert [sorted(rows) for epochs in model.log.rows.values() for rows in epochs] == [ALL] * 4
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_validating_on_the_training_loader_costs_training_no_row(model, tf_loader, dense, shuffle):
+    loader = tf_loader(dense, 4, shuffle=shuffle)
+    model.fit(loader, epochs=3, steps_per_epoch=2, validation_data=loader)
+    trained = [row for rows in model.log.rows["train"] for row in rows]
+    assert trained == ids(LoaderBase(dense, 4, shuffle=shuffle))
+    assert [sorted(rows) for rows in model.log.rows["test"]] == [ALL] * 3
+
+
+def test_a_keras_that_is_laid_out_otherwise_is_refused(model, tf_loader, dense, monkeypatch):
+    from keras.src.backend.tensorflow import trainer
+
+    loader = tf_loader(dense, 4, shuffle=True)
+    construct = trainer.TFEpochIterator
+
+    def on_another_thread(**arguments):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(construct, **arguments).result()
+
+    monkeypatch.setattr(trainer, "TFEpochIterator", on_another_thread)
+    with pytest.raises(RuntimeError, match=r"cannot tell whether Keras.*to_tf_dataset"):
+        model.predict(loader, verbose=0)
+    monkeypatch.undo()
+    renamed = construct.__init__.__code__.replace(co_qualname="Batches.__init__")
+    monkeypatch.setattr(construct.__init__, "__code__", renamed)
+    with pytest.raises(RuntimeError, match="cannot tell whether Keras"):
+        model.fit(loader, class_weight={0: 2, 1: 3})
 
 
 def test_fit_resumes_from_a_state_that_a_callback_saved(keras, model, tf_loader, dense):

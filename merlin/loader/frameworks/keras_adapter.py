@@ -7,8 +7,17 @@ and cannot say when a pass begins. A data adapter hands over a whole `tf.data.Da
 from collections.abc import Iterator
 from typing import Any
 
-from keras.src.trainers.data_adapters.data_adapter import DataAdapter
-from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
+import keras
+
+try:
+    from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+    from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
+except ImportError as error:
+    error.add_note(
+        f"The TensorFlow loader needs Keras 3's data adapters, which Keras {keras.__version__} "
+        "does not have there. Upgrade merlin-loader, or install 'keras==3.16.*'."
+    )
+    raise
 
 from merlin.loader.frameworks.keras_calls import current_call
 from merlin.loader.frameworks.tf_data import Elements
@@ -26,19 +35,29 @@ class KerasAdapter(LoaderBase, DataAdapter):  # type: ignore[misc]
     def num_batches(self) -> int | None:
         if not len(self):
             raise ValueError(f"Keras needs at least one batch, but {self!r} has none.")
-        return None if current_call().endless else len(self)
+        call = current_call()
+        return None if call and call.endless else len(self)
 
     def on_epoch_begin(self) -> None:
-        self._probing = current_call().probing
+        call = current_call()
+        self._probing = bool(call and call.probing)
 
     def get_tf_dataset(self) -> Any:
         call, elements = current_call(), Elements(self, ragged=False)
+        if call is None:
+            raise RuntimeError(
+                f"The loader cannot tell whether Keras {keras.__version__} is training, evaluating "
+                "or predicting. Pass loader.to_tf_dataset() instead, made with shuffle=False and "
+                "without pad_last if it is for predict()."
+            )
 
         def generate() -> Iterator[Any]:
             if call.probing or self._probing:
                 return elements.samples()
             if call.predicting:
                 return elements.in_order()
+            if not call.training:
+                return elements.aside()
             return elements.endless() if call.endless else elements.one_pass()
 
         dataset = elements.dataset(generate)

@@ -1,24 +1,27 @@
 """Finds out what Keras is using a loader for.
 
 Keras tells a data adapter nothing of the call, and drops `class_weight=` without a word. So we
-read the call from the stack. Where that fails, the loader gives plain epochs.
+read the call from the stack. A guess could shuffle predictions, so where that fails we refuse.
 """
 
 import inspect
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 
 @dataclass(frozen=True)
 class KerasCall:
-    predicting: bool = False
-    probing: bool = False  # Taking a batch only to build the model.
-    endless: bool = False  # Training with `steps_per_epoch`.
-    class_weight: Any = None
-    replicas: int = 1
+    training: bool
+    predicting: bool
+    probing: bool  # Taking a batch only to build the model.
+    endless: bool  # Training with `steps_per_epoch`.
+    class_weight: Any
+    replicas: int
 
 
-def current_call() -> KerasCall:
+def current_call() -> KerasCall | None:
+    """None outside `fit`, `evaluate` and `predict`, or if Keras is not laid out as we expect."""
     frame, probing, iterator = inspect.currentframe(), False, None
     while frame := frame and frame.f_back:
         if not frame.f_globals.get("__name__", "").startswith("keras."):
@@ -28,8 +31,19 @@ def current_call() -> KerasCall:
         if iterator is None and "EpochIterator." in frame.f_code.co_qualname:
             iterator = frame.f_locals.get("self")
         if name in ("fit", "evaluate", "predict"):
-            return _describe(name, frame.f_locals, iterator, probing)
-    return KerasCall()
+            known = _is_known(frame, iterator, probing)
+            return _describe(name, frame.f_locals, iterator, probing) if known else None
+    return None
+
+
+def _is_known(frame: FrameType, iterator: Any, probing: bool) -> bool:
+    """Whether Keras still has the private names that we go by."""
+    code = frame.f_code
+    return (
+        (probing or hasattr(iterator, "steps_per_epoch"))  # JAX probes without an iterator.
+        and hasattr(frame.f_locals.get("self"), "_symbolic_build")
+        and (code.co_name != "fit" or "epoch_iterator" in code.co_varnames + code.co_cellvars)
+    )
 
 
 def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> KerasCall:
@@ -44,6 +58,7 @@ def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> Kera
                 )
     strategy = getattr(variables.get("self"), "distribute_strategy", None)
     return KerasCall(
+        training=training,
         predicting=method == "predict",
         probing=probing,
         endless=training and bool(getattr(iterator, "steps_per_epoch", None)),

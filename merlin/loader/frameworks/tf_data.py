@@ -69,6 +69,14 @@ class Elements:
         while len(self._loader):
             yield from self._pass(self._loader)
 
+    def aside(self) -> Iterator[Any]:
+        """The current epoch from its start. The position stays, since training may be using it."""
+        twin, live = copy.copy(self._loader), self._loader._live
+        live.cursor.key()  # Or the copy would call `seed_fn` a second time.
+        cursor = replace(live.cursor, earlier=(), step=0, placed=True)
+        twin._live = _Live(live.job, cursor, live.stats)
+        return self._pass(twin)
+
     def in_order(self) -> Iterator[Any]:
         """The rows in the data's order, without padding. The loader's position stays."""
         twin = self._unshuffled_twin()
