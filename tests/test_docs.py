@@ -5,6 +5,9 @@ import sys
 import types
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -35,3 +38,13 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.heavy
+def test_the_readme_example_runs_on_the_files_that_it_names(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("items.npy", np.ones((3, 8), np.float32))
+    np.save("ids.npy", [10, 20, 30])
+    pq.write_to_dataset(pa.table({"history": [[30, 10], []], "label": [1, 0]}), "clicks")
+    exec(BLOCK.search(PAGES[0].read_text())[2], {})
+    assert capsys.readouterr().out == "torch.Size([2, 20, 8]) torch.Size([2])\n"

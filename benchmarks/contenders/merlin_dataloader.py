@@ -1,13 +1,13 @@
 """NVIDIA's merlin-dataloader 23.8. It runs in an environment of its own."""
 
+from torch import segment_reduce
+
+from benchmarks.workloads import table_ids, table_vectors
 from merlin.dataloader.ops.embeddings import EmbeddingOperator
 from merlin.dataloader.ops.padding import Padding
 from merlin.dataloader.torch import Loader
 from merlin.io import Dataset
 from merlin.schema import Tags
-from torch import segment_reduce
-
-from benchmarks.workloads import table_ids, table_vectors
 
 
 def prepare(workload):

@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -151,19 +152,29 @@ def test_a_process_that_dies_does_not_hang_the_others(ranks, endings):
         assert re.search("closed by peer|reset by peer|Broken pipe", str(ending)), ending
 
 
-def test_it_starts_under_torchrun_goes_on_under_python_and_learns(tmp_path):
-    pytest.importorskip("torch")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
-    torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
-    example = [EXAMPLES / "dlrm.py", tmp_path, "--rows=20000", "--buckets=1000", "--dim=8"]
-    example += ["--warmup-steps=5", "--batch-size=1024"]
+def test_it_starts_on_two_ranks_goes_on_under_python_and_learns(tmp_path):
+    torch = pytest.importorskip("torch")
+    example = [sys.executable, EXAMPLES / "dlrm.py", tmp_path, "--rows=20000", "--buckets=1000"]
+    example += ["--dim=8", "--warmup-steps=5", "--batch-size=1024"]
     environment = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
-    python = partial(subprocess.check_output, env=environment, text=True)
+    python = partial(subprocess.check_output, env=environment, text=True, timeout=200)
 
-    python([sys.executable, *torchrun, *example, "--batch-size=256", "--stop-at=3"])
-    resumed, _, last = python([sys.executable, *example]).splitlines()
+    # What torchrun sets up, but its own store would listen on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = torch.distributed.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    job = environment | {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    job["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+
+    def run_rank(rank):
+        ranked = job | {"RANK": rank, "LOCAL_RANK": rank}
+        return python([*example, "--batch-size=256", "--stop-at=3"], env=ranked)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run_rank, "01"))
+    resumed, _, last = python(example).splitlines()
     assert resumed == "resumed at step 3"
     assert last.startswith("epoch 1: step 38,")  # 1,536 rows, and then 17 and 18 steps.
     assert float(last.split()[-1]) > 0.62  # Chance would give 0.5, give or take 0.015.

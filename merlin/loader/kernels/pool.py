@@ -82,7 +82,8 @@ def _pool(
     out: HostArray,
 ) -> None:
     bags, dim = out.shape
-    base, stride, width = np.int64(table.ctypes.data), step * table.itemsize, dim * table.itemsize
+    base: Any = np.int64(table.ctypes.data)
+    stride, width = step * table.itemsize, dim * table.itemsize
     for bag in range(bags):
         if not 0 <= offsets[bag] <= offsets[bag + 1] <= len(rows):
             raise IndexError("A list's offsets lie outside its values.")
