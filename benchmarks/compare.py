@@ -48,11 +48,8 @@ def contenders_for(workload) -> list[str]:
     return [name for name in NAMES if name != "tf_data"]
 
 
-def measure(python: str, contender: str, workload: str) -> dict:
-    # Isolated, so that the old Merlin is not shadowed by the package in this folder.
-    root = str(Path(__file__).parents[1])
-    code = f"import sys; sys.path.append({root!r}); from benchmarks.measure import main; "
-    command = [python, "-I", "-c", code + "main(*sys.argv[1:])", contender, workload]
+def measure(python: str, contender: str, workload: str, warm_up: str) -> dict:
+    command = [python, "-m", "benchmarks.measure", contender, workload, warm_up]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{contender} failed on {workload}:\n{done.stderr}")
@@ -60,9 +57,11 @@ def measure(python: str, contender: str, workload: str) -> dict:
 
 
 def check_same_rows(workload: str, runs: dict[str, list[dict]]) -> None:
-    expected = runs["ours"][0]["sums"]
+    expected = runs["ours"][0].get("sums")
+    if expected is None:
+        raise SystemExit(f"Our own epoch of {workload} was cut off. Is the machine busy?")
     for contender, results in runs.items():
-        for sums in filter(None, (result["sums"] for result in results)):
+        for sums in filter(None, (result.get("sums") for result in results)):
             for name in ["rows"] if contender == "floor" else expected:
                 if not math.isclose(sums.get(name, math.nan), expected[name], rel_tol=1e-7):
                     raise SystemExit(f"{contender} differs from ours on {workload}, in {name}.")
@@ -80,20 +79,28 @@ def run(arguments) -> dict[str, dict[str, list[dict]]]:
     for workload, contender in tqdm(jobs * arguments.rounds, unit="run", disable=None):
         dataset(WORKLOADS[workload].data)
         runs = results[workload][contender]
-        if not (runs and runs[0]["slow"]):
+        if not runs or is_worth_repeating(contender, results[workload]):
             python = arguments.merlin_python if contender == "merlin_dataloader" else sys.executable
-            runs.append(measure(python, contender, workload))
+            runs.append(measure(python, contender, workload, "plain" if runs else "check"))
+            tqdm.write(f"{workload}, {contender}: {_rate(runs[-1:])}M rows/s", sys.stderr)
             check_same_rows(workload, results[workload])
     return results
 
 
 def median(runs: list[dict], field: str) -> float:
-    return statistics.median(run[field] for run in runs)
+    return statistics.median(value for run in runs for value in run[field])
 
 
 def best_peer(runs: dict[str, list[dict]]) -> float | None:
     peers = runs.keys() - {"ours", "floor"}
     return max((median(runs[name], "rate") for name in peers), default=None)
+
+
+def is_worth_repeating(contender: str, runs: dict[str, list[dict]]) -> bool:
+    """A peer at under half the best one's speed will not become the best."""
+    if "cut_off" in runs[contender][0]:
+        return False
+    return contender == "ours" or 2 * median(runs[contender], "rate") > (best_peer(runs) or 0)
 
 
 def print_table(title: str, results: dict, cell, ratio: bool = False) -> None:
@@ -109,7 +116,7 @@ def print_table(title: str, results: dict, cell, ratio: bool = False) -> None:
 
 
 def _rate(runs: list[dict]) -> str:
-    return f"{median(runs, 'rate') / 1e6:.3g}{'' if runs[0]['sums'] else '†'}"
+    return f"{median(runs, 'rate') / 1e6:.3g}{'†' if 'cut_off' in runs[0] else ''}"
 
 
 def main() -> None:

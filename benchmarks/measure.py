@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import statistics
 import sys
 import time
 import warnings
@@ -13,11 +12,9 @@ import numpy as np
 
 from benchmarks.workloads import WORKLOADS
 
-SLOW_SECONDS = 5
-"""A contender with a longer epoch is timed on its first, since warming up no longer matters."""
-LIMIT_SECONDS = 20
-"""An epoch is cut off here, and its rate taken from the batches so far."""
-TIMED_EPOCHS = 3
+LIMIT_SECONDS = 10
+"""A first epoch is cut off here, and the contender's rate taken from the batches so far."""
+TIMED_EPOCHS = 2
 
 
 def resident_bytes(field: str = "VmRSS") -> int:
@@ -67,10 +64,9 @@ def checked_epoch(epoch) -> dict:
             if "__" not in name:  # Shows that the features still belong to their labels.
                 sums[f"{name} where label"] += values[chosen].sum(dtype=np.float64)
         if seconds > LIMIT_SECONDS:
-            return {"rate": rows / seconds, "first": first, "slow": True, "sums": None}
+            return {"rate": [rows / seconds], "first": [first], "cut_off": True}
         resumed = time.perf_counter()
-    slow = seconds > SLOW_SECONDS
-    return {"rate": rows / seconds, "first": first, "slow": slow, "sums": {**sums, "rows": rows}}
+    return {"sums": {**sums, "rows": rows}}
 
 
 def timed_epoch(epoch) -> tuple[float, float]:
@@ -82,18 +78,22 @@ def timed_epoch(epoch) -> tuple[float, float]:
     return rows / (time.perf_counter() - started), first
 
 
-def main(contender: str, workload: str) -> None:
+def main(contender: str, workload: str, warm_up: str = "check") -> None:
     warnings.simplefilter("ignore")  # The peers hand torch read-only memory.
     module = importlib.import_module(f"benchmarks.contenders.{contender}")
     epoch = module.prepare(WORKLOADS[workload])
     if device := WORKLOADS[workload].device:
         epoch = delivered(epoch, device, arrives_there=contender == "ours")
     before = reset_peak()
-    result = checked_epoch(epoch)
-    if not result["slow"]:
+    if warm_up == "check":
+        result = checked_epoch(epoch)
+    else:
+        timed_epoch(epoch)
+        result = {}
+    if "cut_off" not in result:
         rates, firsts = zip(*(timed_epoch(epoch) for _ in range(TIMED_EPOCHS)), strict=True)
-        result |= {"rate": statistics.median(rates), "first": statistics.median(firsts)}
-    print(json.dumps(result | {"memory": resident_bytes("VmHWM") - before}))
+        result |= {"rate": rates, "first": firsts}
+    print(json.dumps(result | {"memory": [resident_bytes("VmHWM") - before]}))
 
 
 if __name__ == "__main__":

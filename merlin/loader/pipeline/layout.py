@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from merlin.loader import arrays
 from merlin.loader.arrays import Array
 from merlin.loader.arrays.deferred import Deferred
@@ -126,8 +128,12 @@ class Layout:
 
     def _whole(self, name: str, column: Column, slices: list[slice]) -> Iterator[Any]:
         """One object for each step: a tensor, a list column, or the framework's ragged type."""
+        data = column._data
         if not isinstance(column, ListColumn):
-            return self._cut(name, column._data, slices)
+            if isinstance(data, np.ndarray):  # Iterating makes views faster than slicing does.
+                steps = data.reshape(len(slices), slices[0].stop, *data.shape[1:])
+                return map(self.tensors.converter(name, data), steps)
+            return self._cut(name, data, slices)
         values, valid, levels = self._lists(name, column, slices)
         columns = map(_list_column, values, valid, *levels)
         return map(self.tensors.ragged, columns) if self.lists == "native" else columns
