@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The version that the project is developed against.
-TORCH := torch==2.13.0
+PINS := requirements/constraints.txt
 
 .PHONY: demo test test-quick test-merlin test-gpu test-wheel lint bench
 
@@ -37,15 +36,15 @@ bench: .venv/.dev .venv-peer/.ready
 	$(BIN)/python -m benchmarks.compare --merlin-python .venv-peer/bin/python $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 
-.venv/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -e . $(TORCH)
+.venv/.demo: pyproject.toml $(PINS) | $(BIN)/python
+	$(BIN)/pip install -c $(PINS) -e ".[torch]"
 	touch $@
 
 # TorchRec's own requirements would bring in a CUDA build of its kernels.
-.venv/.dev: pyproject.toml requirements/torchrec.txt | $(BIN)/python
-	$(BIN)/pip install -e ".[dev]" $(TORCH)
+.venv/.dev: pyproject.toml $(PINS) requirements/torchrec.txt | $(BIN)/python
+	$(BIN)/pip install --no-compile -c $(PINS) -e ".[dev]"
 	$(BIN)/pip install --no-deps -r requirements/torchrec.txt
 	touch $@
 
@@ -58,6 +57,6 @@ $(BIN)/python:
 # NVIDIA's loader owns files under merlin/loader too, so it gets an environment without ours.
 .venv-peer/.ready: requirements/merlin.txt
 	python3.11 -m venv .venv-peer
-	.venv-peer/bin/pip install -r requirements/merlin.txt $(TORCH)
+	.venv-peer/bin/pip install -r requirements/merlin.txt $$(grep ^torch== $(PINS))
 	.venv-peer/bin/pip install --no-deps merlin-core==23.8.0 merlin-dataloader==23.8.0
 	touch $@
