@@ -44,7 +44,7 @@ $(BIN)/python:
 
 # TorchRec's own requirements would bring in a CUDA build of its kernels.
 .venv/.dev: pyproject.toml $(PINS) requirements/torchrec.txt | $(BIN)/python
-	$(BIN)/pip install --no-compile -c $(PINS) -e ".[dev]"
+	$(BIN)/pip install -c $(PINS) -e ".[dev]"
 	$(BIN)/pip install --no-deps -r requirements/torchrec.txt
 	touch $@
 

@@ -20,6 +20,7 @@ print(imported - started, time.perf_counter() - imported)
 
 
 def main():
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with tempfile.TemporaryDirectory() as folder:
         ids = range(10_000)
         table = pa.table({"id": ids, "history": [[i] * (i % 5) for i in ids]})
