@@ -17,6 +17,7 @@ from merlin.loader.io.source import Bounds
 
 _KEPT_BYTES = 32 * 2**20  # As stored. Parsed, a footer takes about ten times as much.
 _TAIL = 64 * 2**10
+_INDEX_BYTES = 2**20  # As far as we look past page indexes for a seam between files.
 
 
 class Layout:
@@ -93,6 +94,23 @@ class Footers:
         if key not in self._layouts:
             self._layouts.setdefault(key, Layout(footer, self._dtypes))
         return self._layouts[key]
+
+
+def check_not_joined(file: File, footer: pq.FileMetaData) -> None:
+    """In files joined end to end, the last footer would describe the first file's bytes."""
+    if not (file.is_local and footer.num_row_groups and footer.num_columns):
+        return
+    last = footer.row_group(footer.num_row_groups - 1).column(footer.num_columns - 1)
+    # What the footer does not account for: its page indexes, and any files before its own.
+    spare = file.size - footer.serialized_size - 8 - chunk_span(last)[1]
+    if spare > 0:
+        start = max(0, spare - _INDEX_BYTES)
+        with file.open() as source:
+            if b"PAR1PAR1" in source.read_at(spare + 4 - start, start):
+                raise ValueError(
+                    f"{file.name} is several Parquet files joined end to end, which the format "
+                    "does not allow. Pass the separate files, or their folder."
+                )
 
 
 def chunk_span(chunk: pq.ColumnChunkMetaData) -> Span:

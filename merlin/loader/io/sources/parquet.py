@@ -14,7 +14,7 @@ from merlin.loader.io.files.remote import CONCURRENCY, is_damage
 from merlin.loader.io.flatten import flat_table
 from merlin.loader.io.sizes import OFFSET_BYTES, decoded_bytes, innermost, spread
 from merlin.loader.io.source import Bounds, Source
-from merlin.loader.io.sources.footers import Footers, chunk_bounds, chunk_span
+from merlin.loader.io.sources.footers import Footers, check_not_joined, chunk_bounds, chunk_span
 
 _STREAM_BUFFER = 2**20
 _STREAM_FETCH = 64 * 2**20
@@ -31,6 +31,7 @@ class ParquetSource(Source):
         self.file, self._footers, self._handles = file, footers, Handles()
         footer = footers.get(file)
         self._layout = footers.layout(footer)
+        check_not_joined(file, footer)
         self.fields, self.stored_schema = self._layout.fields, self._layout.schema
         # Some writers leave the file's own count of rows at 0.
         groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
