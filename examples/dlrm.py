@@ -144,9 +144,10 @@ class Job:
         folder = self.options.folder / f"step-{self.tables.steps}"
         self.tables.save(folder)
         if self.leader:
-            torch.save(
-                {name: part.state_dict() for name, part in self.parts.items()}, folder / "new"
-            )
+            with open(folder / "new", "wb") as file:
+                torch.save({name: part.state_dict() for name, part in self.parts.items()}, file)
+                file.flush()
+                os.fsync(file.fileno())  # Before the older checkpoints go.
             (folder / "new").replace(folder / "dense.pt")
             for other in set(self.options.folder.glob("step-[0-9]*")) - {folder}:
                 shutil.rmtree(other)

@@ -1,6 +1,8 @@
 """Batches reach each framework from a device, or on one."""
 
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -76,11 +78,15 @@ def test_cuda_without_a_gpu_is_a_clear_error(framework, host):
         loader_class(framework)(host, 4, device="cuda")
 
 
-def test_the_default_device_starts_no_cuda_context(host):
-    torch = pytest.importorskip("torch")
-    before = torch.cuda.is_initialized()
-    assert {label.device.type for _, label in loader_class("torch")(host, 99)} == {"cpu"}
-    assert torch.cuda.is_initialized() == before
+@pytest.mark.gpu
+def test_the_default_device_starts_no_cuda_context():
+    if not has_gpu("torch"):
+        pytest.skip("there is no GPU")
+    script = (
+        "import torch; from merlin.loader.torch import Loader; "
+        "list(Loader({'id': [1, 2]}, 1)); assert not torch.cuda.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("framework", ["jax"])

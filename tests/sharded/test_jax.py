@@ -14,7 +14,15 @@ import pytest
 
 from merlin.loader import Batch, Dataset, LoaderBase
 from merlin.loader.ops import EmbeddingOperator, Preprocess
-from merlin.loader.sharded import SGD, Adagrad, Adam, FeatureConfig, ShardedEmbedding, TableConfig
+from merlin.loader.sharded import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    FeatureConfig,
+    ShardedEmbedding,
+    TableConfig,
+)
 from tests.sharded.adapters import JaxEngine, cpu_mesh
 from tests.sharded.cases import IDS, VIDEO, assert_close, one_feature, state, tpu_features, train
 from tests.sharded.click_model import DIM, TABLES, click_features, clicks
@@ -222,3 +230,8 @@ def test_misuse_is_refused(jax):
         ShardedEmbedding(one_feature(), SGD(), 4)
     with pytest.raises(ValueError, match=r"'t' would have 2\*\*31 rows"):
         ShardedEmbedding([FeatureConfig("ids", TableConfig("t", 2**32, 1))], None, cpu_mesh(2))
+
+
+def test_ftrl_with_a_warm_up_from_zero_is_refused(jax):
+    with pytest.raises(ValueError, match="FTRL's learning_rate"):
+        JaxEngine(one_feature(), FTRL(lambda step: 0.1 * step), 2)

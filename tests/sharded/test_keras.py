@@ -6,7 +6,15 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase
 from merlin.loader.ops import EmbeddingOperator, Preprocess
-from merlin.loader.sharded import SGD, Adagrad, Adam, FeatureConfig, ShardedEmbedding, TableConfig
+from merlin.loader.sharded import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    FeatureConfig,
+    ShardedEmbedding,
+    TableConfig,
+)
 from tests.sharded.adapters import KerasEngine, to_numpy
 from tests.sharded.cases import (
     ACTIVATIONS,
@@ -213,3 +221,10 @@ def test_a_scaled_loss_is_refused():
     assert_close(ours.lookup({"ids": [1]})["ids"], VIDEO[[1]])
     with pytest.raises(ValueError, match="mixed_float16"):
         ours.apply_gradients({"ids": [1]}, {"ids": np.ones((1, 4))})
+
+
+def test_ftrl_with_a_warm_up_from_zero_is_refused(tf):
+    ours = KerasEngine(one_feature(), FTRL(lambda step: 0.1 * step), 2)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="FTRL's learning_rate"):
+        ours.apply_gradients({"ids": [1]}, {"ids": np.ones((1, 4))})
+    assert_close(ours.weights("table"), VIDEO)

@@ -267,3 +267,14 @@ def test_tables_follow_the_module_to_a_device_but_stay_float32(make, torch):
 def test_a_step_needs_an_optimizer(make):
     with pytest.raises(ValueError, match="No table has an optimizer"):
         make(one_feature()).step()
+
+
+def test_ranks_at_different_steps_are_an_error_on_all(make):
+    def run(group):
+        sharded = make(one_feature(), SGD(), group)
+        sharded.steps = 0 if group.rank() else 7  # As if rank 0 alone had been restored.
+        step(sharded, {"ids": [0, 1]})
+
+    first, second = errors(2, run)
+    assert "Rank 0 is in step 7 while rank 1 is in step 0" in first
+    assert "Rank 1 is in step 0 while rank 0 is in step 7" in second

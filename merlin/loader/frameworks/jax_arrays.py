@@ -68,7 +68,8 @@ class JaxArrays:
                     return _narrow_and_put(name, transfer(self.sharding), array)  # Raises.
             device.finish()
             borrowed = jax.dlpack.from_dlpack(narrow)
-        return jax.device_put(borrowed, self.sharding, may_alias=False).block_until_ready()
+        sharding = fitted(self.sharding, borrowed.ndim)
+        return jax.device_put(borrowed, sharding, may_alias=False).block_until_ready()
 
     def _move(self, array: Array) -> Any:
         if self.sharding is None:

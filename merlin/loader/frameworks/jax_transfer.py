@@ -50,8 +50,9 @@ def _direct_put() -> Any:
     try:
         put = importlib.import_module("jaxlib.xla_client").batched_device_put
         for committed in (False, True):
-            on_default = _on_one_device(put, _default_sharding(None), committed)
-            trial = on_default(np.arange(3, dtype=np.int32))
+            # On the CPU, since the first array on a GPU reserves most of its memory.
+            on_cpu = _on_one_device(put, _default_sharding("cpu"), committed)
+            trial = on_cpu(np.arange(3, dtype=np.int32))
             if trial.tolist() != [0, 1, 2] or trial.committed != committed:
                 return None
     except Exception:

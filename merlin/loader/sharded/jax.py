@@ -77,6 +77,9 @@ class ShardedEmbedding:
             padded=True,
         )
         for table in self._placement.tables.values():
+            if table.optimizer and callable(schedule := table.optimizer.learning_rate):
+                # A traced rate cannot be checked, so check the first, where a warm-up gives 0.
+                replace(table.optimizer, learning_rate=float(schedule(jax.numpy.int32(0))))
             if table.layout.height >= 2**31:
                 raise ValueError(
                     f"Table {table.name!r} would have 2**31 rows or more on each device. Use a "

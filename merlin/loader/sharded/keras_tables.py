@@ -11,7 +11,7 @@ import tensorflow as tf
 from merlin.loader.arrays import Array
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.array_router import Entries
-from merlin.loader.sharded.optimizers import Optimizer, Rule
+from merlin.loader.sharded.optimizers import FTRL, Optimizer, Rule
 from merlin.loader.sharded.placement import WEIGHTS, PlacedTable, Source, initial_values
 
 
@@ -112,6 +112,10 @@ def _formula(optimizer: Optimizer, step: Array) -> tuple[Rule, list[Array]]:
     """Worked out in float64, since float32 loses most of the digits of Adam's `1 - beta**step`."""
     if callable(schedule := optimizer.learning_rate):
         rate = tf.cast(schedule(tf.cast(step, tf.float32)), tf.float64)
+        if isinstance(optimizer, FTRL):
+            message = "FTRL's learning_rate must be above 0, since the update divides by it."
+            with tf.control_dependencies([tf.debugging.assert_positive(rate, message)]):
+                rate = tf.identity(rate)
         optimizer = replace(optimizer, learning_rate=lambda _: rate)
     rule, constants = optimizer.formula(tf.cast(step, tf.float64))
     return rule, [tf.cast(each, tf.float32) for each in constants]

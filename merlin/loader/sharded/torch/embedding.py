@@ -108,7 +108,8 @@ class ShardedEmbedding(torch.nn.Module):
         tables = [table for table in self._placement.tables.values() if table.optimizer]
         if not tables:
             raise ValueError("No table has an optimizer. Pass one, such as optimizer=Adagrad(0.1).")
-        with self._exchange("step") as sent:
+        # With its number, so that a rank which alone was restored is an error and not a drift.
+        with self._exchange(f"step {self.steps}") as sent:
             for table in tables:
                 sent.fields.extend(self._gradients(table))
         for i, table in enumerate(tables):

@@ -1,5 +1,6 @@
 """Vectors in Parquet: one column of lists, or a column for each dimension."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +23,9 @@ _UNNAMED_INDEX = "__index_level_0__"
 def read(request: Request, files: list[File], advance: Advance) -> Iterator[Part]:
     def open_columns(columns: list[str] | None) -> Dataset:
         options = request.storage_options
-        return Dataset(request.path, "parquet", columns=columns, storage_options=options)
+        with warnings.catch_warnings():  # We do read such an index, in `_find_ids`.
+            warnings.filterwarnings("ignore", "pandas stored the index")
+            return Dataset(request.path, "parquet", columns=columns, storage_options=options)
 
     schema = open_columns(None).schema
     names = _vector_names(request, schema)
