@@ -1,6 +1,6 @@
 """A training step on sharded tables, against PyTorch's sparse EmbeddingBag and TorchRec's kernel.
 
-    python benchmarks/sharded_step.py
+    python -m benchmarks.sharded_step
 
 Every contender starts from the same weights and gets the same batches and gradients. Their steps
 are interleaved, so that a busy machine slows them alike, and their final weights are compared.

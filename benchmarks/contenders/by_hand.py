@@ -55,7 +55,8 @@ class Batcher:
 
 
 def _ragged(array):
-    return array.values.to_numpy(), array.offsets.to_numpy().astype(np.int64)
+    offsets = array.offsets.to_numpy().astype(np.int64)
+    return array.flatten().to_numpy(), offsets - offsets[0]
 
 
 def _padded(values, offsets, size):
