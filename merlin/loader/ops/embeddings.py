@@ -18,6 +18,7 @@ from merlin.loader.columns.on_device import to_host
 from merlin.loader.graph import ColumnSelector, Operator
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.route import COMBINERS
 from merlin.loader.ops.device_lookup import DeviceLookup
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
@@ -27,7 +28,7 @@ from merlin.loader.tables.files import Request, load_table
 from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
 from merlin.loader.tables.keys import as_bags, first_ids, weights_of
 from merlin.loader.tables.on_device import DeviceArrayTable
-from merlin.loader.tables.table import COMBINERS, Table, pooled_dtype
+from merlin.loader.tables.table import Table, pooled_dtype
 
 _INHERITED_TAGS = {Tags.USER, Tags.ITEM, Tags.SESSION, Tags.CONTEXT, Tags.LIST, Tags.SEQUENCE}
 

@@ -11,8 +11,6 @@ from merlin.loader.arrays import Array
 from merlin.loader.kernels.lookup import ABSENT
 from merlin.loader.kernels.memory import HostArray
 
-COMBINERS = ("sum", "mean", "sqrtn")
-
 
 @dataclass(frozen=True)
 class Bags:
