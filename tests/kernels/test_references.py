@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from merlin.loader.arrays import Strings
-from merlin.loader.kernels import gather, hashing, lookup, mix, pad, pool
+from merlin.loader.kernels import gather, hashing, lookup, pad, pool, scatter
 from merlin.loader.kernels.memory import address, empty
 
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
@@ -65,14 +65,27 @@ def test_scatter_is_indexed_assignment(rng, dtype, shape, count):
     rows, places = (rng.permutation(300)[:count].astype(np.uint32) for _ in range(2))
     expected = target.copy()
     expected[places] = source[rows]
-    mix.scatter_rows([(target, source)], rows, places)
+    scatter.scatter_rows([(target, source)], rows, places)
     assert_array_equal(target, expected)
+
+
+@given(rngs, st.lists(st.tuples(dtypes, row_shapes), min_size=1, max_size=4))
+def test_scatter_fills_runs_of_any_length_and_nothing_between_them(rng, columns):
+    lengths = rng.integers(1, 80, 10)
+    places = np.arange(lengths.sum()) + np.repeat(np.arange(10), lengths)
+    rows = rng.integers(0, 300, len(places))
+    pairs = [(random_array(rng, 810, *each), random_array(rng, 300, *each)) for each in columns]
+    expected = [target.copy() for target, _ in pairs]
+    scatter.scatter_rows(pairs, rows.astype(np.uint32), places.astype(np.uint32))
+    for wanted, (target, source) in zip(expected, pairs, strict=True):
+        wanted[places] = source[rows]
+        assert_array_equal(target, wanted)
 
 
 @pytest.mark.parametrize(("row", "place"), [(5, 0), (0, 5)])
 def test_scatter_refuses_indices_out_of_range(row, place):
     with pytest.raises(IndexError):
-        mix.scatter_rows([(np.zeros(5), np.zeros(5))], np.uint32([row]), np.uint32([place]))
+        scatter.scatter_rows([(np.zeros(5), np.zeros(5))], np.uint32([row]), np.uint32([place]))
 
 
 @given(rngs, dtypes, row_shapes, st.integers(0, 50))

@@ -8,7 +8,7 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.leaves import valid_values
 from merlin.loader.columns.parts import Parts, picks_of
 from merlin.loader.kernels.memory import HostArray, empty
-from merlin.loader.kernels.mix import scatter_rows
+from merlin.loader.kernels.scatter import scatter_rows
 
 
 class Window:
