@@ -168,6 +168,24 @@ def test_gathering_and_pooling_vectors_is_indexing_and_summing(rng, dtype, dim, 
     assert_allclose(pooled, sums / (divisors[:, None] if weighted else 1), atol=1e-5)
 
 
+@pytest.mark.parametrize("dim", [1, 7, 8, 12, 16, 31, 32, 50, 64, 100, 300])
+def test_pooling_covers_every_part_of_a_vector(dim):
+    rng = np.random.default_rng(dim)
+    table, offsets = rng.integers(-9, 9, (20, dim)).astype("f4"), random_offsets(rng, 30)
+    rows = rng.integers(0, 20, offsets[-1])
+    pooled = pool.pool_vectors(table, rows, offsets, None, None, np.zeros(dim))
+    assert_array_equal(pooled, [bag.sum(0) for bag in np.split(table[rows], offsets[1:-1])])
+
+
+@pytest.mark.parametrize("dim", [16, 50, 64])
+def test_a_gather_too_large_for_the_cache_is_still_indexing(dim):
+    rng = np.random.default_rng(dim)
+    table, unknown = rng.random((99, dim + 1), "f4")[:, 1:], rng.random(dim, "f4")
+    rows = rng.integers(-2, 99, 70_000)
+    expected = np.vstack([table, np.zeros(dim, "f4"), unknown])[rows]
+    assert_array_equal(pool.gather_vectors(table, rows, unknown), expected)
+
+
 def test_every_float16_is_widened_exactly():
     table = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, -1)
     pooled = pool.pool_vectors(table, np.array([0]), np.array([0, 1]), None, None, np.zeros(1))

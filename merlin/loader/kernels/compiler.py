@@ -52,6 +52,27 @@ def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+def _stream_line(typing: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes to an address that is a multiple of 64, without first reading what is there."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), 8).as_pointer()
+        to, of = (builder.inttoptr(address, line) for address in arguments)
+        store = builder.store(builder.load(of, align=1), to, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+    return types.void(types.int64, types.int64), generate
+
+
+def _finish_streaming(typing: Any) -> Any:
+    """Make the lines that were streamed visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
 def _loader(kind: Any) -> Any:
     def read(typing: Any, address: Any) -> Any:
         """Read the integer at `address`, aligned or not."""
@@ -67,6 +88,8 @@ def _loader(kind: Any) -> Any:
 
 prefetch: Callable[[Any], None] = intrinsic(_prefetch)
 copy: Callable[[Any, Any, Any], None] = intrinsic(_copy)
+stream_line: Callable[[Any, Any], None] = intrinsic(_stream_line)
+finish_streaming: Callable[[], None] = intrinsic(_finish_streaming)
 load: Callable[[Any], int] = _loader(types.int64)
 load_byte: Callable[[Any], int] = _loader(types.uint8)
 

@@ -37,19 +37,19 @@ def _home(slots: HostArray, key: int) -> np.int64:
 
 
 @inline
-def _probe(slots: HostArray, keys: HostArray, i: int) -> np.int64:
-    """The slot that holds `keys[i]`, or else the free one where it belongs."""
-    prefetch(np.int64(slots.ctypes.data) + 16 * _home(slots, keys[min(i + _AHEAD, len(keys) - 1)]))
-    slot = _home(slots, keys[i])
-    while slots[slot, 0] != keys[i] and slots[slot, 1] != UNKNOWN:
+def _probe(slots: HostArray, key: int, slot: np.int64) -> np.uint64:
+    """From `slot` on, the one that holds `key`, or else the free one where it belongs."""
+    while slots[np.uint64(slot), 0] != key and slots[np.uint64(slot), 1] != UNKNOWN:
         slot = (slot + 1) & (len(slots) - 1)
-    return slot
+    return np.uint64(slot)
 
 
 @kernel
 def _insert(slots: HostArray, keys: HostArray) -> int:
+    base = np.int64(slots.ctypes.data)
     for row in range(len(keys)):
-        slot = _probe(slots, keys, row)
+        prefetch(base + 16 * _home(slots, keys[min(row + _AHEAD, len(keys) - 1)]))
+        slot = _probe(slots, keys[row], _home(slots, keys[row]))
         if slots[slot, 1] != UNKNOWN:
             return row
         slots[slot, 0], slots[slot, 1] = keys[row], row
@@ -58,8 +58,13 @@ def _insert(slots: HostArray, keys: HostArray) -> int:
 
 @kernel
 def _find(slots: HostArray, keys: HostArray, rows: HostArray) -> None:
+    """Hashing has a loop of its own, so that more probes can be in flight at once."""
+    base = np.int64(slots.ctypes.data)
     for i in range(len(keys)):
-        rows[i] = slots[_probe(slots, keys, i), 1]
+        rows[i] = _home(slots, keys[i])
+    for i in range(len(keys)):
+        prefetch(base + 16 * rows[np.uint64(min(i + 3 * _AHEAD, len(keys) - 1))])
+        rows[i] = slots[_probe(slots, keys[i], rows[i]), 1]
 
 
 @kernel

@@ -8,12 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, kernel, prefetch_span
+from merlin.loader.kernels.compiler import (
+    copy,
+    finish_streaming,
+    kernel,
+    prefetch_span,
+    stream_line,
+)
 from merlin.loader.kernels.lookup import UNKNOWN
 from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
-from merlin.loader.kernels.vectors import add_scaled
+from merlin.loader.kernels.vectors import add_scaled, lanes_for, new_sum, store_divided
 
 _AHEAD = 12
+_POOL_AHEAD = 24
+_STREAMED_BYTES = 4 << 20
+"""A result this large leaves the cache before it is used, so it may as well go past it."""
 
 
 def gather_vectors(table: HostArray, rows: HostArray, unknown: HostArray) -> HostArray:
@@ -22,22 +31,34 @@ def gather_vectors(table: HostArray, rows: HostArray, unknown: HostArray) -> Hos
     spare = np.zeros((2, table.shape[1]), table.dtype)
     spare[1] = unknown
     layout = address(table), len(table), table.strides[0], row_bytes(table)
-    _gather(*layout, rows, address(spare), address(out))
+    streamed = out.nbytes >= _STREAMED_BYTES and (address(out) | row_bytes(out)) % 64 == 0
+    _gather(*layout, rows, address(spare), address(out), streamed)
     return out
 
 
 @kernel
 def _gather(
-    table: int, size: int, stride: int, width: int, rows: HostArray, spare: int, out: int
+    table: int,
+    size: int,
+    stride: int,
+    width: int,
+    rows: HostArray,
+    spare: int,
+    out: int,
+    streamed: bool,
 ) -> None:
     for i in range(len(rows)):
         prefetch_span(table + max(rows[min(i + _AHEAD, len(rows) - 1)], 0) * stride, width)
-        prefetch_span(out + (i + _AHEAD) * width, width)
         row = rows[i]
         if row >= size:
             raise IndexError("A row is past the end of its table.")
         source = table + row * stride if row >= 0 else spare + width * (row == UNKNOWN)
-        copy(out + i * width, source, width)
+        if streamed:
+            for line in range(0, width, 64):
+                stream_line(out + i * width + line, source + line)
+        else:
+            copy(out + i * width, source, width)
+    finish_streaming()
 
 
 def pool_vectors(
@@ -61,7 +82,8 @@ def pool_vectors(
     if len(weights) not in (0, len(rows)) or len(divisors) not in (0, len(out)):
         raise ValueError("Pooling needs a weight for each id and a divisor for each bag.")
     unknown = np.broadcast_to(unknown, out.shape[1:]).astype(dtype)
-    _pool(flat, len(table), step, rows, offsets, weights, divisors, unknown, out)
+    lanes = lanes_for(table.shape[1])
+    _pool(flat, len(table), step, rows, offsets, weights, divisors, unknown, out, lanes)
     return out
 
 
@@ -80,25 +102,26 @@ def _pool(
     divisors: HostArray,
     unknown: HostArray,
     out: HostArray,
+    lanes: tuple[int, ...],
 ) -> None:
     bags, dim = out.shape
     base: Any = np.int64(table.ctypes.data)
-    stride, width = step * table.itemsize, dim * table.itemsize
+    one, last = out.dtype.type(1), len(rows) - 1
     for bag in range(bags):
         if not 0 <= offsets[bag] <= offsets[bag + 1] <= len(rows):
             raise IndexError("A list's offsets lie outside its values.")
-        for k in range(dim):
-            out[bag, k] = 0
-        for i in range(offsets[bag], offsets[bag + 1]):
-            prefetch_span(base + max(rows[min(i + _AHEAD, len(rows) - 1)], 0) * stride, width)
-            row, weight = rows[i], weights[i] if len(weights) else out.dtype.type(1)
-            if row >= size:
-                raise IndexError("A row is past the end of its table.")
-            if row >= 0:
-                add_scaled(out, bag * dim, table, row * step, dim, weight)
-            elif row == UNKNOWN:
-                add_scaled(out, bag * dim, unknown, 0, dim, weight)
-        if len(divisors):
-            divisor = divisors[bag]
-            for k in range(dim):
-                out[bag, k] /= divisor
+        for part in range(0, dim, len(lanes)):
+            first = min(part, dim - len(lanes))  # The last part may overlap the one before it.
+            place = bag * dim + first
+            total = new_sum(lanes, out)
+            for i in range(offsets[bag], offsets[bag + 1]):
+                later = max(rows[np.uint64(min(i + _POOL_AHEAD, last))], 0) * step + first
+                prefetch_span(base + later * table.itemsize, len(lanes) * table.itemsize)
+                row, weight = rows[np.uint64(i)], weights[np.uint64(i)] if len(weights) else one
+                if row >= size:
+                    raise IndexError("A row is past the end of its table.")
+                if row >= 0:
+                    add_scaled(lanes, total, table, row * step + first, weight)
+                elif row == UNKNOWN:
+                    add_scaled(lanes, total, unknown, first, weight)
+            store_divided(lanes, total, out, place, divisors[bag] if len(divisors) else one)
