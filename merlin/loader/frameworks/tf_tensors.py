@@ -13,9 +13,8 @@ from merlin.loader import arrays
 from merlin.loader.arrays import Array, Strings, standard
 from merlin.loader.columns import ListColumn
 from merlin.loader.columns.leaves import all_offsets, leaf
-from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.memory import ALIGNMENT, HostArray
 
-_ALIGNMENT = 64  # TensorFlow accepts less, and then aborts the process in some later kernel.
 _DLPACK_CPU = 1
 _FEW_STRINGS = 4096  # Fewer are quicker to convert one by one than to start an operation for.
 _from_dlpack = tf.experimental.dlpack.from_dlpack
@@ -81,7 +80,7 @@ def _from_device(array: Array) -> Any:
 
 def _share(array: HostArray) -> Any:
     try:  # The quickest way to an address, and it refuses just what DLPack cannot share.
-        aligned = _address(array) % _ALIGNMENT == 0
+        aligned = _address(array) % ALIGNMENT == 0
     except (TypeError, ValueError):  # Read-only, strided or empty.
         return tf.constant(array)
     return _from_dlpack((array if aligned else _aligned_copy(array)).__dlpack__())
@@ -92,8 +91,8 @@ def _address(array: Any) -> int:
 
 
 def _aligned_copy(array: HostArray) -> HostArray:
-    buffer = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy: HostArray = np.ndarray(array.shape, array.dtype, buffer, -_address(buffer) % _ALIGNMENT)
+    buffer = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy: HostArray = np.ndarray(array.shape, array.dtype, buffer, -_address(buffer) % ALIGNMENT)
     copy[...] = array
     return copy
 

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.memory import ALIGNMENT, HostArray
 from merlin.loader.pipeline.delivery import Parcel, Receipt, finish
-
-_ALIGNMENT = 64
 
 
 def find_device(device: Any) -> torch.device:
@@ -70,12 +68,10 @@ class TorchCourier:
         """PyTorch's allocator keeps the pinned buffer until the copy from it has ended."""
         if not arrays:
             return []
-        sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)
+        sizes = (-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)
         *starts, total = accumulate(sizes, initial=0)
         pinned = self.device.type == "cuda"
-        staging = torch.empty(
-            total + _ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=pinned
-        )
+        staging = torch.empty(total + ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         memory = staging.numpy()
         for array, start in zip(arrays, starts, strict=True):
             np.copyto(np.ndarray(array.shape, array.dtype, memory, start), array)

@@ -9,14 +9,15 @@ from numpy.typing import DTypeLike, NDArray
 
 HostArray = NDArray[Any]
 
+ALIGNMENT = 64
+"""What JAX and TensorFlow need to share memory. TensorFlow accepts less, and later aborts."""
 _POOLED_BYTES = 1 << 15
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
     """Like `np.empty`, but large arrays come from Arrow's pool.
 
-    The pool reuses pages that NumPy would fault in afresh, and aligns to 64 bytes, which
-    TensorFlow and JAX need in order to share memory.
+    The pool reuses pages that NumPy would fault in afresh, and meets `ALIGNMENT`.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _POOLED_BYTES:

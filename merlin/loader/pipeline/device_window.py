@@ -17,10 +17,10 @@ class DeviceWindow:
     Strings are never on the device, so they go through a window of the usual kind.
     """
 
-    def __init__(self, device: Device, like: Batch, rows: int) -> None:
+    def __init__(self, device: Device, like: Batch, start: int, rows: int) -> None:
         self._device, self._names = device, list(like)
         strings = {name: column for name, column in like.items() if column.dtype == object}
-        self._strings = Window(Batch._of(strings, 0), rows) if strings else None
+        self._strings = Window(Batch._of(strings, 0), start, rows) if strings else None
         self._pieces: dict[str, dict[int, Column]] = {
             name: {} for name in like if name not in strings
         }

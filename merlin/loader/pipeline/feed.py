@@ -88,7 +88,7 @@ class Feed:
         if not pieces:
             return False
         sizes = [piece.rows for piece in pieces]
-        window = self._new_window(sum(sizes))
+        window = self._new_window(start, sum(sizes))
         places = self._readers.submit(partial(self._filler.places, sizes, start))
         tasks, first = [], 0
         for index, piece in enumerate(pieces):

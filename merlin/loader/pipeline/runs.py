@@ -77,7 +77,11 @@ class _Maker:
             filling.wait()
         started = time.perf_counter()
         parts = [filling.cut(start, stop) for filling in fillings]
-        batch = concatenate(parts or [job.reader.empty()] * 2)  # Twice, to get arrays of its own.
+        # Joining gives arrays of its own. A loop still holds an epoch's last batch while the next
+        # epoch's windows fill, so that one must not keep its window alive.
+        if not parts or steps[-1] == self.share.deal.steps - 1:
+            parts += [job.reader.empty()] * 2
+        batch = concatenate(parts)
         if job.pad_last and batch.num_rows < job.batch_size:
             batch = pad_rows(batch, job.batch_size)
         self.stats.add("mix", time.perf_counter() - started)

@@ -7,7 +7,7 @@ import numpy as np
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.leaves import valid_values
 from merlin.loader.columns.parts import Parts, picks_of
-from merlin.loader.kernels.memory import HostArray, empty
+from merlin.loader.kernels.memory import ALIGNMENT, HostArray, empty
 from merlin.loader.kernels.scatter import scatter_rows
 
 
@@ -19,10 +19,12 @@ class Window:
     stay as they were decoded, and the window holds a pick for each row.
     """
 
-    def __init__(self, like: Batch, rows: int) -> None:
+    def __init__(self, like: Batch, start: int, rows: int) -> None:
         self._names = list(like)
+        # Batches count from the rank's first row, and only aligned ones are shared without a copy.
+        skipped = start % ALIGNMENT
         self._values = {
-            name: empty((rows, *column._data.shape[1:]), column.dtype)
+            name: empty((skipped + rows, *column._data.shape[1:]), column.dtype)[skipped:]
             for name, column in like.items()
             if isinstance(column, ScalarColumn) and column.dtype != object
         }

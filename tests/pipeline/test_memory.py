@@ -1,0 +1,21 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from merlin.loader import LoaderBase
+from tests.pipeline.support import ROW_BYTES, grouped
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_last_batch_of_an_epoch_keeps_no_window_alive(shuffle):
+    loader = LoaderBase(grouped([100_000] * 2), 1000, shuffle=shuffle)
+    before = pa.total_allocated_bytes()
+    last = list(loader)[-1]
+    assert last[0].num_rows == 1000
+    assert pa.total_allocated_bytes() - before < 100_000
+
+
+def test_batches_in_every_window_are_aligned_for_the_frameworks():
+    loader = LoaderBase(grouped([10_001] * 6), 4096, True, buffer_size=20_002 * ROW_BYTES)
+    addresses = np.array([features["id"].values.ctypes.data for features, _ in loader])
+    assert not (addresses[:-1] % 64).any()
