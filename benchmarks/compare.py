@@ -52,14 +52,12 @@ def measure(python: str, contender: str, workload: str, warm_up: str) -> dict:
     command = [python, "-m", "benchmarks.measure", contender, workload, warm_up]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{contender} failed on {workload}:\n{done.stderr}")
+        raise RuntimeError(f"{contender} failed on {workload}:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def check_same_rows(workload: str, runs: dict[str, list[dict]]) -> None:
-    expected = runs["ours"][0].get("sums")
-    if expected is None:
-        raise SystemExit(f"Our own epoch of {workload} was cut off. Is the machine busy?")
+    expected = runs["ours"][0]["sums"]
     for contender, results in runs.items():
         for sums in filter(None, (result.get("sums") for result in results)):
             for name in ["rows"] if contender == "floor" else expected:
@@ -67,7 +65,8 @@ def check_same_rows(workload: str, runs: dict[str, list[dict]]) -> None:
                     raise SystemExit(f"{contender} differs from ours on {workload}, in {name}.")
 
 
-def run(arguments) -> dict[str, dict[str, list[dict]]]:
+def run(arguments) -> tuple[dict[str, dict[str, list[dict]]], dict[tuple[str, str], str]]:
+    """The results, and the errors of the peers that failed, which cost only their own cells."""
     jobs = [
         (workload, contender)
         for workload in arguments.workloads
@@ -75,16 +74,27 @@ def run(arguments) -> dict[str, dict[str, list[dict]]]:
         if contender in [*arguments.contenders, "ours"]
         and (contender != "merlin_dataloader" or arguments.merlin_python)
     ]
-    results = defaultdict(lambda: defaultdict(list))
+    results, failures = defaultdict(dict), {}
     for workload, contender in tqdm(jobs * arguments.rounds, unit="run", disable=None):
         dataset(WORKLOADS[workload].data)
-        runs = results[workload][contender]
-        if not runs or is_worth_repeating(contender, results[workload]):
-            python = arguments.merlin_python if contender == "merlin_dataloader" else sys.executable
-            runs.append(measure(python, contender, workload, "plain" if runs else "check"))
-            tqdm.write(f"{workload}, {contender}: {_rate(runs[-1:])}M rows/s", sys.stderr)
-            check_same_rows(workload, results[workload])
-    return results
+        runs = results[workload]
+        is_repeat = contender in runs
+        if (workload, contender) in failures or (
+            is_repeat and not is_worth_repeating(contender, runs)
+        ):
+            continue
+        python = arguments.merlin_python if contender == "merlin_dataloader" else sys.executable
+        try:
+            result = measure(python, contender, workload, "plain" if is_repeat else "check")
+        except RuntimeError as error:
+            if contender == "ours":
+                raise
+            failures[workload, contender] = str(error)
+            continue
+        runs.setdefault(contender, []).append(result)
+        tqdm.write(f"{workload}, {contender}: {_rate([result])}M rows/s", sys.stderr)
+        check_same_rows(workload, runs)
+    return results, failures
 
 
 def median(runs: list[dict], field: str) -> float:
@@ -98,7 +108,7 @@ def best_peer(runs: dict[str, list[dict]]) -> float | None:
 
 def is_worth_repeating(contender: str, runs: dict[str, list[dict]]) -> bool:
     """A peer at under half the best one's speed will not become the best."""
-    if "cut_off" in runs[contender][0]:
+    if runs[contender][0]["slow"]:
         return False
     return contender == "ours" or 2 * median(runs[contender], "rate") > (best_peer(runs) or 0)
 
@@ -116,7 +126,7 @@ def print_table(title: str, results: dict, cell, ratio: bool = False) -> None:
 
 
 def _rate(runs: list[dict]) -> str:
-    return f"{median(runs, 'rate') / 1e6:.3g}{'†' if 'cut_off' in runs[0] else ''}"
+    return f"{median(runs, 'rate') / 1e6:.3g}{'†' if runs[0].get('slow') else ''}"
 
 
 def main() -> None:
@@ -127,8 +137,8 @@ def main() -> None:
     parser.add_argument("--merlin-python", help="a Python that has merlin-dataloader 23.8")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     arguments = parser.parse_args()
-    results = run(arguments)
-    print_table("Million rows a second († cut off mid-epoch)", results, _rate, ratio=True)
+    results, failures = run(arguments)
+    print_table("Million rows a second († one epoch, with no warm-up)", results, _rate, ratio=True)
     print_table("Seconds to the first batch", results, lambda runs: f"{median(runs, 'first'):.2f}")
     print_table("Peak MB above set-up", results, lambda runs: f"{median(runs, 'memory') / 1e6:.0f}")
     if arguments.chart:
@@ -138,6 +148,8 @@ def main() -> None:
             if (best := best_peer(runs))
         }
         arguments.chart.write_text(draw(rates))
+    if failures:
+        raise SystemExit("\n".join(failures.values()))
 
 
 if __name__ == "__main__":

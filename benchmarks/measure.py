@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks.workloads import WORKLOADS
 
-LIMIT_SECONDS = 10
-"""A first epoch is cut off here, and the contender's rate taken from the batches so far."""
+SLOW_SECONDS = 10
+"""A contender whose first epoch takes longer is timed on that epoch alone."""
 TIMED_EPOCHS = 2
 
 
@@ -63,10 +63,9 @@ def checked_epoch(epoch) -> dict:
                 sums[name] += values.sum(dtype=np.float64)
             if "__" not in name:  # Shows that the features still belong to their labels.
                 sums[f"{name} where label"] += values[chosen].sum(dtype=np.float64)
-        if seconds > LIMIT_SECONDS:
-            return {"rate": [rows / seconds], "first": [first], "cut_off": True}
         resumed = time.perf_counter()
-    return {"sums": {**sums, "rows": rows}}
+    timing = {"rate": [rows / seconds], "first": [first], "slow": seconds > SLOW_SECONDS}
+    return {"sums": {**sums, "rows": rows}, **timing}
 
 
 def timed_epoch(epoch) -> tuple[float, float]:
@@ -90,7 +89,7 @@ def main(contender: str, workload: str, warm_up: str = "check") -> None:
     else:
         timed_epoch(epoch)
         result = {}
-    if "cut_off" not in result:
+    if not result.get("slow"):
         rates, firsts = zip(*(timed_epoch(epoch) for _ in range(TIMED_EPOCHS)), strict=True)
         result |= {"rate": rates, "first": firsts}
     print(json.dumps(result | {"memory": [resident_bytes("VmHWM") - before]}))
