@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 
 from merlin.loader.io.fields import fields_of, leaves
 from merlin.loader.io.files.file import File
-from merlin.loader.io.files.remote import Span, is_damage
-from merlin.loader.io.source import Bounds
+from merlin.loader.io.files.remote import is_damage
+from merlin.loader.io.sources.chunks import Chunks, chunk_span
 
 _KEPT_BYTES = 32 * 2**20  # As stored. Parsed, a footer takes about ten times as much.
 _TAIL = 64 * 2**10
@@ -50,14 +50,13 @@ class Layout:
     def columns(self, names: Sequence[str]) -> list[int]:
         return list(dict.fromkeys(column for name in names for column in self._columns[name]))
 
-    def extremes(self, groups: Sequence[pq.RowGroupMetaData]) -> int:
+    def extremes(self, chunks: Chunks, footer: pq.FileMetaData, groups: Sequence[int]) -> int:
         """A checksum of a few columns' least and greatest values in the first and last group."""
         found = []
-        for group in [*groups[:1], *groups[1:][-1:]]:
-            for name in self._witnesses:
-                statistics = group.column(self.positions[name]).statistics
-                if statistics is not None and statistics.has_min_max:
-                    found.append(f"{statistics.min_raw + 0} {statistics.max_raw + 0}")
+        positions = [self.positions[name] for name in self._witnesses]
+        for chunk in chunks.sound(footer, [*groups[:1], *groups[1:][-1:]], positions):
+            if (statistics := chunk.statistics) is not None and statistics.has_min_max:
+                found.append(f"{statistics.min_raw + 0} {statistics.max_raw + 0}")
         return zlib.crc32(" ".join(found).encode())
 
     def _choose_witnesses(self) -> list[str]:
@@ -76,6 +75,7 @@ class Footers:
         self._kept: list[pq.FileMetaData] = []
         self._kept_bytes = 0
         self._latest = None
+        self.chunks = Chunks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Footers, (self._dtypes,)
@@ -96,13 +96,13 @@ class Footers:
         return self._layouts[key]
 
 
-def check_not_joined(file: File, footer: pq.FileMetaData) -> None:
+def check_not_joined(file: File, chunks: Chunks, footer: pq.FileMetaData) -> None:
     """In files joined end to end, the last footer would describe the first file's bytes."""
     if not (file.is_local and footer.num_row_groups and footer.num_columns):
         return
-    last = footer.row_group(footer.num_row_groups - 1).column(footer.num_columns - 1)
+    last = chunks.sound(footer, [footer.num_row_groups - 1], [footer.num_columns - 1])
     # What the footer does not account for: its page indexes, and any files before its own.
-    spare = file.size - footer.serialized_size - 8 - chunk_span(last)[1]
+    spare = file.size - footer.serialized_size - 8 - chunk_span(last[0])[1] if last else 0
     if spare > 0:
         start = max(0, spare - _INDEX_BYTES)
         with file.open() as source:
@@ -111,37 +111,6 @@ def check_not_joined(file: File, footer: pq.FileMetaData) -> None:
                     f"{file.name} is several Parquet files joined end to end, which the format "
                     "does not allow. Pass the separate files, or their folder."
                 )
-
-
-def chunk_span(chunk: pq.ColumnChunkMetaData) -> Span:
-    start = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-        start = chunk.dictionary_page_offset
-    return start, start + chunk.total_compressed_size
-
-
-def chunk_bounds(chunk: pq.ColumnChunkMetaData, kind: pa.DataType) -> Bounds | None:
-    statistics = chunk.statistics
-    if statistics is None or not statistics.has_min_max or chunk.physical_type == "INT96":
-        return None
-    has_nulls = not statistics.has_null_count or statistics.null_count > 0
-    if pa.types.is_timestamp(kind) and kind.unit != "s":  # Parquet has no unit of seconds.
-        unit = {"ms": "milli", "us": "micro", "ns": "nano"}[kind.unit]
-        if unit in str(statistics.logical_type):
-            return Bounds(statistics.min_raw, statistics.max_raw, has_nulls)
-    if pa.types.is_date32(kind):
-        return Bounds(statistics.min_raw, statistics.max_raw, has_nulls)
-    if pa.types.is_integer(kind) or kind in (
-        pa.float32(),
-        pa.float64(),
-        pa.large_string(),
-        pa.bool_(),
-    ):
-        try:
-            return Bounds(statistics.min, statistics.max, has_nulls)
-        except UnicodeDecodeError:  # A long string was cut in the middle of a character.
-            return None
-    return None
 
 
 def _arrow_schema(footer: pq.FileMetaData, int96_unit: str) -> pa.Schema:

@@ -14,7 +14,8 @@ from merlin.loader.io.files.remote import CONCURRENCY, is_damage
 from merlin.loader.io.flatten import flat_table
 from merlin.loader.io.sizes import OFFSET_BYTES, decoded_bytes, innermost, spread
 from merlin.loader.io.source import Bounds, Source
-from merlin.loader.io.sources.footers import Footers, check_not_joined, chunk_bounds, chunk_span
+from merlin.loader.io.sources.chunks import chunk_bounds, chunk_span
+from merlin.loader.io.sources.footers import Footers, check_not_joined
 
 _STREAM_BUFFER = 2**20
 _STREAM_FETCH = 64 * 2**20
@@ -31,14 +32,14 @@ class ParquetSource(Source):
         self.file, self._footers, self._handles = file, footers, Handles()
         footer = footers.get(file)
         self._layout = footers.layout(footer)
-        check_not_joined(file, footer)
+        check_not_joined(file, footers.chunks, footer)
         self.fields, self.stored_schema = self._layout.fields, self._layout.schema
         # Some writers leave the file's own count of rows at 0.
         groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
         self.group_rows = [group.num_rows for group in groups]
         self.group_bytes = [group.total_byte_size for group in groups]
         self.concurrency = 0 if file.is_local else CONCURRENCY
-        self._identity = self._layout.extremes([group for group in groups if group.num_rows])
+        self._identity = self._layout.extremes(footers.chunks, footer, self._filled)
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         columns = self._layout.columns(names)
@@ -64,15 +65,14 @@ class ParquetSource(Source):
 
     def row_bytes(self, names: Sequence[str]) -> float:
         """The footer counts the values of lists. Encoding hides the size of text: that is read."""
-        filled = [group for group, rows in enumerate(self.group_rows) if rows]
-        footer = self._footers.get(self.file)
-        groups = [footer.row_group(filled[position]) for position in spread(len(filled), 16)]
-        rows, total = sum(group.num_rows for group in groups), 0.0
+        filled = self._filled
+        groups = [filled[position] for position in spread(len(filled), 16)]
+        rows, total = sum(self.group_rows[group] for group in groups), 0.0
         texts = [name for name in names if self.fields[name].dtype == object]
         widths = self._text_widths(filled[len(filled) // 2], texts) if texts else {}
         for name in names:
             field = self.fields[name]
-            chunks = [group.column(self._layout.positions[name]) for group in groups]
+            chunks = self._chunks(groups, [self._layout.positions[name]])
             size = sum(chunk.num_values for chunk in chunks) * widths.get(
                 name, field.dtype.itemsize
             )
@@ -82,8 +82,8 @@ class ParquetSource(Source):
         return total
 
     def bounds(self, group: int, name: str) -> Bounds | None:
-        row_group = self._footers.get(self.file).row_group(group)
-        return chunk_bounds(row_group.column(self._layout.positions[name]), self.fields[name].kind)
+        chunks = self._chunks([group], [self._layout.positions[name]])
+        return chunk_bounds(chunks[0], self.fields[name].kind) if chunks else None
 
     def identity(self) -> Any:
         return self._identity
@@ -91,11 +91,20 @@ class ParquetSource(Source):
     def locate(self, group: int) -> str:
         return f"row group {group} of {self.file.name}"
 
+    @property
+    def _filled(self) -> list[int]:
+        return [group for group, rows in enumerate(self.group_rows) if rows]
+
+    def _chunks(
+        self, groups: Sequence[int], columns: Sequence[int]
+    ) -> list[pq.ColumnChunkMetaData]:
+        return self._footers.chunks.sound(self._footers.get(self.file), groups, columns)
+
     def _open(self, fetch: tuple[int, Sequence[int]] | None = None, **options: Any) -> _Opened:
         """`fetch` is a group and its columns, for a remote file to ask for all at once."""
         footer, spans = self._footers.get(self.file), []
         if fetch and not self.file.is_local:
-            spans = [chunk_span(footer.row_group(fetch[0]).column(column)) for column in fetch[1]]
+            spans = list(map(chunk_span, self._chunks([fetch[0]], fetch[1])))
         if "buffer_size" in options and sum(stop - start for start, stop in spans) > _STREAM_FETCH:
             spans = []
         reader = pq.ParquetReader()
@@ -132,7 +141,9 @@ class ParquetSource(Source):
             self.file.check_unchanged()
             if is_damage(error):
                 damaged = next((name for name in names if not self._is_intact(group, name)), None)
-                error.add_note(f"In column {damaged or list(names)!r}, which may be damaged.")
+                error.add_note(
+                    f"In column {damaged or list(names)!r}, which may be damaged or encrypted."
+                )
             raise
 
     def _is_intact(self, group: int, name: str) -> bool:
