@@ -92,6 +92,8 @@ class Decoder:
     def _convert(self, values: pa.Array) -> pa.Array:
         if self.fill is not None and values.null_count:
             self._check_fill()
+        if values.type in (pa.string(), pa.large_string()):
+            _check_text(values)
         if values.type == self.kind and not pa.types.is_decimal(self.kind):
             return values
         if pa.types.is_temporal(self.stored.kind) and not self.stored.conflict:
@@ -120,6 +122,17 @@ class Decoder:
 
 def unreadable(name: str, cause: str) -> str:
     return f"Column {name!r} cannot be read: {cause}. Choose the other columns with columns=."
+
+
+def _check_text(values: pa.Array) -> None:
+    """Arrow's readers trust a file that calls its bytes text."""
+    try:
+        values.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"The stored text is not UTF-8 ({error}). Write the column again as UTF-8 or as "
+            "binary, or leave it out with columns=."
+        ) from None
 
 
 def _holds(dtype: np.dtype[Any], value: Any) -> bool:

@@ -35,6 +35,18 @@ def test_a_damaged_page_names_the_file_the_group_and_the_column(tmp_path):
     assert f"row group 1 of {path}" in notes(error)
 
 
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_text_that_is_not_utf8_names_the_file_and_the_column(tmp_path, in_lists):
+    names = pa.array([b"tea", "café".encode("latin-1")]).view(pa.string())
+    names = pa.ListArray.from_arrays([0, 0, 2], names) if in_lists else names
+    path = write(tmp_path / "a.parquet", {"id": range(2), "name": names})
+    with pytest.raises(ValueError, match="not UTF-8") as error:
+        list(LoaderBase(path, 2))
+    assert "column 'name'" in notes(error)
+    assert str(path) in notes(error)
+    assert ids(Dataset(path, columns=["id"])) == [0, 1]
+
+
 def test_rows_are_counted_by_group_not_by_the_footers_total(tmp_path):
     path = write(tmp_path / "a.parquet", {"id": range(6)}, row_group_size=3)
     # In Thrift: the field num_rows, holding 6, and then the list of row groups.
