@@ -29,7 +29,7 @@ class Batcher:
             if not pa.types.is_nested(array.type):
                 dense[name] = array.to_numpy()
             elif self.workload.pad_to:
-                dense[name] = _padded(*_ragged(array), self.workload.pad_to)
+                dense[name] = padded(*_ragged(array), self.workload.pad_to)
             else:
                 bags = _ragged(array)
         if key:
@@ -59,7 +59,7 @@ def _ragged(array):
     return array.flatten().to_numpy(), offsets - offsets[0]
 
 
-def _padded(values, offsets, size):
+def padded(values, offsets, size):
     lengths = np.diff(offsets)
     kept = np.minimum(lengths, size)
     out = np.zeros((len(lengths), size), values.dtype)
