@@ -93,3 +93,11 @@ def test_each_operator_runs_once_and_the_request_is_not_shared():
     graph = ColumnSelector("x") >> (lambda batch: calls.append(batch.num_rows) or batch)
     graph.transform(request)["x"].values[0] = 9
     assert (calls, request["x"].tolist()) == ([1], [1])
+
+
+def test_a_chain_deeper_than_pythons_stack_prints_and_serves():
+    graph = ColumnSelector("x")
+    for _ in range(1100):
+        graph = graph["x"]
+    assert len(repr(graph).splitlines()) == 1101
+    assert graph.transform({"x": [1, 2]})["x"].values.tolist() == [1, 2]

@@ -40,7 +40,7 @@ class Node:
         return transform(self, Batch(batch), schema)
 
     def __repr__(self) -> str:
-        return "\n".join(_tree(self, set()))
+        return "\n".join(_tree(self))
 
     def _parents(self) -> tuple["Node", ...]:
         return ()
@@ -166,14 +166,17 @@ def _branches(node: Node) -> tuple[Node, ...]:
     return node.branches if isinstance(node, Union) else (node,)
 
 
-def _tree(node: Node, shown: set[int]) -> Iterator[str]:
-    parents = node._parents()
-    if parents and id(node) in shown:
-        yield f"{node._label()} (as above)"
-        return
-    shown.add(id(node))
-    yield node._label()
-    for index, parent in enumerate(parents, 1):
-        first, rest = ("└─ ", "   ") if index == len(parents) else ("├─ ", "│  ")
-        for number, line in enumerate(_tree(parent, shown)):
-            yield (rest if number else first) + line
+def _tree(root: Node) -> Iterator[str]:
+    """A loop, since a chain may be longer than Python lets calls nest."""
+    waiting, shown = [(root, "", "")], set()
+    while waiting:
+        node, branch, indent = waiting.pop()
+        parents = node._parents()
+        if parents and id(node) in shown:
+            yield f"{branch}{node._label()} (as above)"
+            continue
+        shown.add(id(node))
+        yield branch + node._label()
+        for index, parent in enumerate(reversed(parents)):
+            first, rest = ("├─ ", "│  ") if index else ("└─ ", "   ")
+            waiting.append((parent, indent + first, indent + rest))

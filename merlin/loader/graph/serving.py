@@ -13,7 +13,7 @@ from merlin.loader.schema import Schema, Tags
 def transform(node: Node, batch: Batch, schema: Schema | None) -> Batch:
     """The batch is its own trial, so each operator runs exactly once."""
     if schema is None:
-        _refuse_tags(node, set())
+        _refuse_tags(node)
     known = Schema(() if schema is None else schema)
     batch = batch._with(
         {name: conform(each.cpu(), known.get(name)) for name, each in batch.items()}
@@ -30,14 +30,16 @@ def transform(node: Node, batch: Batch, schema: Schema | None) -> Batch:
     return result._with({name: map_arrays(owned(each), resolved) for name, each in result.items()})
 
 
-def _refuse_tags(node: Node, seen: set[int]) -> None:
+def _refuse_tags(root: Node) -> None:
     """Without a schema no input has tags, so the selection would be silently empty."""
-    if isinstance(node, ColumnSelector) and node.tags:
-        raise ValueError(f"Selecting {node.tags} needs transform(batch, loader.input_schema).")
-    seen.add(id(node))
-    for other in (node.parent, node.dropped) if isinstance(node, Drop) else node._parents():
-        if id(other) not in seen:
-            _refuse_tags(other, seen)
+    waiting, seen = [root], set()
+    while waiting:
+        if id(node := waiting.pop()) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, ColumnSelector) and node.tags:
+            raise ValueError(f"Selecting {node.tags} needs transform(batch, loader.input_schema).")
+        waiting += (node.parent, node.dropped) if isinstance(node, Drop) else node._parents()
 
 
 def _describe(batch: Batch, known: Schema) -> Schema:
