@@ -1,5 +1,6 @@
 """Checks of users' arguments, whose errors give the name, the value and what is allowed."""
 
+import math
 import operator
 import re
 from collections.abc import Collection
@@ -8,11 +9,13 @@ from typing import Any
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-def check_integer(name: str, value: Any, minimum: int) -> int:
+def check_integer(name: str, value: Any, minimum: int, maximum: float = math.inf) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    if value > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {value}.")
     return operator.index(value)
 
 

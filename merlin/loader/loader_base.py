@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal, Self
 
@@ -14,25 +14,13 @@ from merlin.loader.pipeline.cursor import Cursor
 from merlin.loader.pipeline.environment import check_alone, default_threads, resolve_ranks
 from merlin.loader.pipeline.job import Job
 from merlin.loader.pipeline.layout import MASK, Layout, NumpyTensors, Run
+from merlin.loader.pipeline.live import Live
 from merlin.loader.pipeline.passes import END, Pass
 from merlin.loader.pipeline.stats import Stats
 from merlin.loader.plan.deal import Deal
 from merlin.loader.plan.epoch import Plan
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.schema import target_names
-
-
-@dataclass
-class _Live:
-    """What changes as a loader is used. The loaders that `epochs` returns share it."""
-
-    job: Job
-    cursor: Cursor
-    stats: Stats
-    current: Pass | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Live, (self.job, self.cursor, self.stats)
 
 
 class LoaderBase:
@@ -86,7 +74,7 @@ class LoaderBase:
             raise TypeError(f"seed_fn must be a function, got {seed_fn!r}. A number goes in seed=.")
         dataset = compat.adopt_dataset(dataset)
         self.dataset: Dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
-        self.batch_size = check_integer("batch_size", batch_size, 1)
+        self.batch_size = check_integer("batch_size", batch_size, 1, 2**63 - 1)
         self.global_size, self.global_rank = resolve_ranks(global_size, global_rank)
         self._assumes_alone = global_size == "auto" and self.global_size == 1
         self.shuffle, self.drop_last, self.pad_last = bool(shuffle), bool(drop_last), bool(pad_last)
@@ -95,13 +83,13 @@ class LoaderBase:
         self._parts_per_chunk = check_integer("parts_per_chunk", parts_per_chunk, 1)
         self._buffer_bytes = parse_bytes("buffer_size", buffer_size)
         threads = default_threads() if num_threads is None else num_threads
-        self._num_threads = check_integer("num_threads", threads, 1)
+        self._num_threads = check_integer("num_threads", threads, 1, 4096)
         self._maps: list[Callable[..., Any]] = []
         self._epochs = 1
         if not pad_last:
             setup.check_deal(self._deal)
         cursor = Cursor(check_integer("seed", seed, -(2**63)), seed_fn)
-        self._live = _Live(self._make_job(self.dataset.schema), cursor, Stats())
+        self._live = Live(self._make_job(self.dataset.schema), cursor, Stats())
 
     # Iteration
 
@@ -132,9 +120,7 @@ class LoaderBase:
 
     def stop(self) -> None:
         """End the current pass, and release its threads and buffers."""
-        current, self._live.current = self._live.current, None
-        if current:
-            current.end()
+        self._live.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -166,7 +152,7 @@ class LoaderBase:
         """Have the next pass begin `epoch`. A restored position within that epoch is kept."""
         epoch, cursor = check_integer("epoch", epoch, 0), self._live.cursor
         if epoch != cursor.epoch or not cursor.placed:
-            self._interrupt()
+            self._live.interrupt()
             cursor.move_to(epoch)
         elif self._live.current and not self._live.current.epochs_left:
             self.stop()
@@ -180,7 +166,7 @@ class LoaderBase:
         """Have the next pass give the rows not yet seen, on any ranks and with any batch size."""
         live = self._live
         plan = state.restore(state_dict, live.job, live.cursor, self._fingerprint)
-        self._replace_job(replace(live.job, plan=plan))
+        live.replace_job(replace(live.job, plan=plan))
 
     # Description
 
@@ -194,7 +180,7 @@ class LoaderBase:
         job, cursor = self._make_job(compat.adopt_schema(schema)), self._live.cursor
         # The rest of an epoch that has begun is only defined by the windows that it began with.
         begun = cursor.step or cursor.earlier
-        self._replace_job(replace(job, plan=self._live.job.plan) if begun else job)
+        self._live.replace_job(replace(job, plan=self._live.job.plan) if begun else job)
 
     @property
     def output_schema(self) -> Schema:
@@ -286,9 +272,7 @@ class LoaderBase:
 
     def _begin(self) -> Pass:
         live = self._live
-        if live.current:
-            live.current.interrupted = live.current.epochs_left > 0
-            self.stop()
+        live.cut_short()
         if not live.cursor.placed:
             live.cursor.move_to(live.cursor.epoch + 1)
         live.current = self._new_pass()
@@ -299,17 +283,3 @@ class LoaderBase:
             check_alone()
         live = self._live
         return Pass(live.job, live.cursor, live.stats, self._maps, self._epochs, self._worker())
-
-    def _interrupt(self) -> None:
-        """The position is moving. A pass that has handed over nothing yet moves with it."""
-        if current := self._live.current:
-            current.pause()
-            if current.started or not current.epochs_left:
-                current.interrupted = current.epochs_left > 0
-                self.stop()
-
-    def _replace_job(self, job: Job) -> None:
-        self._interrupt()
-        self._live.job = job
-        if self._live.current:
-            self._live.current.job = job

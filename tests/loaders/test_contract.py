@@ -197,6 +197,8 @@ def test_threads_end_without_the_cycle_collector(make, how):
     ("arguments", "message"),
     [
         ({"batch_size": 0}, "batch_size"),
+        ({"batch_size": 10**30}, "batch_size must be at most"),
+        ({"num_threads": 10**9}, "num_threads must be at most"),
         ({"lists": "ragged"}, "lists"),
         ({"drop_last": True, "pad_last": True}, "only one"),
         ({"device": "abacus"}, "abacus"),

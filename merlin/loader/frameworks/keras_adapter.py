@@ -22,7 +22,6 @@ except ImportError as error:
 from merlin.loader.frameworks.keras_calls import current_call
 from merlin.loader.frameworks.tf_data import Elements
 from merlin.loader.loader_base import LoaderBase
-from merlin.loader.ops import EmbeddingOperator
 
 
 class KerasAdapter(LoaderBase, DataAdapter):  # type: ignore[misc]
@@ -64,7 +63,7 @@ class KerasAdapter(LoaderBase, DataAdapter):  # type: ignore[misc]
         if call.replicas > 1:
             _refuse_flat_lists(dataset.element_spec[0])
         # Reading ahead would make live vectors stale, or pass the end of one of Keras' epochs.
-        if not (call.endless or self._has_live_table()):
+        if not (call.endless or self._live.job.program.defers):
             dataset = dataset.prefetch(1)
         if call.class_weight and self.pad_last:
             raise ValueError(
@@ -81,10 +80,6 @@ class KerasAdapter(LoaderBase, DataAdapter):  # type: ignore[misc]
 
     def get_torch_dataloader(self) -> Any:
         return TFDatasetAdapter(self.get_tf_dataset()).get_torch_dataloader()
-
-    def _has_live_table(self) -> bool:
-        operators = (getattr(step, "operator", None) for step in self._live.job.program.steps)
-        return any(isinstance(each, EmbeddingOperator) and each._table.live for each in operators)
 
 
 def _refuse_flat_lists(features: Any) -> None:

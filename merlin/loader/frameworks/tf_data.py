@@ -15,9 +15,10 @@ from merlin.loader.columns import ListColumn, ScalarColumn
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.frameworks import tf_specs
 from merlin.loader.frameworks.tf_tensors import to_ragged
-from merlin.loader.loader_base import LoaderBase, _Live
+from merlin.loader.loader_base import LoaderBase
 from merlin.loader.pipeline.cursor import Cursor
 from merlin.loader.pipeline.layout import MASK, Layout, Run
+from merlin.loader.pipeline.live import Live
 from merlin.loader.pipeline.passes import END
 from merlin.loader.pipeline.stats import Stats
 
@@ -74,7 +75,7 @@ class Elements:
         twin, live = copy.copy(self._loader), self._loader._live
         live.cursor.key()  # Or the copy would call `seed_fn` a second time.
         cursor = replace(live.cursor, earlier=(), step=0, placed=True)
-        twin._live = _Live(live.job, cursor, live.stats)
+        twin._live = Live(live.job, cursor, live.stats)
         return self._pass(twin)
 
     def in_order(self) -> Iterator[Any]:
@@ -104,7 +105,7 @@ class Elements:
     def _unshuffled_twin(self) -> LoaderBase:
         twin, job = copy.copy(self._loader), self._loader._live.job
         job = replace(job, plan=replace(job.plan, shuffle=False), progress=False)
-        twin._live = _Live(job, Cursor(0, None), Stats())
+        twin._live = Live(job, Cursor(0, None), Stats())
         return twin
 
     def _pass(self, loader: LoaderBase) -> Iterator[Any]:

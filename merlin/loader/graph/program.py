@@ -30,8 +30,8 @@ class Program:
         binder = Binder(schema, samples, blanks)
         view = binder.bind(as_graph(transforms))
         # A trial finds mistakes now. It is skipped where it would read rows for no other reason.
-        defers = any(operator._defers for operator in _operators(binder.steps))
-        if binder.steps and (binder.all_builtin or binder.trial.evaluations or defers):
+        is_needed = binder.all_builtin or binder.trial.evaluations or _defers(binder.steps)
+        if binder.steps and is_needed:
             binder.trial.run(binder.steps)
         reads = [*view.sources.items(), *(read for step in binder.steps for read in step.reads)]
         needed = {name for name, step in reads if step == 0}
@@ -42,6 +42,11 @@ class Program:
     def rowwise(self) -> bool:
         """Whether running several batches as one gives the same result."""
         return all(is_builtin(each) and each._rowwise for each in _operators(self.steps))
+
+    @property
+    def defers(self) -> bool:
+        """Whether a table that is being trained is read at the hand-over."""
+        return _defers(self.steps)
 
     @property
     def uses_device(self) -> bool:
@@ -83,6 +88,10 @@ def as_graph(transforms: Any) -> Node:
 
 def _operators(steps: Sequence[Step]) -> list[Operator]:
     return [step.operator for step in steps if isinstance(step, OperatorStep)]
+
+
+def _defers(steps: Sequence[Step]) -> bool:
+    return any(operator._defers for operator in _operators(steps))
 
 
 def _separate(batch: Batch) -> None:

@@ -11,7 +11,7 @@ from merlin.loader.arrays.device import Device
 from merlin.loader.columns import Batch, Column, ScalarColumn, on_device
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest
 from merlin.loader.io.decoder import Decoder
-from merlin.loader.io.reader import SourceReader, located
+from merlin.loader.io.reader import SourceReader, check_rows, located
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.chain import Chain
 from merlin.loader.io.subsets import Subset
@@ -58,6 +58,8 @@ class DeviceReader(SourceReader):
         plain = {one.name: one for one in decoders if _is_plain(one)}
         with self._device.active(), located(self._source, group):
             stored = self._moved(self._stored(self._source, group, list(plain)) if plain else {})
+            for column in stored.values():
+                check_rows(len(column), self.group_rows[group])
             shaped = {name: self._shaped(column, plain[name]) for name, column in stored.items()}
             columns = {
                 name: self._filled(column, plain[name])

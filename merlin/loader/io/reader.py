@@ -80,11 +80,11 @@ class SourceReader:
         with located(self._source, group):
             for table in self._source.stream(group, self.schema.column_names, rows):
                 if seen + table.num_rows > total:
-                    _check_rows(seen + table.num_rows, total)
+                    check_rows(seen + table.num_rows, total)
                 if table.num_rows:
                     yield Batch._of(self._decode(table, self._decoders, seen), table.num_rows)
                 seen += table.num_rows
-            _check_rows(seen, total)
+            check_rows(seen, total)
 
     def empty(self) -> Batch:
         return Batch._of({one.name: one.empty() for one in self._decoders}, 0)
@@ -94,7 +94,7 @@ class SourceReader:
             return {}
         with located(self._source, group):
             table = self._source.read(group, [one.name for one in decoders])
-            _check_rows(table.num_rows, self.group_rows[group])
+            check_rows(table.num_rows, self.group_rows[group])
             return self._decode(table, decoders)
 
     def _decode(
@@ -149,7 +149,7 @@ def located(source: Source, group: int) -> Iterator[None]:
         raise
 
 
-def _check_rows(found: int, expected: int) -> None:
+def check_rows(found: int, expected: int) -> None:
     if found != expected:
         raise ValueError(
             f"Found {found} rows where there were {expected} when the Dataset was made. The data "

@@ -130,15 +130,10 @@ class _Filler:
         return mix_places(sizes, start, deal.batch_size, self.share.given(deal.steps - 1))
 
     def read(self, piece: Piece) -> _Read:
-        group, rows = self.job.reader.read(piece.group), self.job.plan.group_rows[piece.group]
-        if group.num_rows != rows:
-            raise RuntimeError(
-                f"Group {piece.group} of the data has {group.num_rows} rows, but had {rows} when "
-                "the Dataset was made. Make a new Dataset once the data has stopped changing."
-            )
+        group = self.job.reader.read(piece.group)
         if not self.job.plan.shuffle:
             return group, np.arange(piece.start, piece.stop, dtype=np.uint32)
-        return group, row_order(rows, self.key, piece.group)[piece.start : piece.stop]
+        return group, row_order(group.num_rows, self.key, piece.group)[piece.start : piece.stop]
 
     def fill(
         self,
