@@ -1,6 +1,7 @@
-"""Peak memory and speed at ten times the rows, each size in a process of its own."""
+"""Peak memory and speed at 10 and 100 times the rows, each size in a process of its own."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,13 +21,13 @@ def measure(copies):
         for index, path in enumerate(WORKLOADS["clicks"].files * copies):
             (Path(folder) / f"{index}.parquet").symlink_to(path)
         loader = Loader(Dataset(folder, targets="label"), 4096, shuffle=True)
-        rate = sorted(timed_epoch(loader.__iter__)[0] for _ in range(3))[1]
+        rate = statistics.median(timed_epoch(loader.__iter__)[0] for _ in range(3))
     print(json.dumps([loader.dataset.num_rows, rate, resident_bytes("VmHWM") - before]))
 
 
 def main():
     print("| rows | million rows/s | peak MB above imports | over buffer_size |\n|--:|--:|--:|--:|")
-    for copies in ("1", "10"):
+    for copies in ("1", "10", "100"):
         command = [sys.executable, "-m", "benchmarks.scaling", copies]
         rows, rate, peak = json.loads(subprocess.check_output(command))
         print(f"| {rows:,} | {rate / 1e6:.1f} | {peak / 1e6:.0f} | {peak / BUFFER_BYTES:.1f}x |")

@@ -15,3 +15,21 @@ def test_parquet_files_joined_end_to_end_are_refused(tmp_path, write_page_index)
     assert Dataset(parts).num_rows == 200
     with pytest.raises(ValueError, match=r"joined\.parquet is several Parquet files"):
         Dataset(joined)
+
+
+def test_joined_files_in_an_object_store_are_refused(tmp_path):
+    store = pytest.importorskip("fsspec").filesystem("memory")
+    pq.write_table(pa.table({"id": range(100)}), tmp_path / "a.parquet")
+    store.pipe(f"{tmp_path}/joined.parquet", (tmp_path / "a.parquet").read_bytes() * 2)
+    with pytest.raises(ValueError, match=r"joined\.parquet is several Parquet files"):
+        Dataset(f"memory://{tmp_path}/joined.parquet")
+
+
+def test_arrow_files_joined_end_to_end_are_refused(tmp_path):
+    table, path = pa.table({"id": range(100), "name": ["ARROW1ARROW1"] * 100}), tmp_path / "a.arrow"
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table, 30)
+    assert Dataset(path).num_rows == 100
+    (tmp_path / "joined.arrow").write_bytes(path.read_bytes() * 2)
+    with pytest.raises(ValueError, match=r"joined\.arrow .* joined end to end"):
+        Dataset(tmp_path / "joined.arrow")

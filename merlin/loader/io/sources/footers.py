@@ -98,12 +98,13 @@ class Footers:
 
 def check_not_joined(file: File, chunks: Chunks, footer: pq.FileMetaData) -> None:
     """In files joined end to end, the last footer would describe the first file's bytes."""
-    if not (file.is_local and footer.num_row_groups and footer.num_columns):
+    if not (footer.num_row_groups and footer.num_columns):
         return
     last = chunks.sound(footer, [footer.num_row_groups - 1], [footer.num_columns - 1])
     # What the footer does not account for: its page indexes, and any files before its own.
     spare = file.size - footer.serialized_size - 8 - chunk_span(last[0])[1] if last else 0
-    if spare > 0:
+    # A request for every remote file is too dear, and page indexes are seldom this large.
+    if spare > (0 if file.is_local else file.size // 16):
         start = max(0, spare - _INDEX_BYTES)
         with file.open() as source:
             if b"PAR1PAR1" in source.read_at(spare + 4 - start, start):
