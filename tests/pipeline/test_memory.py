@@ -1,14 +1,17 @@
+import gc
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from merlin.loader import LoaderBase
-from tests.pipeline.support import ROW_BYTES, grouped
+from tests.pipeline.support import ROW_BYTES, grouped, write_files
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_last_batch_of_an_epoch_keeps_no_window_alive(shuffle):
     loader = LoaderBase(grouped([100_000] * 2), 1000, shuffle=shuffle)
+    gc.collect()
     before = pa.total_allocated_bytes()
     last = list(loader)[-1]
     assert last[0].num_rows == 1000
@@ -19,3 +22,10 @@ def test_batches_in_every_window_are_aligned_for_the_frameworks():
     loader = LoaderBase(grouped([10_001] * 6), 4096, True, buffer_size=20_002 * ROW_BYTES)
     addresses = np.array([features["id"].values.ctypes.data for features, _ in loader])
     assert not (addresses[:-1] % 64).any()
+
+
+def test_aligning_large_rows_takes_no_room(tmp_path):
+    rows = pa.table({"x": pa.FixedSizeListArray.from_arrays(np.ones(60 * 2**15, "f4"), 2**15)})
+    loader = LoaderBase(write_files(tmp_path, [[2] * 30], rows), 2, True, buffer_size=2**19)
+    before = pa.total_allocated_bytes()
+    assert max(pa.total_allocated_bytes() - before for _ in loader) < 12 * 2**19

@@ -11,6 +11,7 @@ import numpy as np
 
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.leaves import owned
 from merlin.loader.columns.padding import pad_rows
 from merlin.loader.columns.parts import concatenate
 from merlin.loader.pipeline.feed import Feed, Filling
@@ -77,11 +78,11 @@ class _Maker:
             filling.wait()
         started = time.perf_counter()
         parts = [filling.cut(start, stop) for filling in fillings]
-        # Joining gives arrays of its own. A loop still holds an epoch's last batch while the next
-        # epoch's windows fill, so that one must not keep its window alive.
-        if not parts or steps[-1] == self.share.deal.steps - 1:
-            parts += [job.reader.empty()] * 2
-        batch = concatenate(parts)
+        batch = concatenate(parts or [job.reader.empty()] * 2)  # Twice, to get arrays of its own.
+        # A loop still holds an epoch's last batch while the next epoch's windows fill.
+        is_last = len(parts) == 1 and steps[-1] == self.share.deal.steps - 1
+        if is_last and 2 * batch.num_rows < fillings[0].stop - fillings[0].start:
+            batch = batch._with({name: owned(column) for name, column in batch.items()})
         if job.pad_last and batch.num_rows < job.batch_size:
             batch = pad_rows(batch, job.batch_size)
         self.stats.add("mix", time.perf_counter() - started)

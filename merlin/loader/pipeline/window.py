@@ -1,5 +1,6 @@
 """A window: the rows of several groups, mixed in one set of buffers."""
 
+import math
 import threading
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.leaves import valid_values
 from merlin.loader.columns.parts import Parts, picks_of
-from merlin.loader.kernels.memory import ALIGNMENT, HostArray, empty
+from merlin.loader.kernels.memory import ALIGNMENT, HostArray, empty, row_bytes
 from merlin.loader.kernels.scatter import scatter_rows
 
 
@@ -21,10 +22,8 @@ class Window:
 
     def __init__(self, like: Batch, start: int, rows: int) -> None:
         self._names = list(like)
-        # Batches count from the rank's first row, and only aligned ones are shared without a copy.
-        skipped = start % ALIGNMENT
         self._values = {
-            name: empty((skipped + rows, *column._data.shape[1:]), column.dtype)[skipped:]
+            name: _buffer(column._data, start, rows)
             for name, column in like.items()
             if isinstance(column, ScalarColumn) and column.dtype != object
         }
@@ -82,3 +81,9 @@ class Window:
             column = group[name]
             pieces[piece] = Parts([column]).take(rows.astype(np.int64)) if compact else column
         return picks
+
+
+def _buffer(like: HostArray, start: int, rows: int) -> HostArray:
+    """Aligned as if it began at the rank's first row, so that frameworks can share its batches."""
+    skipped = start % (ALIGNMENT // math.gcd(ALIGNMENT, row_bytes(like)))
+    return empty((skipped + rows, *like.shape[1:]), like.dtype)[skipped:]
