@@ -235,3 +235,13 @@ def test_misuse_is_refused(jax):
 def test_ftrl_with_a_warm_up_from_zero_is_refused(jax):
     with pytest.raises(ValueError, match="FTRL's learning_rate"):
         JaxEngine(one_feature(), FTRL(lambda step: 0.1 * step), 2)
+
+
+def test_a_state_on_the_host_can_be_read_and_saved(jax, tmp_path):
+    from merlin.loader.sharded.jax import ShardedEmbedding as JaxEmbedding
+
+    sharded = JaxEmbedding(one_feature(), SGD(), cpu_mesh(4))
+    on_host = jax.device_get(sharded.init())
+    sharded.save(tmp_path, on_host)
+    assert_close(sharded.weights("table", on_host), VIDEO)
+    assert_close(sharded.weights("table", sharded.load(tmp_path)), VIDEO)

@@ -228,3 +228,26 @@ def test_ftrl_with_a_warm_up_from_zero_is_refused(tf):
     with pytest.raises(tf.errors.InvalidArgumentError, match="FTRL's learning_rate"):
         ours.apply_gradients({"ids": [1]}, {"ids": np.ones((1, 4))})
     assert_close(ours.weights("table"), VIDEO)
+
+
+def test_weights_of_tables_in_another_order_are_refused(keras, tmp_path):
+    def model(*names):
+        features = [FeatureConfig(name, TableConfig(name, 8, 2)) for name in names]
+        ids = {name: keras.Input((), dtype="int64", name=name) for name in names}
+        return keras.Model(ids, KerasEngine(features, None, 2).layer(ids))
+
+    model("user", "item").save_weights(tmp_path / "a.weights.h5")
+    model("user", "item").load_weights(tmp_path / "a.weights.h5")
+    with pytest.raises(ValueError, match="in another order"):
+        model("item", "user").load_weights(tmp_path / "a.weights.h5")
+
+
+def test_a_whole_batch_that_holds_routed_ids_is_refused(tf):
+    layer = KerasEngine(one_feature(), None, 2).layer
+    with pytest.raises(ValueError, match=r"inputs\['routed'\]"):
+        layer({"ids": tf.constant([1]), "routed": layer.preprocess({"ids": [1]})})
+
+
+def test_an_initializer_that_takes_a_shape_is_refused(keras):
+    with pytest.raises(TypeError, match="function of row numbers"):
+        TableConfig("video", 8, 2, initializer=keras.initializers.GlorotUniform())

@@ -77,3 +77,11 @@ def test_a_bad_scheduled_rate_is_refused_before_any_change():
     with pytest.raises(ValueError, match="FTRL's learning_rate"):
         sharded.apply_gradients({"a": [0], "b": [0]}, {"a": [[1]], "b": [[1]]})
     assert (sharded.weights("a").item(), sharded.step) == (0, 0)
+
+
+@pytest.mark.parametrize("rate", [0.0, -1.0, np.nan])
+def test_a_bad_rate_in_an_array_is_refused_before_any_change(rate):
+    sharded = ShardedEmbedding(one_feature(), FTRL(lambda step: np.where(step < 5, rate, 1.0)))
+    with pytest.raises(ValueError, match="learning_rate must be"):
+        sharded.apply_gradients({"ids": [1]}, {"ids": np.ones((1, 4))})
+    assert_close(sharded.weights("table"), VIDEO)

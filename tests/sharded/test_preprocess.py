@@ -89,5 +89,19 @@ def test_framework_loaders_give_routes_and_features_that_agree(
     loader_class = importlib.import_module(f"merlin.loader.{framework}").Loader
     loader = loader_class(dataset, 5, transforms=[*before, Preprocess(sharded)], lists=lists)
     for features, rows in loader:
-        for inputs in (features, features["routed"]):
+        for inputs in (features, features.pop("routed")):
             assert_close(sharded.lookup(inputs)["ids"], SUMS[to_numpy(rows)])
+
+
+def test_the_whole_batch_is_refused_in_place_of_its_routed_ids(dataset):
+    sharded = ShardedEmbedding(one_feature())
+    routing = Preprocess(sharded, weights={"ids": "time"})
+    batch, _ = LoaderBase(dataset, 5, transforms=[routing]).peek()
+    for whole in (batch, {**batch, **batch.extras}):
+        with pytest.raises(ValueError, match=r"inputs\['routed'\]"):
+            sharded.lookup(whole)
+
+
+def test_dropping_ids_takes_a_bool():
+    with pytest.raises(ValueError, match="allow_id_dropping"):
+        ShardedEmbedding(one_feature(), allow_id_dropping="false")

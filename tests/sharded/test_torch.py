@@ -184,6 +184,19 @@ def test_a_save_on_rank_0_alone_is_an_error_on_all(make, tmp_path):
     assert "Rank 1 is in a lookup while rank 0 is in save" in second
 
 
+def test_ranks_with_different_learning_rates_are_refused(make):
+    found = errors(2, lambda group: make(one_feature(), SGD(0.1 + group.rank()), group))
+    assert all("the same optimizer" in error for error in found)
+
+
+def test_frozen_tables_take_no_gradient_until_they_are_thawed(make):
+    sharded = make(one_feature(), SGD(1.0))
+    assert not sharded.requires_grad_(False)({"ids": [1]})["ids"].requires_grad
+    sharded.requires_grad_()({"ids": [1]})["ids"].sum().backward()
+    sharded.step()
+    assert_close(sharded.weights("table")[1], VIDEO[1] - 1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -50,6 +50,11 @@ class TableConfig:
             check_choice(f"{owner}: {name}", getattr(self, name), allowed)
         check_optimizer(self.optimizer)
         given = self.initializer
+        if type(given).__module__.startswith(("keras.", "tensorflow.")) and callable(given):
+            raise TypeError(
+                f"{owner}: an initializer is a function of row numbers, but {given!r} takes a "
+                "shape. Pass an array, or lambda rows: initializer((len(rows), dim))."
+            )
         if not (given is None or callable(given) or isinstance(given, Real)):
             shape = tuple(given.shape if hasattr(given, "shape") else np.shape(given))
             if shape != (self.vocabulary_size, self.dim):

@@ -34,7 +34,9 @@ def local_devices(mesh: Any) -> dict[int, Any]:
 
 def local_shards(mesh: Any, array: Array) -> Iterator[tuple[int, Array]]:
     """Each local shard's number and block. On a CPU that is a view, sliced without compiling."""
-    if not array.sharding.is_equivalent_to(by_rows(mesh), array.ndim):
+    if isinstance(array, np.ndarray) or not array.sharding.is_equivalent_to(
+        by_rows(mesh), array.ndim
+    ):
         array = jax.device_put(array, by_rows(mesh))
     blocks = {piece.device: piece.data for piece in array.addressable_shards}
     for shard, device in local_devices(mesh).items():

@@ -158,19 +158,17 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         return cls(features, keras_config.read_optimizer(options.pop("optimizer")), **options)
 
     def save_own_variables(self, store: Any) -> None:
-        store["layout"] = self._layout()
-        for key, variable in self._stored().items():
-            store[key] = variable
+        for key, value in (self._identity() | self._stored()).items():
+            store[key] = value
 
     def load_own_variables(self, store: Any) -> None:
-        # Shards of another layout can have the same shapes, and would load as scrambled rows.
-        stored = self._stored()
-        if set(store.keys()) != {"layout", *stored} or not np.array_equal(
-            store["layout"], self._layout()
+        identity, stored = self._identity(), self._stored()
+        if set(store.keys()) != {*identity, *stored} or not all(
+            np.array_equal(store[key], value) for key, value in identity.items()
         ):
             raise ValueError(
-                f"Layer {self.name!r} was saved with other tables, shards, layouts or optimizers. "
-                "Move the tables with save_tables and load_tables."
+                f"Layer {self.name!r} was saved with other tables, shards, layouts or optimizers, "
+                "or in another order. Move the tables with save_tables and load_tables."
             )
         for key, variable in stored.items():
             variable.assign(store[key])
@@ -219,11 +217,14 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
             for shard, variable in shards.items()
         }
 
-    def _layout(self) -> HostArray:
-        """The start, stop and step of the rows in each shard of each table."""
-        layouts = [table.layout for table in self._placement.tables.values()]
-        held = [layout.rows(shard) for layout in layouts for shard in layout.owners]
-        return np.array([(rows.start, rows.stop, rows.step) for rows in held], np.int64)
+    def _identity(self) -> dict[str, HostArray]:
+        """Other tables or layouts can have the same shapes, and would load as the wrong rows."""
+        tables = self._placement.tables
+        held = [one.layout.rows(shard) for one in tables.values() for shard in one.layout.owners]
+        return {
+            "names": np.frombuffer("\0".join(tables).encode(), np.uint8),
+            "layout": np.array([(rows.start, rows.stop, rows.step) for rows in held], np.int64),
+        }
 
 
 keras.saving.register_keras_serializable("merlin.loader")(DistributedEmbedding)

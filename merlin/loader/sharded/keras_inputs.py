@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from merlin.loader.sharded.array_router import KEY_PREFIX, ArrayRouter, Entries
 from merlin.loader.sharded.bags import ROW_MASK
-from merlin.loader.sharded.router import Weights
+from merlin.loader.sharded.router import Weights, routed_twice
 
 _ENTRIES = Entries(
     rows=tf.TensorSpec([None], tf.int64),
@@ -24,6 +24,9 @@ def routed_tensors(
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must map feature names to tensors, got a {type(inputs)}.")
     if not any(key.startswith(KEY_PREFIX) for key in inputs):
+        for name, entry in inputs.items():
+            if isinstance(entry, Mapping) and router.key in entry:
+                raise routed_twice(name)
         route = ArrayRouter.route if tf.executing_eagerly() else _route_in_graph
         inputs = route(router, inputs, weights)
     elif weights is not None:

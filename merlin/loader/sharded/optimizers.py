@@ -41,8 +41,11 @@ class Optimizer:
 
     def _rate(self, step: Any) -> Any:
         rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
-        if not isinstance(rate, Real) and hasattr(rate, "shape"):
-            return rate  # It may be traced, and then has no value to check.
+        if not isinstance(rate, Real) and getattr(rate, "shape", None) == ():
+            try:
+                rate = rate.__float__()
+            except Exception:  # It is traced, and has no value to check. Each library says so anew.
+                return rate
         if not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
             self._refuse("learning_rate", "finite and at least 0", rate)
         return float(rate)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from tqdm import tqdm
 
-from merlin.loader.arguments import check_integer
+from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.arrays import Array, to_numpy
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.normal import truncated_normal
@@ -176,13 +176,15 @@ class Placement:
             (each.name, each.max_sequence_length) for each in self.features if each.table is config
         )
         own = config.allow_id_dropping
+        may_drop = allow_id_dropping if own is None else own
+        check_choice("allow_id_dropping", may_drop, (False, True))
         return Destination(
             config.name,
             table.layout,
             config.combiner,
             features,
             config.max_ids_per_partition,
-            allow_id_dropping if own is None else own,
+            may_drop,
         )
 
 

@@ -53,6 +53,10 @@ class Router:
     def ensure_routed(self, inputs: Routed | Mapping[str, Any], weights: Weights = None) -> Routed:
         """Route `inputs`, unless this router or an equal one has done so."""
         if not isinstance(inputs, Routed):
+            entries = getattr(inputs, "extras", inputs)
+            for name, entry in entries.items() if isinstance(entries, Mapping) else ():
+                if isinstance(entry, Routed) and entry.router == self:
+                    raise routed_twice(name)
             return self.route(inputs, weights)
         if weights is not None:
             raise ValueError("Routed ids already hold their weights. Give those to preprocess.")
@@ -102,6 +106,13 @@ class Router:
                 "it (recommend_max_ids finds a value), or set allow_id_dropping=True."
             )
         return table.capacity
+
+
+def routed_twice(name: str) -> ValueError:
+    return ValueError(
+        f"These inputs were already routed by Preprocess. Pass inputs[{name!r}], since routing "
+        "them again would lose the weights and masks that it saw."
+    )
 
 
 @contextmanager

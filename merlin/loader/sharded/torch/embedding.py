@@ -67,13 +67,14 @@ class ShardedEmbedding(torch.nn.Module):
                 allow_id_dropping=allow_id_dropping,
             )
             self._shard = Shard(placement, ranks.rank % shards, torch.device(device))
-            arrays = [(table.dim, table.array_names) for table in placement.tables.values()]
-            return (placement.router, arrays, seed), self._shard.fill(initial_values)
+            tables = [(one.dim, _settings(one.optimizer)) for one in placement.tables.values()]
+            return (placement.router, tables, seed), self._shard.fill(initial_values)
 
         _check_alike(ranks.gather("the constructor", build), self._placement.shards)
         first = ranks.rank - self._shard.index
         self._peers = range(first, first + self._placement.shards)
         self._pending: dict[str, list[tuple[Request, Tensor]]] = defaultdict(list)
+        self._requires_grad = True
         self.steps = 0
         """The number of updates made so far."""
 
@@ -124,6 +125,11 @@ class ShardedEmbedding(torch.nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients that this rank has accumulated since the last `step`."""
         self._pending.clear()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze the tables for the lookups that follow, or let them train again."""
+        self._requires_grad = requires_grad
+        return self
 
     def weights(self, name: str) -> HostArray:
         """A NumPy copy of a whole table, `(vocabulary_size, dim)`, on every rank."""
@@ -192,7 +198,7 @@ class ShardedEmbedding(torch.nn.Module):
             self._pending[table.name].append((request, leaf.grad.detach()))
             leaf.grad = None
 
-        if table.optimizer and torch.is_grad_enabled():
+        if table.optimizer and self._requires_grad and torch.is_grad_enabled():
             vectors = vectors.detach().requires_grad_()
             vectors.register_post_accumulate_grad_hook(keep)  # type: ignore[no-untyped-call]
         routes, rows = routed.tables[table.name], routed.num_rows
@@ -254,6 +260,12 @@ def _count_shards(model_parallel_size: int | None, ranks: int) -> int:
             f"model_parallel_size must divide the number of ranks, {ranks}; got {shards}."
         )
     return shards
+
+
+def _settings(optimizer: Optimizer | None) -> tuple[str, list[Any]]:
+    """All that ranks can compare of an optimizer: a schedule is only known to be one."""
+    values = vars(optimizer).values() if optimizer else ()
+    return type(optimizer).__name__, [None if callable(each) else float(each) for each in values]
 
 
 def _check_alike(built: list[tuple[Any, int]], shards: int) -> None:
