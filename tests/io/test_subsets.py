@@ -149,3 +149,16 @@ def test_filters_read_only_the_groups_that_statistics_leave_in_doubt(tmp_path, m
 def test_a_bad_filter_is_explained(filters, message):
     with pytest.raises((TypeError, ValueError), match=message):
         read(Dataset({"id": [1], "list": [[1]]}, filters=filters))
+
+
+@pytest.mark.parametrize(
+    ("kind", "finer"),
+    [(pa.date32(), dt.timedelta(hours=12)), (pa.timestamp("ms"), dt.timedelta(microseconds=5))],
+)
+def test_a_time_finer_than_its_column_is_in_no_row(tmp_path, kind, finer):
+    days = [dt.datetime(2024, 1, day) for day in (1, 2, 3)]
+    table = pa.table({"id": range(3), "day": pa.array(days).cast(kind)})
+    for source in (table, write(tmp_path / "a.parquet", table)):
+        members = [days[0], days[1] + finer]
+        assert ids(Dataset(source, filters=[("day", "in", members)])) == [0]
+        assert ids(Dataset(source, filters=[("day", "not in", members)])) == [1, 2]

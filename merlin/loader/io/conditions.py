@@ -136,7 +136,18 @@ def _members(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
         adapted = [int(one) for one in numbers if _fits(one, kind)] + others
     elif pa.types.is_floating(kind) and 0 in adapted:
         adapted += [0.0, -0.0]  # Arrow looks members up by their bits.
-    return pa.array([one.as_py() if isinstance(one, pa.Scalar) else one for one in adapted], kind)
+    plain = [one.as_py() if isinstance(one, pa.Scalar) else one for one in adapted]
+    members = pa.array(plain, kind)
+    if pa.types.is_temporal(kind):
+        return members.filter(pa.array(map(_is_uncut, members.to_pylist(), plain), pa.bool_()))
+    return members
+
+
+def _is_uncut(held: Any, given: Any) -> bool:
+    """Arrow cuts a time that is finer than the column's unit, though no row equals it."""
+    if isinstance(given, datetime.datetime) and not isinstance(held, datetime.datetime):
+        held = datetime.datetime.combine(held, datetime.time(), given.tzinfo)
+    return given is None or bool(held <= given <= held)  # Unlike ==, it refuses mixed time zones.
 
 
 def _fits(value: float, kind: pa.DataType) -> bool:

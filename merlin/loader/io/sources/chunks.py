@@ -17,7 +17,8 @@ class Chunks(threading.local):
     """Looks at chunks, where pyarrow would abort the process for an encrypted or damaged one.
 
     Its reader meets the same faults but raises. So the chunk is first read from a file of no
-    bytes, which for a sound one fails only later, and for another reason.
+    bytes, which for a sound one fails only later, and for another reason. Statistics of the wrong
+    size are not found this way.
     """
 
     _footer: pq.FileMetaData | None = None
