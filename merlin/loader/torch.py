@@ -65,7 +65,8 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
             warnings.warn(
                 "This loader is running in DataLoader workers, but its own threads are faster: "
                 "iterate it directly. Workers hold copies, so call set_epoch() before each epoch; "
-                "state_dict() and tables that are being trained do not follow them.",
+                "state_dict() and tables that are being trained do not follow them. Persistent "
+                "workers hear only the first set_epoch(), and then count epochs themselves.",
                 stacklevel=2,
             )
         return worker.id, worker.num_workers

@@ -157,3 +157,8 @@ def test_a_graph_prints_as_a_tree():
 def test_a_list_may_hold_more_operators_than_python_lets_calls_nest():
     operators = [Clip(0, limit, columns="a") for limit in range(600, 0, -1)]
     assert load({"a": [1, 700]}, operators)["a"].to_list() == [1, 1]
+
+
+def test_a_tag_that_selects_nothing_is_reported():
+    with pytest.warns(UserWarning, match="No column has the tags"):
+        make_loader({"x": [1.0]}, ColumnSelector(tags=Tags.CONTINUOUS) + "x")

@@ -67,3 +67,8 @@ def test_the_wrong_kind_of_id_is_refused_up_front():
 def test_a_request_without_ids_suits_a_vocabulary_of_strings(history):
     graph = ["x"] >> Padding(2) >> Categorify(WORDS)
     assert graph.transform({"x": history})["x"].to_list() == [[0, 0]]
+
+
+def test_a_dict_of_codes_is_refused_with_the_remedy():
+    with pytest.raises(TypeError, match="dict of id to code"):
+        Categorify({"a": 1, "b": 2})

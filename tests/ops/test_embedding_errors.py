@@ -103,3 +103,9 @@ def test_a_file_in_column_order_is_not_silently_loaded_whole(tmp_path):
     np.save(tmp_path / "table.npy", np.asfortranarray(TABLE))
     with pytest.raises(ValueError, match="cannot be memory-mapped"):
         EmbeddingOperator(tmp_path / "table.npy", mmap=True)
+
+
+@pytest.mark.parametrize("ids", [{"a": 0, "b": 1}, {"a", "b"}])
+def test_ids_without_an_order_are_refused(ids):
+    with pytest.raises(TypeError, match="in the order of their rows"):
+        EmbeddingOperator(np.ones((2, 2)), id_lookup_table=ids)

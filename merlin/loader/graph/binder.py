@@ -1,5 +1,6 @@
 """Binds a graph to an input schema: checks it, and turns its nodes into a list of steps."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -62,7 +63,13 @@ class Binder:
     def _bind(self, node: Node) -> View:
         match node:
             case ColumnSelector():
-                return self._input.only(node._resolve(self._input.schema))
+                if not (names := node._resolve(self._input.schema)) and node.tags:
+                    warnings.warn(
+                        f"No column has the tags {node.tags}, so this part of the graph selects "
+                        "nothing. Tags come from the Dataset's schema.",
+                        stacklevel=2,
+                    )
+                return self._input.only(names)
             case Select(parent, selector):
                 view = self.bind(parent)
                 return view.only(selector._resolve(view.schema))

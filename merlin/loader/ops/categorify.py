@@ -1,5 +1,6 @@
 """Ids to their places in a vocabulary."""
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,11 @@ class Categorify(ValueOperator[_Coding]):
         start, unknown = check_integer("start", start, 0), check_integer("unknown", unknown, -1)
         if max(start, unknown) > 2**62:
             raise ValueError(f"start and unknown must be at most 2**62, got {start} and {unknown}.")
+        if isinstance(vocabulary, Integral):
+            raise TypeError(
+                f"A vocabulary lists the ids in the order of their codes, got {vocabulary}. A dict "
+                "gives one for each column; for a dict of id to code, use sorted(ids, key=ids.get)."
+            )
         return _Coding(IdIndex(read_ids(vocabulary), "vocabulary"), start, unknown)
 
     def _describe(self, column: ColumnSchema, coding: _Coding) -> ColumnSchema:

@@ -58,6 +58,12 @@ def check_deal(deal: Deal) -> None:
             f"{deal.rows} rows on {deal.world_size} ranks in batches of {deal.batch_size} would "
             "leave a rank with an empty batch. Pass pad_last=True or drop_last=True."
         )
+    if deal.rows and not deal.steps:
+        warnings.warn(
+            f"drop_last drops all {deal.rows} rows, which do not fill a batch of {deal.batch_size} "
+            "on every rank. Use a smaller batch_size, or pad_last=True.",
+            stacklevel=3,
+        )
 
 
 def _blanks(dataset: Dataset, schema: Schema, names: list[str]) -> list[Batch]:

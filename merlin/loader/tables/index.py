@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,11 @@ def _mark_absent(rows: HostArray, ids: ScalarColumn) -> HostArray:
 
 
 def _as_ids(source: Any, what: str) -> HostArray | Strings:
+    if isinstance(source, Mapping | Set):
+        raise TypeError(
+            f"{what} must list the ids in the order of their rows, got a {type(source).__name__}. "
+            "For a dict of id to row, pass sorted(ids, key=ids.get)."
+        )
     try:
         column = as_column(load_npy(source) if isinstance(source, str | os.PathLike) else source)
     except (TypeError, ValueError) as error:
