@@ -83,7 +83,8 @@ class Footers:
     def get(self, file: File) -> pq.FileMetaData:
         if (footer := self._alive.get(file)) is None:
             footer = self._alive[file] = self._latest = _read_footer(file)
-            if self._kept_bytes < _KEPT_BYTES:
+            is_cheap = file.is_local and footer.serialized_size <= _TAIL  # To parse again.
+            if self._kept_bytes < (_KEPT_BYTES // 8 if is_cheap else _KEPT_BYTES):
                 self._kept_bytes += footer.serialized_size
                 self._kept.append(footer)
         return footer
