@@ -33,9 +33,8 @@ class Categorify(ValueOperator[_Coding]):
         super().__init__(columns, vocabulary=vocabulary, start=start, unknown=unknown)
 
     def _settle(self, vocabulary: Any, start: Any, unknown: Any) -> _Coding:
-        start, unknown = check_integer("start", start, 0), check_integer("unknown", unknown, -1)
-        if max(start, unknown) > 2**62:
-            raise ValueError(f"start and unknown must be at most 2**62, got {start} and {unknown}.")
+        start = check_integer("start", start, 0, 2**62)
+        unknown = check_integer("unknown", unknown, -1, 2**62)
         if isinstance(vocabulary, Integral):
             raise TypeError(
                 f"A vocabulary lists the ids in the order of their codes, got {vocabulary}. A dict "

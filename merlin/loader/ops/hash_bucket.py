@@ -25,9 +25,7 @@ class HashBucket(ValueOperator[int]):
         super().__init__(columns, num_buckets=num_buckets)
 
     def _settle(self, num_buckets: Any) -> int:
-        if check_integer("num_buckets", num_buckets, 1) > 2**63:
-            raise ValueError(f"num_buckets must be at most 2**63, got {num_buckets}.")
-        return int(num_buckets)
+        return check_integer("num_buckets", num_buckets, 1, 2**63)
 
     def _describe(self, column: ColumnSchema, num_buckets: int) -> ColumnSchema:
         if column.dtype is not None:
