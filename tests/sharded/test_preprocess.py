@@ -89,7 +89,8 @@ def test_framework_loaders_give_routes_and_features_that_agree(
     loader_class = importlib.import_module(f"merlin.loader.{framework}").Loader
     loader = loader_class(dataset, 5, transforms=[*before, Preprocess(sharded)], lists=lists)
     for features, rows in loader:
-        for inputs in (features, features.pop("routed")):
+        routed = features.pop("routed")
+        for inputs in (features, routed):
             assert_close(sharded.lookup(inputs)["ids"], SUMS[to_numpy(rows)])
 
 
