@@ -1,3 +1,6 @@
+import io
+import struct
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -25,11 +28,41 @@ def test_joined_files_in_an_object_store_are_refused(tmp_path):
         Dataset(f"memory://{tmp_path}/joined.parquet")
 
 
-def test_arrow_files_joined_end_to_end_are_refused(tmp_path):
-    table, path = pa.table({"id": range(100), "name": ["ARROW1ARROW1"] * 100}), tmp_path / "a.arrow"
-    with pa.ipc.new_file(path, table.schema) as writer:
+def written_by_pyarrow(table):
+    with pa.ipc.new_file(sink := io.BytesIO(), table.schema) as writer:
         writer.write_table(table, 30)
-    assert Dataset(path).num_rows == 100
-    (tmp_path / "joined.arrow").write_bytes(path.read_bytes() * 2)
+    return sink.getvalue()
+
+
+def written_by_polars(table):
+    return pytest.importorskip("polars").from_arrow(table).write_ipc(None).getvalue()
+
+
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+@pytest.mark.parametrize("written", [written_by_pyarrow, written_by_polars])
+@pytest.mark.parametrize("last_rows", [100, 0])
+def test_joined_arrow_files_are_refused_from_any_writer_and_store(
+    tmp_path, protocol, written, last_rows
+):
+    store = pytest.importorskip("fsspec").filesystem(protocol)
+    table = pa.table({"id": range(100), "name": pa.array(["a", "b"] * 50).dictionary_encode()})
+    parts = written(table), written(table.slice(0, last_rows))
+    for name, content in zip(["a", "b", "joined"], [*parts, b"".join(parts)], strict=True):
+        store.pipe(f"{tmp_path}/{name}.arrow", content)
+    assert Dataset([f"{protocol}://{tmp_path}/{name}.arrow" for name in "ab"]).num_rows == (
+        100 + last_rows
+    )
     with pytest.raises(ValueError, match=r"joined\.arrow .* joined end to end"):
-        Dataset(tmp_path / "joined.arrow")
+        Dataset(f"{protocol}://{tmp_path}/joined.arrow")
+
+
+@pytest.mark.parametrize("listed", [0, 3])
+def test_an_arrow_footer_that_leaves_out_batches_is_refused(tmp_path, listed):
+    content = written_by_pyarrow(pa.table({"id": range(100)}))
+    first_batch = 8 + len(pa.schema({"id": pa.int64()}).serialize())
+    before, found, after = content.rpartition(struct.pack("<Iq", 4, first_batch))
+    assert found
+    (tmp_path / "a.arrow").write_bytes(before + struct.pack("<Iq", listed, first_batch) + after)
+    assert pa.ipc.open_file(tmp_path / "a.arrow").read_all().num_rows == 30 * listed
+    with pytest.raises(ValueError, match=r"a\.arrow .* footer leaves out"):
+        Dataset(tmp_path / "a.arrow")

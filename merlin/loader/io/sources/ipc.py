@@ -1,6 +1,5 @@
 """One Arrow IPC file, in the file format (Feather) or the stream format (Hugging Face)."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,9 +11,8 @@ from merlin.loader.io.files.file import File
 from merlin.loader.io.files.remote import CONCURRENCY, Span, is_damage
 from merlin.loader.io.flatten import flat_table
 from merlin.loader.io.source import Source
+from merlin.loader.io.sources.ipc_footer import check_accounted_for
 from merlin.loader.io.sources.memory import MemorySource
-
-_FOOTER_BYTES = 2**22
 
 
 class IpcSource(Source):
@@ -91,8 +89,7 @@ class _Indexed:
             narrowest = min(self.schema, key=lambda field: not pa.types.is_primitive(field.type))
             reader = self._reader(opened, [narrowest.name])
             self.rows = [reader.get_batch(i).num_rows for i in range(reader.num_record_batches)]
-        if file.is_local and _is_joined(file):
-            raise OSError("it is several files joined end to end; pass them separately")
+        check_accounted_for(file)
 
     def read(self, batches: Sequence[int], stored: Sequence[str] | None) -> pa.Table:
         with self._file.open() as opened:
@@ -135,17 +132,6 @@ class _Streamed:
         content = b"".join(self._file.read(*span) for span in spans)
         options = pa.ipc.IpcReadOptions(use_threads=False)
         return _validated(pa.ipc.open_stream(content, options=options).read_all(), stored)
-
-
-def _is_joined(file: File) -> bool:
-    """Whether another file follows the first one's footer, which is just after its messages."""
-    with pa.memory_map(file.path) as opened:
-        opened.seek(8)
-        with contextlib.suppress(OSError, pa.ArrowException):  # Not every writer frames them all.
-            for _ in pa.ipc.MessageReader.open_stream(opened):
-                pass
-            return b"ARROW1ARROW1" in opened.read(min(_FOOTER_BYTES, file.size - opened.tell()))
-    return False
 
 
 def _validated(table: pa.Table, stored: Sequence[str] | None) -> pa.Table:
