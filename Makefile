@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LATEST_PYTHON ?= python3.13
 PINS := requirements/constraints.txt
 
-.PHONY: demo test test-quick test-merlin test-gpu test-wheel lint bench
+.PHONY: docs demo test test-quick test-merlin test-latest test-installs test-gpu test-wheel lint bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -23,6 +24,19 @@ test-merlin: .venv-merlin/.ready
 	.venv-merlin/bin/python -W ignore -c "import merlin.io, merlin.dag"
 	NUMBA_CACHE_DIR=.venv-merlin/numba .venv-merlin/bin/pytest -m "not heavy"
 
+# The newest release of every library, in an environment that is made afresh. Without the pins,
+# pip would search for minutes, so uv installs them.
+test-latest:
+	$(LATEST_PYTHON) -m venv --clear .venv-latest
+	.venv-latest/bin/pip install uv
+	.venv-latest/bin/uv pip install -p .venv-latest -e ".[dev]"
+	.venv-latest/bin/uv pip install -p .venv-latest --no-deps torchrec "fbgemm-gpu-cpu; sys_platform == 'linux'"
+	NUMBA_CACHE_DIR=.venv-latest/numba .venv-latest/bin/pytest -n 2 --dist loadfile --deprecations
+
+test-installs: .venv/.dev
+	$(BIN)/pip install uv
+	$(BIN)/python .ci/resolve-installs.py
+
 test-wheel: .venv/.dev
 	bash .ci/test-wheel
 
@@ -32,6 +46,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.dev
+	$(BIN)/mkdocs build
+
 bench: .venv/.dev .venv-peer/.ready
 	$(BIN)/python -m benchmarks.compare --merlin-python .venv-peer/bin/python $(ARGS)
 
@@ -39,7 +56,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv --upgrade-deps .venv
 
 .venv/.demo: pyproject.toml $(PINS) | $(BIN)/python
-	$(BIN)/pip install -c $(PINS) -e ".[torch]"
+	$(BIN)/pip install -c $(PINS) -e ".[torch,events]"
 	touch $@
 
 # TorchRec's own requirements would bring in a CUDA build of its kernels.

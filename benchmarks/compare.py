@@ -18,14 +18,18 @@ from benchmarks.workloads import WORKLOADS, dataset
 
 NAMES = {
     "ours": "merlin-loader",
+    "release": "last release",
+    "read_ahead_loop": "read-ahead loop",
     "pyarrow_loop": "pyarrow loop",
     "polars_loop": "Polars loop",
+    "vortex_loop": "Vortex loop",
     "torch_dataloader": "DataLoader",
     "huggingface": "HF streaming",
     "merlin_dataloader": "Merlin 23.8",
     "tf_data": "tf.data",
     "floor": "decode only",
 }
+OURS = {"ours", "release"}
 
 
 def runnable_workloads() -> list[str]:
@@ -42,10 +46,15 @@ def runnable_workloads() -> list[str]:
 
 def contenders_for(workload) -> list[str]:
     if workload.framework != "torch":
-        return ["ours", "tf_data"] if workload.framework == "tensorflow" else ["ours"]
+        return ["ours", "release", *["tf_data"] * (workload.framework == "tensorflow")]
     if workload.cached or workload.device:
-        return ["ours", "pyarrow_loop", "polars_loop"]
-    return [name for name in NAMES if name != "tf_data"]
+        return ["ours", "release", "read_ahead_loop", "pyarrow_loop", "polars_loop"]
+    left_out = {"tf_data"}
+    if not importlib.util.find_spec("vortex"):
+        left_out.add("vortex_loop")
+    if workload.stacked or workload.width or workload.data == "spark":
+        left_out.add("merlin_dataloader")  # It would need NVTabular for these.
+    return [name for name in NAMES if name not in left_out]
 
 
 def measure(python: str, contender: str, workload: str, warm_up: str) -> dict:
@@ -61,6 +70,8 @@ def check_same_rows(workload: str, runs: dict[str, list[dict]]) -> None:
     for contender, results in runs.items():
         for sums in filter(None, (result.get("sums") for result in results)):
             for name in ["rows"] if contender == "floor" else expected:
+                if name.startswith("sparse") and contender not in OURS:
+                    continue  # The peers take a remainder, where we hash.
                 if not math.isclose(sums.get(name, math.nan), expected[name], rel_tol=1e-7):
                     raise SystemExit(f"{contender} differs from ours on {workload}, in {name}.")
 
@@ -102,7 +113,7 @@ def median(runs: list[dict], field: str) -> float:
 
 
 def best_peer(runs: dict[str, list[dict]]) -> float | None:
-    peers = runs.keys() - {"ours", "floor"}
+    peers = runs.keys() - OURS - {"floor"}
     return max((median(runs[name], "rate") for name in peers), default=None)
 
 
@@ -110,18 +121,25 @@ def is_worth_repeating(contender: str, runs: dict[str, list[dict]]) -> bool:
     """A peer at under half the best one's speed will not become the best."""
     if runs[contender][0]["slow"]:
         return False
-    return contender == "ours" or 2 * median(runs[contender], "rate") > (best_peer(runs) or 0)
+    return contender in OURS or 2 * median(runs[contender], "rate") > (best_peer(runs) or 0)
 
 
 def print_table(title: str, results: dict, cell, ratio: bool = False) -> None:
     shown = [name for name in NAMES if any(name in runs for runs in results.values())]
-    header = ["workload", *(NAMES[name] for name in shown), *(["over best peer"] * ratio)]
+    header = [
+        "workload",
+        *(NAMES[name] for name in shown),
+        *(["over best peer", "over release"] * ratio),
+    ]
     print(f"\n{title}\n\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
     for workload, runs in results.items():
         cells = [cell(runs[name]) if name in runs else "" for name in shown]
         if ratio:
-            best = best_peer(runs)
-            cells.append(f"**{median(runs['ours'], 'rate') / best:.1f}x**" if best else "")
+            ours, best = median(runs["ours"], "rate"), best_peer(runs)
+            cells.append(f"**{ours / best:.1f}x**" if best else "")
+            cells.append(
+                f"{ours / median(runs['release'], 'rate'):.2f}x" if "release" in runs else ""
+            )
         print(f"| {workload} | {' | '.join(cells)} |")
 
 

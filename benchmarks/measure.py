@@ -60,9 +60,9 @@ def checked_epoch(epoch) -> dict:
         for name, tensor in features.items():
             values = on_host(tensor)
             if not name.endswith("__offsets"):
-                sums[name] += values.sum(dtype=np.float64)
+                sums[name] += np.nansum(values, dtype=np.float64)
             if "__" not in name:  # Shows that the features still belong to their labels.
-                sums[f"{name} where label"] += values[chosen].sum(dtype=np.float64)
+                sums[f"{name} where label"] += np.nansum(values[chosen], dtype=np.float64)
         resumed = time.perf_counter()
     timing = {"rate": [rows / seconds], "first": [first], "slow": seconds > SLOW_SECONDS}
     return {"sums": {**sums, "rows": rows}, **timing}
@@ -82,7 +82,7 @@ def main(contender: str, workload: str, warm_up: str = "check") -> None:
     module = importlib.import_module(f"benchmarks.contenders.{contender}")
     epoch = module.prepare(WORKLOADS[workload])
     if device := WORKLOADS[workload].device:
-        epoch = delivered(epoch, device, arrives_there=contender == "ours")
+        epoch = delivered(epoch, device, arrives_there=contender in ("ours", "release"))
     before = reset_peak()
     if warm_up == "check":
         result = checked_epoch(epoch)

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from merlin.loader.plan.epoch import Plan, Stage
+from merlin.loader.plan import Plan, Stage
 
 ROWS, GROUPS, RANKS, BATCH_SIZE = 10**10, 100_000, 1024, 4096
 WINDOW_ROWS = 1_500_000  # The default buffer, for rows of 40 four-byte columns.

@@ -4,6 +4,7 @@
 
 Every contender starts from the same weights and gets the same batches and gradients. Their steps
 are interleaved, so that a busy machine slows them alike, and their final weights are compared.
+One contender is ours again, on tables that have ids, and gets a raw 62-bit id for each row number.
 """
 
 import argparse
@@ -32,13 +33,28 @@ class Contender:
     first_table: Callable
 
 
-def ours(sharded, gradients):
+def ours(sharded, gradients, prepare=lambda batch: batch):
     def step(batch):
         routed = sharded.preprocess(batch)
         sharded.lookup(routed)
         sharded.apply_gradients(routed, gradients)
 
-    return Contender(lambda batch: batch, step, lambda: sharded.weights("0"))
+    return Contender(prepare, step, lambda: sharded.weights("0"))
+
+
+def with_raw_ids(rng, tables, gradients, shards):
+    ids, features = {}, []
+    for name, table in zip(gradients, tables, strict=True):
+        ids[name] = rng.integers(0, 2**62, len(table))
+        config = TableConfig(
+            name, dim=table.shape[1], ids=ids[name], combiner="sum", initializer=table
+        )
+        features.append(FeatureConfig(name, config))
+
+    def prepare(batch):
+        return {name: ListColumn(ids[name][c.values], c.offsets) for name, c in batch.items()}
+
+    return ours(ShardedEmbedding(features, Adagrad(RATE, ACCUMULATOR), shards), gradients, prepare)
 
 
 def embedding_bags(tables, gradients):
@@ -113,7 +129,11 @@ def main():
     gradients = {name: rng.standard_normal(shape, np.float32) for name in names}
     tables = [torch.from_numpy(sharded.weights(name)) for name in names]
     tensors = [torch.from_numpy(gradient) for gradient in gradients.values()]
-    contenders = {OURS: ours(sharded, gradients), "EmbeddingBag": embedding_bags(tables, tensors)}
+    contenders = {
+        OURS: ours(sharded, gradients),
+        "with raw ids": with_raw_ids(rng, tables, gradients, options.shards),
+        "EmbeddingBag": embedding_bags(tables, tensors),
+    }
     try:
         contenders["TorchRec fused"] = fused_kernel(tables, tensors)
     except ImportError:
@@ -130,7 +150,7 @@ def main():
 
     expected = contenders[OURS].first_table()
     for contender in contenders.values():
-        np.testing.assert_allclose(contender.first_table(), expected, atol=1e-4)
+        np.testing.assert_allclose(contender.first_table()[: options.rows], expected, atol=1e-4)
     medians = {
         name: [1000 * statistics.median(clock) for clock in zip(*steps[WARM_UP:], strict=True)]
         for name, steps in times.items()

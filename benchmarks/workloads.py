@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 DATA = Path(__file__).parent / "data"
 FILES, GROUPS_PER_FILE = 8, 4
 TABLE_ROWS, TABLE_DIM = 1_000_000, 64
+BUCKETS, VECTOR_WIDTH = 1_000_003, 256
+DENSE, IDS = [f"dense_{i}" for i in range(13)], [f"id_{i}" for i in range(26)]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Workload:
     batch_size: int = 4096
     pad_to: int | None = None  # Pad every list to this length.
     lookup: str | None = None  # Add this column's vectors as "vectors"; a list is mean-pooled.
+    stacked: bool = False  # Give only "dense", the logarithms, and "sparse", the hashed ids.
+    width: int | None = None  # Every list has this length, and becomes a dense tensor.
     cached: bool = False  # Decoded data may be kept between epochs.
     framework: str = "torch"
     device: str | None = None  # Where the tensors must end up.
@@ -34,6 +38,9 @@ WORKLOADS = {
     "clicks-256": Workload("clicks", 256),
     "clicks-65536": Workload("clicks", 65536),
     "sessions": Workload("sessions", pad_to=20),
+    "dlrm": Workload("dlrm", stacked=True),
+    "spark": Workload("spark"),
+    "vectors": Workload("vectors", width=VECTOR_WIDTH),
     "lookup": Workload("lookup", lookup="item"),
     "bags": Workload("bags", lookup="items"),
     "clicks-cached": Workload("clicks", cached=True),
@@ -71,10 +78,30 @@ def _lists(lengths, values):
 
 
 def _clicks(rng, rows):
-    dense = {f"dense_{i}": rng.standard_normal(rows, np.float32) for i in range(13)}
+    dense = {name: rng.standard_normal(rows, np.float32) for name in DENSE}
     sizes = np.geomspace(10, 10_000_000, 26)
-    ids = {f"id_{i}": _skewed(rng, size, rows).astype(np.int32) for i, size in enumerate(sizes)}
+    ids = {IDS[i]: _skewed(rng, size, rows).astype(np.int32) for i, size in enumerate(sizes)}
     return dense | ids
+
+
+def _dlrm(rng, rows):
+    """Clicks without negative numbers, which have no logarithm."""
+    return {name: np.abs(values) for name, values in _clicks(rng, rows).items()}
+
+
+def _spark(rng, rows):
+    return {
+        name: pa.array(
+            values.astype(np.int64) if name in IDS else values,
+            mask=rng.random(rows) < 0.2 if number % 2 else None,
+        )
+        for number, (name, values) in enumerate(_clicks(rng, rows).items())
+    }
+
+
+def _vectors(rng, rows):
+    values = rng.standard_normal(rows * VECTOR_WIDTH, np.float32)
+    return {"vector": _lists(np.full(rows, VECTOR_WIDTH), values)}
 
 
 def _sessions(rng, rows):
@@ -103,14 +130,18 @@ def _strings(rng, rows):
 _DATASETS = {
     "clicks": (_clicks, 4_000_000),
     "sessions": (_sessions, 1_000_000),
+    "dlrm": (_dlrm, 4_000_000),
+    "spark": (_spark, 2_000_000),
+    "vectors": (_vectors, 400_000),
     "lookup": (_lookup, 4_000_000),
     "bags": (_bags, 1_000_000),
     "strings": (_strings, 4_000_000),
 }
+_WRITTEN_WITH = {"spark": {"compression": "zstd", "data_page_version": "1.0"}}
 
 
 def dataset(name: str) -> Path:
-    """The folder of a data set, which is written on first use: Snappy, with pyarrow's defaults."""
+    """The folder of a data set, which is written on first use, by default with Snappy."""
     folder, partial = DATA / name, DATA / f"{name}.partial"
     if not folder.exists():
         make, rows = _DATASETS[name]
@@ -119,6 +150,7 @@ def dataset(name: str) -> Path:
         rng, rows = np.random.default_rng(0), rows // FILES
         for index in range(FILES):
             table = pa.table(make(rng, rows) | {"label": rng.integers(0, 2, rows, np.int32)})
-            pq.write_table(table, partial / f"{index}.parquet", rows // GROUPS_PER_FILE)
+            path, options = partial / f"{index}.parquet", _WRITTEN_WITH.get(name, {})
+            pq.write_table(table, path, rows // GROUPS_PER_FILE, **options)
         partial.rename(folder)
     return folder

@@ -1,13 +1,27 @@
-"""Made-up click logs in the shape of Criteo's: a label, 13 counts and 26 hexadecimal ids."""
+"""Click logs in the shape of Criteo's: a label, 13 counts and 26 hexadecimal ids.
 
+`write_criteo` makes some up. As a script, this converts Criteo's own days for dlrm.py's --data:
+
+    python examples/criteo.py day_0.gz day_1.gz clicks/
+"""
+
+import argparse
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from merlin.loader import Dataset
+
 COUNTS = [f"I{number}" for number in range(1, 14)]
 IDS = [f"C{number}" for number in range(1, 27)]
+
+
+def read_criteo(days: list[Path]) -> Dataset:
+    """The types are given, so that a day whose ids happen to be all digits reads like any other."""
+    dtypes = dict.fromkeys(COUNTS, "int64") | dict.fromkeys(IDS, "hex")
+    return Dataset(days, names=["label", *COUNTS, *IDS], dtypes=dtypes, targets="label")
 
 
 def write_criteo(folder: Path, rows: int, files: int = 4) -> None:
@@ -31,3 +45,11 @@ def write_criteo(folder: Path, rows: int, files: int = 4) -> None:
         part = table.slice(day * each, each)
         pq.write_table(part, unfinished / f"day-{day}.parquet", row_group_size=20_000)
     unfinished.rename(folder)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Convert Criteo's raw days to Parquet.")
+    parser.add_argument("days", type=Path, nargs="+")
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args()
+    print(read_criteo(options.days).to_parquet(options.folder))

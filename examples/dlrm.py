@@ -19,7 +19,7 @@ import torch
 from criteo import write_criteo
 from torch import distributed, nn
 
-from merlin.loader import Dataset, ops
+from merlin.loader import Dataset, Workflow, ops
 from merlin.loader.sharded import Adagrad, FeatureConfig, TableConfig
 from merlin.loader.sharded.torch import ShardedEmbedding
 from merlin.loader.torch import Loader
@@ -51,6 +51,13 @@ def layers(*sizes: int) -> list[nn.Module]:
     return [layer for each in linear for layer in (each, nn.ReLU())]
 
 
+def make_workflow(numbers: list[str], ids: list[str], table_rows: int) -> Workflow:
+    logs = numbers >> ops.FillMissing(0) >> ops.Clip(min_value=0) >> ops.LogOp()
+    dense = logs >> ops.Normalize(out_dtype="float32") >> ops.Stack("numbers")
+    codes = ids >> ops.Categorify(max_size=table_rows - 1)  # Row 0 is for all other ids.
+    return Workflow(dense + codes + (["label"] >> ops.Cast("float32")))
+
+
 def learning_rate(options: argparse.Namespace, step: int) -> float:
     """A linear warm-up, and then decay with the root of the step."""
     progress = (step + 1) / options.warmup_steps
@@ -68,10 +75,19 @@ class Job:
         distributed.barrier()
         data = options.data or options.folder / "data"
         numbers, ids = find_columns(data, "I"), find_columns(data, "C")
+        train, test = Dataset(data, targets="label").split([0.9, 0.1])
+
+        # The tables' rows mean nothing without the codes, so the workflow is kept beside them.
+        saved = options.folder / "workflow"
+        if self.leader and not saved.exists():
+            make_workflow(numbers, ids, options.buckets).fit(train).save(saved)
+        distributed.barrier()
+        workflow = Workflow.load(saved)
 
         table = partial(TableConfig, combiner="sum", sharding=options.sharding)
+        rows = {name: workflow.output_schema[name].int_domain.max + 1 for name in ids}
         self.tables = ShardedEmbedding(
-            [FeatureConfig(name, table(name, options.buckets, options.dim)) for name in ids],
+            [FeatureConfig(name, table(name, rows[name], options.dim)) for name in ids],
             Adagrad(partial(learning_rate, options), ACCUMULATOR),
             model_parallel_size=options.model_parallel_size,
             device=device,
@@ -82,19 +98,7 @@ class Job:
             self.dense.parameters(), initial_accumulator_value=ACCUMULATOR
         )
 
-        transforms = [
-            ops.FillMissing(0, columns=numbers),
-            ops.Cast("float32", columns=[*numbers, "label"]),
-            ops.Clip(min_value=0, columns=numbers),
-            ops.LogOp(columns=numbers),
-            ops.Stack("numbers", columns=numbers),
-            ops.HashBucket(options.buckets, columns=ids),
-            ops.Preprocess(self.tables),  # Null ids are left out of their bags.
-        ]
-        schema = Dataset(data).schema
-        nulls = {name: "" if schema[name].dtype == object else 0 for name in numbers + ids}
-        dataset = Dataset(data, columns=[*nulls, "label"], targets="label", fill_null=nulls)
-        train, test = dataset.split([0.9, 0.1])
+        transforms = [workflow, ops.Preprocess(self.tables)]  # Null ids are left out of their bags.
         shared = {"transforms": transforms, "global_size": "auto"}
         self.loader = Loader(train, options.batch_size, shuffle=True, **shared)
         self.test_loader = Loader(test, options.batch_size, **shared)
@@ -182,10 +186,10 @@ def positive(text: str) -> int:
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("folder", type=Path, help="for the checkpoints and the made-up data")
+    add("folder", type=Path, help="for the workflow, the checkpoints and the made-up data")
     add("--data", help="your own Parquet file or folder")
     add("--rows", type=positive, default=200_000, help="of made-up data")
-    add("--buckets", type=positive, default=20_000, help="rows in each table")
+    add("--buckets", type=positive, default=20_000, help="the most rows in a table, 2 or more")
     add("--dim", type=positive, default=16, help="columns in each table")
     add("--sharding", default="auto", choices=["auto", "mod", "div", "table"])
     add("--model-parallel-size", type=positive, help="ranks that share one copy of the tables")

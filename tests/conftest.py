@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from merlin.loader.arrays.device import DEVICE_FINDERS
+from tests.device.strict import StrictDevice
+
 # Set before any framework is imported: no test may look for a TPU or a cloud's credentials.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
@@ -11,8 +14,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # Its gRPC calls would ignore our endpoint.
     TPU_SKIP_MDS_QUERY="1",
     HF_DATASETS_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
 )
 
 settings.register_profile(
@@ -24,6 +29,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+DEVICE_FINDERS.append(StrictDevice.of)
+
+
+DEPRECATIONS = ("DeprecationWarning", "PendingDeprecationWarning", "FutureWarning")
+OTHERS_DEPRECATIONS = ("fbgemm_gpu", "lightning", "torchrec")
+"""Libraries that use deprecated things themselves, whatever we call."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--deprecations", action="store_true", help="make deprecations errors")
+
+
+def pytest_configure(config):
+    for category in DEPRECATIONS if config.getoption("deprecations") else ():
+        config.addinivalue_line("filterwarnings", f"error::{category}")
+        for library in OTHERS_DEPRECATIONS:
+            config.addinivalue_line("filterwarnings", rf"default::{category}:{library}(\.|$)")
 
 
 @pytest.fixture(scope="session")

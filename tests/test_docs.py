@@ -5,9 +5,6 @@ import sys
 import types
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -43,8 +40,8 @@ def test_links_lead_somewhere(page):
 @pytest.mark.heavy
 def test_the_readme_example_runs_on_the_files_that_it_names(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    np.save("items.npy", np.ones((3, 8), np.float32))
-    np.save("ids.npy", [10, 20, 30])
-    pq.write_to_dataset(pa.table({"history": [[30, 10], []], "label": [1, 0]}), "clicks")
-    exec(BLOCK.search(PAGES[0].read_text())[2], {})
-    assert capsys.readouterr().out == "torch.Size([2, 20, 8]) torch.Size([2])\n"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    Path("clicks.csv").write_text("user,item,time,label\n1,7,10,1\n1,9,20,0\n1,3,30,1\n")
+    exec(BLOCK.search(PAGES[0].read_text())[2], names := {})
+    assert capsys.readouterr().out == "torch.Size([2, 20]) torch.Size([2])\n"
+    assert names["batch"]["item_history"].values[:, :3].tolist() == [[1, 2, 0]] * 3

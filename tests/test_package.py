@@ -26,14 +26,25 @@ def test_importing_brings_in_nothing_optional():
     assert OPTIONAL.isdisjoint(python(code).split())
 
 
+def test_a_pyarrow_that_refuses_numpy_1_is_answered_with_the_remedy():
+    pytest.importorskip("pyarrow", "26")
+    code = "import numpy; numpy.__version__ = '1.26.4'; import merlin.loader"
+    failed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'pyarrow<26'" in failed.stderr
+
+
 def test_the_public_names_are_the_documented_ones():
-    expected = "BaseOperator Batch ColumnSchema ColumnSelector Dataset ListColumn LoaderBase"
+    expected = "BaseOperator Batch ColumnSchema ColumnSelector Dataset LearningOperator"
     assert merlin.loader.__all__ == [
         *expected.split(),
+        "ListColumn",
+        "LoaderBase",
         "Operator",
         "ScalarColumn",
         "Schema",
         "Tags",
+        "Vocabulary",
+        "Workflow",
     ]
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from benchmarks.workloads import table_ids, table_vectors
+from benchmarks.workloads import BUCKETS, DENSE, IDS, table_ids, table_vectors
 
 
 class Batcher:
@@ -22,19 +22,28 @@ class Batcher:
             yield from self.batches(shuffled(str(path), rng))
 
     def batches(self, table):
-        size, key = self.workload.batch_size, self.workload.lookup
+        return self.cut(*self.arrays(table))
+
+    def arrays(self, table):
+        """The work that is done once a file: dense arrays, ragged ids and their table rows."""
+        key = self.workload.lookup
         dense, bags = {}, None
         for name, column in zip(table.column_names, table.columns, strict=True):
             array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
             if not pa.types.is_nested(array.type):
-                dense[name] = array.to_numpy()
+                dense[name] = (array.fill_null(0) if array.null_count else array).to_numpy()
+            elif self.workload.width:
+                dense[name] = array.flatten().to_numpy().reshape(-1, self.workload.width)
             elif self.workload.pad_to:
                 dense[name] = padded(*_ragged(array), self.workload.pad_to)
             else:
                 bags = _ragged(array)
-        if key:
-            rows = torch.from_numpy(self.index.get_indexer(bags[0] if bags else dense[key]))
-        for start in range(0, len(table), size):
+        rows = key and torch.from_numpy(self.index.get_indexer(bags[0] if bags else dense[key]))
+        return _stacked(dense) if self.workload.stacked else dense, bags, rows
+
+    def cut(self, dense, bags, rows):
+        size, key = self.workload.batch_size, self.workload.lookup
+        for start in range(0, len(dense["label"]), size):
             stop = start + size
             batch = {name: torch.from_numpy(array[start:stop]) for name, array in dense.items()}
             if bags:
@@ -52,6 +61,18 @@ class Batcher:
         )
         values = torch.from_numpy(ids[span])
         return {f"{key}__values": values, f"{key}__offsets": offsets, "vectors": vectors}
+
+
+def _stacked(columns):
+    """With a remainder where we hash, and in blocks that stay in the processor's cache."""
+    rows = len(columns["label"])
+    dense, sparse = np.empty((rows, len(DENSE)), np.float32), np.empty((rows, len(IDS)), np.int64)
+    for start in range(0, rows, 4096):
+        block = slice(start, start + 4096)
+        dense[block] = np.log1p(np.stack([columns[name][block] for name in DENSE])).T
+        ids = np.stack([columns[name][block] for name in IDS])
+        sparse[block] = (ids - ids // BUCKETS * BUCKETS).T  # NumPy vectorises //, but not %.
+    return {"dense": dense, "sparse": sparse, "label": columns["label"]}
 
 
 def _ragged(array):

@@ -2,9 +2,9 @@
 
 import importlib
 
-from benchmarks.workloads import table_ids, table_vectors
+from benchmarks.workloads import BUCKETS, DENSE, IDS, table_ids, table_vectors
 from merlin.loader import Dataset
-from merlin.loader.ops import EmbeddingOperator, Padding
+from merlin.loader.ops import EmbeddingOperator, HashBucket, LogOp, Padding, Stack
 
 
 def prepare(workload):
@@ -15,8 +15,13 @@ def prepare(workload):
         if workload.engine == "cudf":
             table = importlib.import_module("cupy").asarray(table)
         transforms = [EmbeddingOperator(table, workload.lookup, "vectors", ids, combiner=combiner)]
+    if workload.stacked:
+        dense = DENSE >> LogOp() >> Stack("dense")
+        transforms = dense + (IDS >> HashBucket(BUCKETS) >> Stack("sparse"))
     cache = "memory" if workload.cached else None
     dataset = Dataset(workload.files, workload.engine, targets="label", cache=cache)
+    if workload.width:
+        dataset.schema["vector"] = dataset.schema["vector"].with_shape((None, workload.width))
     loader_class = importlib.import_module(f"merlin.loader.{workload.framework}").Loader
     loader = loader_class(
         dataset, workload.batch_size, shuffle=True, transforms=transforms, device=workload.device

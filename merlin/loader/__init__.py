@@ -1,10 +1,19 @@
 """Streams Parquet and data frames into PyTorch, TensorFlow and JAX batches."""
 
+try:
+    import pyarrow  # noqa: F401
+except ImportError as error:
+    error.add_note("pyarrow 26 and later need NumPy 2. Beside NumPy 1: pip install 'pyarrow<26'")
+    raise
+
+from merlin.loader import old_names as old_names  # First: it sees the other modules load.
 from merlin.loader.columns import Batch, ListColumn, ScalarColumn
-from merlin.loader.graph import ColumnSelector, Operator
+from merlin.loader.graph import ColumnSelector, LearningOperator, Operator
 from merlin.loader.io import Dataset
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.tables.vocabulary import Vocabulary
+from merlin.loader.workflow import Workflow
 
 BaseOperator = Operator
 
@@ -14,10 +23,13 @@ __all__ = [
     "ColumnSchema",
     "ColumnSelector",
     "Dataset",
+    "LearningOperator",
     "ListColumn",
     "LoaderBase",
     "Operator",
     "ScalarColumn",
     "Schema",
     "Tags",
+    "Vocabulary",
+    "Workflow",
 ]

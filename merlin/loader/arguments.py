@@ -4,9 +4,11 @@ import math
 import operator
 import re
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+DEFAULT_BUFFER_SIZE = "256MB"
 
 
 def check_integer(name: str, value: Any, minimum: int, maximum: float = math.inf) -> int:
@@ -17,6 +19,13 @@ def check_integer(name: str, value: Any, minimum: int, maximum: float = math.inf
     if value > maximum:
         raise ValueError(f"{name} must be at most {maximum}, got {value}.")
     return operator.index(value)
+
+
+def check_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    if not (isinstance(value, Real) and math.isfinite(value) and least <= float(value) <= most):
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a number {allowed}, got {value!r}.")
+    return float(value)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

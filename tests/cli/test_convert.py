@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import ColumnSchema, Dataset, Schema, Tags
-from merlin.loader.cli import shuffle, writer
+from merlin.loader.io.parquet import writer
+from merlin.loader.io.writing import shuffle
 from tests.io.reading import read, write
 
 EVENT = pa.struct({"at": pa.timestamp("us", "UTC"), "price": pa.decimal128(30, 4)})

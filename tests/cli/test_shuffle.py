@@ -5,7 +5,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin.loader.cli import shuffle, stored, writer
+from merlin.loader.io.parquet import writer
+from merlin.loader.io.writing import shuffle, stored
 from tests.io.reading import write
 
 

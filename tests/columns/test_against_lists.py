@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from merlin.loader import Batch
 from merlin.loader.columns.arrow import from_arrow
+from merlin.loader.columns.backends.host import HOST, Parts, picks_of
 from merlin.loader.columns.leaves import all_offsets, leaf
-from merlin.loader.columns.padding import pad_column, pad_rows
-from merlin.loader.columns.parts import Parts, concatenate, picks_of
+from merlin.loader.columns.rows import concatenate, pad_rows
 from tests.graph.running import with_nulls
 
 VALUES = {
@@ -86,7 +86,7 @@ def test_padding_lists(array, size, left, last):
         return filling + kept if left else kept + filling
 
     expected = [padded(row, len(all_offsets(column))) for row in array.to_pylist()[1:]]
-    check(pad_column(column, size, left=left, last=last), expected, column)
+    check(HOST.pad(column, size, left=left, last=last), expected, column)
 
 
 @settings(max_examples=30)

@@ -1,9 +1,12 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from merlin.loader import ListColumn, ScalarColumn
+from merlin.loader.columns.arrow import from_arrow
+from merlin.loader.columns.leaves import all_offsets
 from tests.graph.running import assert_same, with_nulls
 
 LISTS = ListColumn([5, 6, 7], [0, 2, 2, 3], [True, False, True])
@@ -113,3 +116,11 @@ def test_a_column_holds_framework_arrays(module, function):
     assert type(taken.values) is type(taken.offsets) is type(column.values)
     assert with_nulls(taken.with_values(taken.values * 2).cpu()) == [[14], [], [14]]
     assert repr(column).endswith("[[5, 6], [], [7]])")
+
+
+def test_offsets_have_64_bits_where_numpy_would_choose_32(monkeypatch):
+    """NumPy 1 does on Windows, and kernels read offsets by address."""
+    arange = np.arange
+    monkeypatch.setattr(np, "arange", lambda *bounds, dtype=np.int32: arange(*bounds, dtype=dtype))
+    pairs = pa.array([[[1], []], None, [[2, 3], [4]]], pa.list_(pa.list_(pa.int8()), 2))
+    assert [offsets.dtype for offsets in all_offsets(from_arrow(pairs))] == [np.int64] * 2

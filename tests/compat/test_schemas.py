@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from merlin.loader import ColumnSchema, Dataset, LoaderBase, Schema, Tags
-from merlin.loader.compat import adopt_schema
-from merlin.loader.schema.decode import MAX_NESTING
+from merlin.loader.schema.decode import MAX_PROPERTY_DEPTH
+from merlin.loader.schema.merlin import adopt_schema
 from tests.schema.samples import VERSION_1, public_files, sample
 
 
@@ -64,7 +64,7 @@ def test_merlin_reads_what_we_save(core, metadata):
 
 def test_merlin_reads_the_deepest_properties_that_we_save(metadata, tmp_path):
     nested = 1
-    for _ in range(MAX_NESTING):
+    for _ in range(MAX_PROPERTY_DEPTH):
         nested = {"k": nested}
     Schema([ColumnSchema("a", properties=nested)]).save(tmp_path)
     assert metadata.from_json_file(tmp_path).to_merlin_schema()["a"].properties == nested

@@ -2,9 +2,9 @@
 
 import pytest
 
-from merlin.loader.arrays import standard
-from merlin.loader.arrays.device import Device
+from merlin.loader.arrays.device import CupyDevice
 from tests.device.samples import table
+from tests.device.strict import StrictDevice
 from tests.pipeline.support import write_files
 
 
@@ -14,14 +14,14 @@ def gpu():
     if not cupy.cuda.is_available():
         pytest.skip("there is no GPU")
     # The last one, so that work which strays to the default GPU shows up.
-    return standard.gpu(cupy.cuda.runtime.getDeviceCount() - 1)
+    return CupyDevice(cupy.cuda.runtime.getDeviceCount() - 1)
 
 
 @pytest.fixture
 def strict():
     """Arrays on this device refuse to become NumPy arrays, or to meet those of another."""
     library = pytest.importorskip("array_api_strict")
-    return Device("array_api_strict", library.Device("device1"))
+    return StrictDevice(library.Device("device1"))
 
 
 @pytest.fixture(params=["strict", pytest.param("gpu", marks=pytest.mark.gpu)])

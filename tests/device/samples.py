@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader import Batch, Dataset, ListColumn, LoaderBase, arrays
-from merlin.loader.columns import Column, on_device
+from merlin.loader.columns import Column
+from merlin.loader.columns.backends import backend_on
 from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
 
 IDS = np.random.default_rng(1).permutation(50)[:40] - 5
@@ -47,11 +48,15 @@ def table(rows, text=False):
     return pa.table(columns)
 
 
+def to_device(column, device):
+    return backend_on(device).move(column)
+
+
 def both(device, rows=101, **options):
     """Equal data sets: of NumPy columns, and of columns on `device`."""
     source = table(rows)
     columns = Batch({name: source[name] for name in source.column_names})
-    moved = {name: on_device.to_device(column, device) for name, column in columns.items()}
+    moved = {name: to_device(column, device) for name, column in columns.items()}
     options = {"targets": "label", "fill_null": {"item": 7, "history": 0}} | options
     return Dataset(dict(columns), **options), Dataset(moved, **options)
 

@@ -55,3 +55,17 @@ def test_null_lists_of_a_sliced_frame_are_empty(cudf):
     source = pa.table({"a": [[9], [1, None], None, [], [2]], "b": [None, True, None, False, True]})
     frame = cudf.DataFrame.from_arrow(source).iloc[1:]
     assert_same_batches(Dataset(source[1:], fill_null=1), Dataset(frame, fill_null=1), 3)
+
+
+@pytest.mark.gpu
+def test_the_loader_allocates_from_cupys_pool_after_cudf_is_imported(cudf, gpu):
+    with gpu.active() as cupy:
+        before = cupy.get_default_memory_pool().used_bytes()
+        array = cupy.zeros(1 << 20)
+        assert cupy.get_default_memory_pool().used_bytes() - before >= array.nbytes
+
+
+@pytest.mark.gpu
+def test_filtered_dask_partitions_gain_no_index_column(cudf):
+    frame = pytest.importorskip("dask_cudf").from_cudf(cudf.DataFrame({"id": range(9)}), 2)
+    assert Dataset(frame[frame["id"] % 4 < 2]).schema.column_names == ["id"]

@@ -7,7 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from merlin.loader import Dataset, ListColumn, ops
+from merlin.loader import Batch, Dataset, ListColumn, ScalarColumn, ops
+from merlin.loader.pipeline.batch_format import Bundle
+from merlin.loader.pipeline.transfer import StepTensors, to_device
 from tests.device.samples import VECTORS, assert_same, both, read_onto
 from tests.loaders.conftest import loader_class
 
@@ -37,7 +39,7 @@ def has_gpu(framework):
 @pytest.fixture
 def make(framework, device):
     """A loader of a framework that can reach `device`."""
-    if device.library == "cupy" and not has_gpu(framework):
+    if device.name != "cpu" and not has_gpu(framework):
         pytest.skip(f"{framework} sees no GPU")
     return loader_class(framework)
 
@@ -156,3 +158,55 @@ def test_a_slow_stream_reads_each_batch_before_its_memory_is_used_again():
             sums.append(features["id"].sum())
     torch.cuda.synchronize()
     assert [int(each) for each in sums] == np.arange(rows).reshape(-1, 1 << 14).sum(1).tolist()
+
+
+def test_only_managed_memory_is_copied_before_a_framework_sees_it(strict, monkeypatch):
+    plain, managed = (strict.put(np.arange(3)) for _ in range(2))
+    kind = lambda array: (13 if array is managed else 1, 0)  # noqa: E731
+    monkeypatch.setattr(type(plain), "__dlpack_device__", kind)
+    columns = {"plain": ScalarColumn.unchecked(plain), "managed": ScalarColumn.unchecked(managed)}
+    sent = []
+
+    class Noted:
+        def send(self, inputs):
+            sent.extend(each.array for each in inputs)
+            return StepTensors([[]] * len(inputs))
+
+    to_device(Noted(), Bundle(Batch.unchecked(columns, 3), range(1), 3, (), [{}]))
+    assert sent[0] is plain
+    assert sent[1] is not managed
+    assert strict.get(sent[1]).tolist() == [0, 1, 2]
+
+
+@pytest.mark.gpu
+def test_managed_arrays_reach_the_framework(framework, gpu):
+    if not has_gpu(framework):
+        pytest.skip(f"{framework} sees no GPU")
+    with gpu.xp.cuda.using_allocator(gpu.xp.cuda.malloc_managed):
+        ids = gpu.xp.arange(6, dtype=np.int32)
+    features, _ = next(loader_class(framework)(Dataset({"id": ids}), 6))
+    assert_same(features["id"], np.arange(6, dtype=np.int32))
+
+
+@pytest.mark.parametrize("dtype", [*"?bBhHiIqQefd"])
+def test_tensorflow_copies_each_type_by_a_kernel_that_stays_on_the_gpu(dtype):
+    tf = pytest.importorskip("tensorflow")
+    from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+
+    from merlin.loader.frameworks.tensorflow.tensors import _copy
+
+    tensor = tf.constant(np.array([0, 1, -7]).astype(dtype))
+    copy = _copy(tensor)
+    assert (copy.dtype, copy.numpy().tolist()) == (tensor.dtype, tensor.numpy().tolist())
+    assert not np.shares_memory(memoryview(copy), memoryview(tensor))
+    if not tf.test.is_built_with_cuda():
+        pytest.skip("this TensorFlow has no GPU kernels")
+    with tf.Graph().as_default():
+        operation = _copy(tf.compat.v1.placeholder(tensor.dtype)).op.type
+    assert [
+        kernel
+        for kernel in get_registered_kernels_for_op(operation).kernel
+        if kernel.device_type == "GPU"
+        and not kernel.host_memory_arg
+        and all(tensor.dtype in each.allowed_values.list.type for each in kernel.constraint)
+    ]

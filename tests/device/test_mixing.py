@@ -6,10 +6,16 @@ import numpy as np
 import pytest
 
 from merlin.loader import ColumnSchema, Dataset, ListColumn, LoaderBase, ScalarColumn, Schema
-from merlin.loader.arrays import standard
+from merlin.loader.arrays.device import device_of, is_device_array
 from merlin.loader.columns.leaves import all_offsets, leaf
-from merlin.loader.columns.on_device import to_device
-from tests.device.samples import assert_same, assert_same_batches, both, downloads, read_onto
+from tests.device.samples import (
+    assert_same,
+    assert_same_batches,
+    both,
+    downloads,
+    read_onto,
+    to_device,
+)
 
 NULLS = {"item": 7, "history": 0}
 
@@ -40,9 +46,9 @@ def test_operators_meet_the_columns_on_the_device(device, files):
 
     list(LoaderBase(read_onto(device, Dataset(files, fill_null=NULLS)), 99, transforms=[look]))
     for name, column in seen.items():
-        for array in [leaf(column)._data, *all_offsets(column)]:
-            assert standard.owns(array) == (name not in ("city", "words"))
-    assert standard.device_of(seen["id"].values) == device
+        for array in [leaf(column).stored, *all_offsets(column)]:
+            assert is_device_array(array) == (name not in ("city", "words"))
+    assert device_of(seen["id"].values) == device
 
 
 @pytest.mark.parametrize(
@@ -139,5 +145,5 @@ def test_columns_on_a_device_behave_like_series(device):
     column = to_device(host, device)
     assert (column.dtype, column.shape, repr(column)) == (host.dtype, host.shape, repr(host))
     for rows in slice(1, None), slice(None, None, -1), [2, 0, 2]:
-        assert standard.owns(column[rows].values)
+        assert is_device_array(column[rows].values)
         assert_same(column[rows], host[rows])

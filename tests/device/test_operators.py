@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from merlin.loader import Dataset, ListColumn, LoaderBase, ScalarColumn, ops
-from merlin.loader.arrays import standard
-from merlin.loader.columns.on_device import device_of, to_device
+from merlin.loader.arrays.device import is_device_array
+from merlin.loader.columns.backends import backend_of
 from merlin.loader.sharded import SGD, ShardedEmbedding
 from tests.device.samples import (
     IDS,
@@ -15,6 +15,7 @@ from tests.device.samples import (
     both,
     downloads,
     read_onto,
+    to_device,
 )
 from tests.sharded.cases import one_feature
 
@@ -52,13 +53,13 @@ def lookup(table, key, ids=None, **options):
 
 def without_downloads(device, dataset, transforms):
     """A group, transformed twice: the first lookup checks its ids on the host."""
-    job = LoaderBase(dataset, 16, transforms=transforms)._live.job
-    group = job.reader.read(0)
-    job.program.run(group, lambda *_: None)
+    config = LoaderBase(dataset, 16, transforms=transforms)._runtime.config
+    group = config.reader.read(0)
+    config.program.run(group, lambda *_: None)
     with downloads(device) as sizes:
-        batch = job.program.run(group, lambda *_: None)
+        batch = config.program.run(group, lambda *_: None)
     assert sizes == []
-    assert set(map(device_of, batch.values())) == {device}
+    assert {backend_of(column).device for column in batch.values()} == {device}
 
 
 @pytest.mark.parametrize("transforms", ON_DEVICE + THROUGH_HOST, ids=repr)
@@ -190,7 +191,7 @@ def test_a_users_operator_stays_on_the_device_and_harms_no_other_branch(device):
         return {"twice": ScalarColumn(values)}
 
     def check(batch):
-        assert standard.owns(batch["twice"].values)
+        assert is_device_array(batch["twice"].values)
         return batch
 
     graph = (["id"] >> ops.Rename({}) >> double >> check) + ["id"]

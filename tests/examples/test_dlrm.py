@@ -112,7 +112,7 @@ def test_four_processes_train_as_one_does_on_the_global_batch(ranks, single_proc
 def test_model_and_loader_resume_together_on_another_layout(folder, ranks, single_process):
     assert [rank["resumed at"] for rank in ranks] == [7] * 4
     assert_same_model(ranks[3]["resumed"], single_process)
-    assert os.listdir(folder / "resumed") == ["step-20"]
+    assert sorted(os.listdir(folder / "resumed")) == ["step-20", "workflow"]
 
 
 def test_the_numpy_engine_loads_what_the_processes_saved(folder, ranks):

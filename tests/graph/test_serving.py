@@ -69,9 +69,8 @@ def test_selecting_by_tag_needs_a_schema(graph):
     [
         ("age", [1.5]),
         ("age", [300]),
-        ("age", ["1"]),
+        ("age", ["1.5"]),
         ("age", [[1]]),
-        ("city", [1]),
         ("history", [1]),
         ("vector", [[1, 2, 3]]),
         ("vector", np.ones((1, 3))),

@@ -45,7 +45,7 @@ def test_an_unknown_column_is_an_error(path, options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"engine": "orc"},
+        {"engine": "avro"},
         {"cache": True},
         {"sep": ";"},
         {"header": False},

@@ -85,7 +85,9 @@ def test_sparks_folders_are_read_whole(shared_data):
 
 def test_merlins_folders_bring_their_tags(shared_data):
     pytest.importorskip("tensorflow_metadata")
-    for path in shared_data.glob("merlin/**/data.parquet"):
+    paths = list(shared_data.glob("merlin/**/data.parquet"))
+    assert paths
+    for path in paths:
         dataset = Dataset(path)
         assert dataset.schema.select_by_tag(Tags.CATEGORICAL).column_names, path
         expected = expected_of(pq.read_table(path))

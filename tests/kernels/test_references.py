@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from merlin.loader.arrays import Strings
-from merlin.loader.kernels import gather, hashing, lookup, pad, pool, scatter
+from merlin.loader.kernels import events, gather, hashing, lookup, pad, pool, scatter
 from merlin.loader.kernels.memory import address, empty
 
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
@@ -204,3 +204,18 @@ def test_large_buffers_are_aligned_and_writable():
     buffer = empty((10_001, 3), np.float32)
     assert address(buffer) % 64 == 0
     assert buffer.flags.writeable
+
+
+def test_an_address_is_the_one_that_numpy_gives():
+    whole = np.arange(24).reshape(4, 6)
+    views = whole[1:, ::2], whole[::-1], whole[:0], whole.view(np.recarray), np.frombuffer(bytes(8))
+    for array in whole, empty((2**16,), "f4"), *views:
+        assert address(array) == array.ctypes.data
+
+
+@given(rngs, dtypes)
+def test_dealing_is_a_stable_sort_by_part(rng, dtype):
+    values, parts = rng.integers(0, 100, 50).astype(dtype), rng.integers(0, 7, 50, np.uint16)
+    bits = values.view(f"u{values.itemsize}")
+    dealt = events.deal(np.split(bits, [3, 20]), parts, np.bincount(parts))
+    assert_array_equal(dealt, bits[np.argsort(parts, kind="stable")])

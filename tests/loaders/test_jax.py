@@ -30,7 +30,7 @@ def shard(jax):
 
 @pytest.fixture(params=["direct", "public"])
 def either_transfer(request, jax, monkeypatch):
-    from merlin.loader.frameworks import jax_transfer
+    from merlin.loader.frameworks.jax import device_put as jax_transfer
 
     if request.param == "public":
         monkeypatch.setattr(jax_transfer, "_direct_put", lambda: None)
@@ -168,7 +168,7 @@ def test_grad_and_vmap_work_on_a_batch(jax):
 def test_rows_keep_their_order_if_jaxs_private_transfer_changes(
     jax_loader, shard, monkeypatch, fault
 ):
-    from merlin.loader.frameworks import jax_transfer
+    from merlin.loader.frameworks.jax import device_put as jax_transfer
 
     put = jax_transfer._direct_put()
 

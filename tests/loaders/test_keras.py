@@ -1,5 +1,6 @@
 """Keras' `fit`, `evaluate` and `predict`, given the loader as it is."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -75,6 +76,20 @@ def test_a_keras_that_is_laid_out_otherwise_is_refused(model, tf_loader, dense, 
     monkeypatch.setattr(construct.__init__, "__code__", renamed)
     with pytest.raises(RuntimeError, match="cannot tell whether Keras"):
         model.fit(loader, class_weight={0: 2, 1: 3})
+
+
+@pytest.mark.parametrize("moved", ["data_adapter", "tf_dataset_adapter"])
+def test_only_fit_stops_if_keras_moves_its_adapters(model, dense, monkeypatch, moved):
+    monkeypatch.setitem(sys.modules, f"keras.src.trainers.data_adapters.{moved}", None)
+    for name in "merlin.loader.frameworks.tensorflow.keras", "merlin.loader.tensorflow":
+        monkeypatch.delattr(name)  # Both are put back afterwards.
+        monkeypatch.delitem(sys.modules, name)
+    loader = importlib.import_module("merlin.loader.tensorflow").Loader(dense, 4)
+    assert ids(loader) == ALL
+    with pytest.raises(ValueError, match=r"adapters have moved.*to_tf_dataset\(\)"):
+        model.fit(loader)
+    model.fit(loader.to_tf_dataset(), shuffle=False)
+    assert model.log.rows["train"] == [ALL]
 
 
 def test_fit_resumes_from_a_state_that_a_callback_saved(keras, model, tf_loader, dense):

@@ -18,7 +18,7 @@ def tf():
 
 @pytest.mark.parametrize(("start", "shared"), [(0, True), (16, True), (1, False), (4, False)])
 def test_only_aligned_memory_is_shared(tf, start, shared):
-    from merlin.loader.frameworks.tf_tensors import TensorFlowTensors
+    from merlin.loader.frameworks.tensorflow.tensors import TensorFlowTensors
 
     buffer = memory.empty((10_000,), np.float32)
     buffer[:] = 1

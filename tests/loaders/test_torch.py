@@ -1,5 +1,7 @@
 """The PyTorch loader under Lightning, in a `DataLoader` and with TorchRec."""
 
+import os
+
 import pyarrow as pa
 import pytest
 
@@ -44,6 +46,17 @@ def test_dataloader_workers_keep_the_order_across_epochs(torch, torch_loader, da
     loader, reference = (torch_loader(data, 5, shuffle=True).epochs(3) for _ in range(2))
     workers = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=2)
     assert ids_by_step(workers) == ids_by_step(reference)
+
+
+@pytest.mark.filterwarnings("ignore:This loader is running in DataLoader workers")
+@pytest.mark.parametrize("start", [lambda loader: loader.set_epoch(0), next])
+def test_dataloader_workers_go_on_from_the_seed_that_was_drawn(torch, torch_loader, data, start):
+    loader = torch_loader(data, 5, shuffle=True, seed_fn=os.getpid)
+    start(loader)
+    workers = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=2)
+    first, second = ([row for step in ids_by_step(workers) for row in step] for _ in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(ROWS))
 
 
 @pytest.mark.filterwarnings("error:This loader is running in DataLoader workers")
@@ -100,6 +113,13 @@ def test_lightning_trains_and_validates_on_whole_epochs(lightning_fit, torch_loa
     trained, validated = lightning_fit(loader, torch_loader(data, 5), max_epochs=3)
     assert trained == [ids(reference) for _ in range(3)]
     assert validated == [list(range(ROWS))] * 3
+
+
+@pytest.mark.filterwarnings("ignore:This loader is running in DataLoader workers")
+def test_lightning_over_workers_has_new_rows_each_epoch(torch, lightning_fit, torch_loader, data):
+    loader, reference = (torch_loader(data, 4, shuffle=True, drop_last=True) for _ in range(2))
+    workers = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=2)
+    assert lightning_fit(workers, max_epochs=3)[0] == [ids(reference) for _ in range(3)]
 
 
 @pytest.mark.parametrize(("save_every", "step"), [(None, 6), (4, 8)])

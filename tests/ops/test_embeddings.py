@@ -1,4 +1,5 @@
 import pickle
+import re
 import warnings
 
 import numpy as np
@@ -192,6 +193,17 @@ def test_a_mapped_table_is_pickled_as_its_path(large):
     pickled = pickle.dumps(EmbeddingOperator(path, mmap=True))
     assert len(pickled) < 2000
     assert_array_equal(apply(pickle.loads(pickled), id=[3]).values, table[[3]])
+
+
+def test_a_pickle_holds_arguments_and_needs_no_file_that_was_loaded(tmp_path):
+    np.save(tmp_path / "table.npy", TABLE)
+    np.save(tmp_path / "ids.npy", np.array(list("abcdef")))
+    operator = EmbeddingOperator([tmp_path / "table.npy"], id_lookup_table=tmp_path / "ids.npy")
+    pickled = pickle.dumps(operator)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    assert not re.search(rb"merlin\.loader\.(tables|arrays|columns)", pickled)
+    assert_array_equal(apply(pickle.loads(pickled), id=["d", "a"]).values, TABLE[[3, 0]])
 
 
 def test_a_first_batch_of_only_unknown_ids_warns_once():

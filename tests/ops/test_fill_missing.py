@@ -54,3 +54,9 @@ def test_a_value_that_does_not_fit_is_refused_up_front(values, value):
 @pytest.mark.parametrize("value", [0.5, "none"])
 def test_a_request_of_only_nulls_takes_the_type_of_the_value(value):
     assert apply(FillMissing(value), [None]).to_list() == [value]
+
+
+def test_fill_val_is_another_name_for_value():
+    assert apply(FillMissing(fill_val=5), [1, None]).to_list() == [1, 5]
+    with pytest.raises(TypeError, match="only one"):
+        FillMissing(1, fill_val=5)

@@ -1,9 +1,13 @@
+import pickle
+
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from merlin.loader import Batch
+from merlin.loader import Batch, Dataset, Vocabulary, Workflow
 from merlin.loader.ops import NegativeSampler
 from merlin.loader.ops.negative_sampler import _alias_table
 from tests.graph.running import load, make_loader, steps_of, with_nulls
@@ -79,3 +83,73 @@ def test_bad_weights_are_refused(weights):
 def test_bad_ids_are_refused(ids):
     with pytest.raises(ValueError, match="ids must be"):
         NegativeSampler(ids, 1, "n")
+
+
+@pytest.mark.parametrize("power", [None, 0, 0.5])
+def test_learned_ids_are_drawn_by_their_counts_to_the_power(power):
+    items = pa.array([5] * 16 + [3] * 4 + [8, None], pa.int32())
+    weights = pd.Series(items.drop_null()).value_counts() ** (1 if power is None else power)
+    shares = weights / weights.sum()
+    graph = ["item"] >> NegativeSampler(k=1000, name="n", power=power, log_q=True)
+    result = load({"item": items}, Workflow(graph).fit(Dataset({"item": items}, fill_null=5)))
+    drawn, logs = result["n"].values.ravel(), result["n__log_q"].values.ravel()
+    assert (drawn.dtype, logs.dtype) == (np.int32, np.float32)
+    assert [(drawn == each).mean() for each in shares.index] == pytest.approx(shares, abs=0.015)
+    np.testing.assert_allclose(logs, np.log(shares[drawn]), rtol=1e-6)
+    expected = [*np.log(shares[items.drop_null().to_pylist()]), 0]
+    np.testing.assert_allclose(result["item__log_q"].values, expected, rtol=1e-6)
+
+
+def test_log_q_follows_lists_is_0_for_other_ids_and_changes_no_draw():
+    data = {"seen": [["a", "?"], [], ["c", None, "b"]]}
+    plain, logged = (
+        load(data, ["seen"] >> NegativeSampler(list("abc"), 9, "n", [1, 3, 0], log_q=log_q))
+        for log_q in (False, True)
+    )
+    assert plain["n"].to_list() == logged["n"].to_list()
+    assert logged["seen__log_q"].lengths.tolist() == [2, 0, 3]
+    np.testing.assert_allclose(np.exp(logged["seen__log_q"].values), [0.25, 1, 1, 1, 0.75])
+
+
+def test_a_pool_for_the_batch_is_an_extra():
+    sampler = NegativeSampler(np.arange(10**6), 5, "n", per_batch=True, log_q=True)
+    loader = make_loader(ROWS, ["item"] >> sampler, 4)
+    assert loader.output_schema.column_names == ["item", "item__log_q"]
+    extras = [features.extras for features, _ in steps_of(loader)]
+    assert len({tuple(each["n"]) for each in extras}) == 3
+    np.testing.assert_allclose(extras[0]["n__log_q"], [np.log(1e-6)] * 5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("per_batch", [False, True])
+def test_a_saved_workflow_takes_in_new_ids_and_draws_only_for_training(per_batch, tmp_path):
+    graph = ["item"] >> NegativeSampler(k=200, name="n", log_q=True, per_batch=per_batch)
+    Workflow(graph).fit(Dataset({"item": ["a"]})).save(tmp_path / "saved")
+    workflow = Workflow.load(tmp_path / "saved")
+    workflow.partial_fit(Dataset({"item": ["b", "b", "a", "b"]}))
+    assert list(workflow.transform({"item": "a"}).to_dict()) == ["item"]
+    result = pickle.loads(pickle.dumps(workflow)).transform({"item": "a"}, training=True).to_dict()
+    assert set(result["n"].ravel()) == {"a", "b"}
+    assert result["item__log_q"] == pytest.approx([np.log(0.4)])
+
+
+def test_power_applies_to_a_given_vocabulary():
+    ids = Vocabulary.count(Dataset({"item": [1, 1, 1, 2]}), "item")
+    graph = ["item"] >> NegativeSampler(ids, 1, "n", power=2, log_q=True)
+    logs = load({"item": [1, 2]}, pickle.loads(pickle.dumps(graph)))["item__log_q"].values
+    assert np.exp(logs) == pytest.approx([0.9, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"per_batch": True, "columns": "item"}, "share their negatives"),
+        ({"weights": [1]}, "weights needs ids"),
+        ({"ids": [1], "power": 1}, "power applies"),
+        ({"power": -1}, "at least 0"),
+        ({"ids": [1], "log_q": True}, "In a list"),
+        ({"columns": "item"}, "has not been fitted"),
+    ],
+)
+def test_arguments_that_contradict_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        load(ROWS, [NegativeSampler(k=1, name="n", **arguments)])

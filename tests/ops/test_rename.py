@@ -35,3 +35,16 @@ def test_a_renamed_target_is_the_only_target_in_every_branch(selected):
 def test_mistakes_are_found_up_front(mapping, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_loader(DATA, [Rename(mapping)])
+
+
+@pytest.mark.parametrize("arguments", [{"f": str.upper}, {"name": "A"}, {"postfix": "_in"}])
+def test_nvtabulars_spellings(arguments):
+    expected = "a_in" if "postfix" in arguments else "A"
+    assert as_lists(load(DATA, ["a"] >> Rename(**arguments))) == [(expected, [1])]
+
+
+def test_there_is_one_way_to_name_each_column():
+    with pytest.raises(TypeError, match="exactly one"):
+        Rename(postfix="_in", name="b")
+    with pytest.raises(ValueError, match="renames one column"):
+        load(DATA, ["a", "b"] >> Rename(name="c"))

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from merlin.loader.ops import Stack
+from merlin.loader import Schema
+from merlin.loader.ops import HashBucket, Stack
 from tests.graph.running import load, make_loader, steps_of, with_nulls
 
 
@@ -42,3 +43,13 @@ def test_columns_that_do_not_go_together_are_refused(a, b, message):
 def test_a_name_in_use_is_refused():
     with pytest.raises(ValueError, match="already a column 'b'"):
         make_loader({"a": [1], "b": [1]}, [Stack("b", columns="a")])
+
+
+def test_each_columns_domain_is_kept_also_in_a_schema_file(tmp_path):
+    chain = [HashBucket({"a": 10, "c": 500}), Stack("ids", columns=["c", "b", "a"])]
+    make_loader({"a": [1], "b": [2], "c": [3]}, chain).output_schema.save(tmp_path / "schema.json")
+    assert Schema.load(tmp_path / "schema.json")["ids"].properties["domains"] == [
+        {"min": 0, "max": 499, "name": "c"},
+        None,
+        {"min": 0, "max": 9, "name": "a"},
+    ]

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from merlin.loader.plan.deal import Deal
+from merlin.loader.plan import Deal
 
 
 def batch_sizes(deal, rank):

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from merlin.loader.kernels.mix import mix_places
-from merlin.loader.plan.epoch import Plan, Stage
+from merlin.loader.kernels.scatter import mix_places
+from merlin.loader.plan import Plan, Stage
 
 plans = st.builds(
     Plan,

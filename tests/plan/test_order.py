@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from merlin.loader.plan.order import derive_key, group_order, row_order
+from merlin.loader.plan import derive_key, group_order, row_order
 
 keys = st.integers(0, 2**64 - 1)
 

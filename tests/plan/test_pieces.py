@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from merlin.loader.kernels.mix import BLOCK_ROWS, mix_places
-from merlin.loader.plan.pieces import Line, Piece, after_mixing, split_windows
+from merlin.loader.kernels.scatter import BLOCK_ROWS, mix_places
+from merlin.loader.plan import Line, Piece, after_mixing, split_windows
 
 sizes = st.lists(st.integers(1, 40), min_size=1, max_size=12)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from merlin.loader import ColumnSchema, Schema, Tags
 from merlin.loader.schema import storage
-from merlin.loader.schema.files import find_schema
+from merlin.loader.schema.schema import find_schema
 from tests.schema.samples import VERSION_1, public_files, sample
 
 LOCAL = fsspec.filesystem("file")

@@ -39,6 +39,12 @@ def one_feature(table=VIDEO, length=None, **options):
     ]
 
 
+def with_ids(ids, length=None, **options):
+    """As `one_feature`, on a table of 4 columns that has these ids."""
+    options = {"combiner": "sum", "sharding": "mod"} | options
+    return [FeatureConfig("ids", TableConfig("table", dim=4, ids=ids, **options), length)]
+
+
 def padded(lists, width=None, fill=-1):
     width = width or max(map(len, lists))
     return np.array([row + [fill] * (width - len(row)) for row in lists])

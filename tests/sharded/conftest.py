@@ -18,6 +18,19 @@ def sharding(request):
     return request.param
 
 
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def make(torch):
+    """The PyTorch engine's class."""
+    from merlin.loader.sharded.torch import ShardedEmbedding
+
+    return ShardedEmbedding
+
+
 def pytest_collection_modifyitems(items):
     """Leave out the part of the grid that `SOME_LAYOUTS` does not list for an engine."""
 

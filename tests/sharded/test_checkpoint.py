@@ -1,6 +1,8 @@
 import json
 import multiprocessing
 import os
+import resource
+import shutil
 import signal
 import threading
 import tracemalloc
@@ -11,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from merlin.loader.errors import UsageWarning
 from merlin.loader.sharded import (
     Adagrad,
     Adam,
@@ -19,6 +22,8 @@ from merlin.loader.sharded import (
     TableConfig,
     checkpoint,
 )
+from merlin.loader.sharded.checkpoint.manifest import MANIFEST
+from merlin.loader.sharded.layouts import intersect
 from tests.sharded.cases import (
     IDS,
     USER,
@@ -28,6 +33,7 @@ from tests.sharded.cases import (
     state,
     tpu_features,
     train,
+    with_ids,
 )
 
 EVERY_ROW = IDS | {"watched": np.arange(8).reshape(4, 2), "friends": np.arange(16).reshape(4, 4)}
@@ -71,10 +77,128 @@ def test_version_1_still_opens(engine):
     assert_close(state(sharded, ["table"]), {"step": 1, "table": expected})
 
 
+def test_version_2_still_opens_by_id(engine):
+    """It holds steps 1 and 2, of which each gave the ids "b" and "g" a gradient of 3."""
+    sharded = engine(with_ids(list("gfedcba"), initializer=0), Adagrad(rowwise=True), 3)
+    rows = [6, 5, 4, 3, 2, 1, 0, 7]
+    touched = np.isin(rows, [1, 6])[:, None]
+    for step, change, squares in [(1, 3 / 5, 9), (None, 3 / 5 + 3 / 34**0.5, 18)]:
+        sharded.load(Path(__file__).with_name("version_2"), step=step)
+        arrays = {"weights": VIDEO[rows] - change * touched, "accumulators": 16 + squares * touched}
+        assert_close(state(sharded, ["table"]), {"step": step or 2, "table": arrays})
+
+
+def test_the_latest_checkpoints_are_kept_and_a_step_picks_one(engine, tmp_path):
+    sharded, states = trained(engine, shards=2, steps=0), {}
+    for step in range(1, 5):
+        train(sharded, IDS)
+        sharded.save(tmp_path, keep=3)
+        states[step] = state(sharded)
+    sharded.save(tmp_path, keep=3)  # The same step again replaces itself, and no other.
+    assert sorted(os.listdir(tmp_path)) == ["save-1", "save-2", "save-4", "sharded-tables.json"]
+    for step in (2, None, 3):
+        sharded.load(tmp_path, step=step)
+        assert_close(state(sharded), states[step or 4], 0)
+    with pytest.raises(ValueError, match=r"no checkpoint of step 1, only of \[4, 3, 2\]"):
+        sharded.load(tmp_path, step=1)
+    with pytest.raises(ValueError, match="keep"):
+        sharded.save(tmp_path, keep=0)
+    sharded.save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["save-5", "sharded-tables.json"]
+
+
+def test_other_tables_at_the_same_step_do_not_replace_a_kept_checkpoint(tmp_path):
+    for day in (1, 2, 3):
+        ShardedEmbedding(with_ids([day], initializer=day)).save(tmp_path, keep=3)
+    sharded = ShardedEmbedding(with_ids([]))
+    for folder, step, day in [("", 0, 3), ("save-0", None, 1), ("save-1", 0, 2)]:
+        sharded.load(tmp_path / folder, strict=False, step=step)
+        assert (sharded.weights("table") == day).all()
+    with pytest.raises(FileNotFoundError, match="no finished checkpoint"):
+        sharded.load(tmp_path / "save-3")
+
+
+def test_tables_that_have_overflowed_never_replace_the_last_good_checkpoint(tmp_path):
+    sharded = ShardedEmbedding(one_feature(), Adam(0.1), 2)
+    sharded.save(tmp_path)
+    for _ in range(3):
+        sharded.apply_gradients({"ids": [1]}, {"ids": np.full((1, 4), 1e20)})
+        with pytest.warns(UsageWarning, match=r"\['table'\] hold values that are NaN"):
+            sharded.save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["save-0", "save-3", MANIFEST]
+    sharded.load(tmp_path, step=0)
+    assert_close(sharded.weights("table"), VIDEO, 0)
+    sharded.save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["save-4", MANIFEST]
+
+
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sharded = ShardedEmbedding(one_feature())
+    for call in (sharded.save, sharded.load):
+        with pytest.raises(ValueError, match="local or mounted folder"):
+            call("memory://bucket/tables")
+    assert not os.listdir()
+
+
+def test_a_version_1_checkpoint_is_kept_among_later_ones(tmp_path):
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    sharded = ShardedEmbedding(one_feature(np.zeros((8, 4))), Adagrad())
+    sharded.save(tmp_path, keep=2)
+    sharded.load(tmp_path, step=1)
+    assert_close(sharded.weights("table")[2], VIDEO[2])
+
+
+@pytest.mark.parametrize("name", ["weights.1.npy", "accumulators.0.npy", "ids.parquet"])
+def test_a_zeroed_block_is_refused_before_any_change(engine, name, tmp_path):
+    ids = np.arange(3000) * 2**40
+    ShardedEmbedding(with_ids(ids), Adagrad(), 2).save(tmp_path)
+    with open(tmp_path / "save-0" / f"table-0.{name}", "r+b") as file:
+        file.seek(4096)
+        file.write(bytes(4096))
+    sharded = engine(with_ids(ids[::-1], initializer=1), Adagrad(), 2)
+    with pytest.raises(ValueError, match=f"{name} is damaged: its checksum"):
+        sharded.load(tmp_path)
+    assert (sharded.weights("table") == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "name"),
+    [(1000, "table-0.weights.0.npy"), (5000, "table-0.ids.parquet"), (5001, "vectors.parquet")],
+)
+def test_a_disk_without_room_names_the_path_and_loses_nothing(size, name, tmp_path):
+    sharded = ShardedEmbedding(with_ids([f"{i**40}" for i in range(200)]))
+    sharded.save(tmp_path)
+    sharded.export("table", tmp_path / "vectors.parquet")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"{tmp_path}.*{name}"):
+            sharded.export("table", tmp_path / name) if name == "vectors.parquet" else sharded.save(
+                tmp_path
+            )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_a_disk_without_room_for_the_manifest_gets_the_rest_back(tmp_path):
+    sharded, limits = trained(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    sharded.save(tmp_path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    try:
+        with pytest.raises(OSError, match=MANIFEST):
+            sharded.save(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(os.listdir(tmp_path)) == ["save-0", MANIFEST]
+
+
 def test_ranges_intersect_as_sets_do():
     ranges = [range(*each) for each in product([0, 1, 5], [3, 30], [1, 2, 3, 4, 6])]
     for first, second in product(ranges, repeat=2):
-        assert list(checkpoint._intersect(first, second)) == sorted(set(first) & set(second))
+        assert list(intersect(first, second)) == sorted(set(first) & set(second))
 
 
 def test_saving_again_replaces_the_checkpoint_and_nothing_else(tmp_path):
@@ -156,9 +280,9 @@ def test_another_optimizer_takes_the_weights_alone(engine, tmp_path):
 
 def edit(change):
     def damage(folder):
-        manifest = json.loads((folder / checkpoint.MANIFEST).read_text())
+        manifest = json.loads((folder / MANIFEST).read_text())
         change(manifest)
-        (folder / checkpoint.MANIFEST).write_text(json.dumps(manifest))
+        (folder / MANIFEST).write_text(json.dumps(manifest))
 
     return damage
 
@@ -173,9 +297,9 @@ LAST = "save-0/table-1.velocities.2.npy"
         (lambda folder: os.truncate(folder / LAST, 0), "velocities.2.npy is cut short"),
         (lambda folder: os.remove(folder / LAST), "velocities.2.npy"),
         (lambda folder: np.save(folder / LAST, np.ones((5, 2))), "should hold float32"),
-        (lambda folder: os.remove(folder / checkpoint.MANIFEST), "no finished checkpoint"),
-        (lambda folder: os.truncate(folder / checkpoint.MANIFEST, 50), "damaged"),
-        (edit(lambda saved: saved.update(version=2)), "version 2"),
+        (lambda folder: os.remove(folder / MANIFEST), "no finished checkpoint"),
+        (lambda folder: os.truncate(folder / MANIFEST, 50), "damaged"),
+        (edit(lambda saved: saved.update(version=3)), "version 3"),
         (edit(lambda saved: saved["tables"].pop("user")), "no table 'user'"),
         (edit(lambda saved: saved["tables"]["user"].update(dim=3)), r"\(16, 3\), not \(16, 2\)"),
         (edit(lambda saved: saved["tables"]["user"]["arrays"]["weights"].pop()), "lacks rows"),

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Batch, Dataset, LoaderBase
+from merlin.loader.errors import SkippedStepWarning
 from merlin.loader.ops import EmbeddingOperator, Preprocess
 from merlin.loader.sharded import (
     FTRL,
@@ -24,7 +26,16 @@ from merlin.loader.sharded import (
     TableConfig,
 )
 from tests.sharded.adapters import JaxEngine, cpu_mesh
-from tests.sharded.cases import IDS, VIDEO, assert_close, one_feature, state, tpu_features, train
+from tests.sharded.cases import (
+    IDS,
+    VIDEO,
+    assert_close,
+    one_feature,
+    state,
+    tpu_features,
+    train,
+    with_ids,
+)
 from tests.sharded.click_model import DIM, TABLES, click_features, clicks
 
 pytestmark = pytest.mark.heavy
@@ -245,3 +256,23 @@ def test_a_state_on_the_host_can_be_read_and_saved(jax, tmp_path):
     sharded.save(tmp_path, on_host)
     assert_close(sharded.weights("table", on_host), VIDEO)
     assert_close(sharded.weights("table", sharded.load(tmp_path)), VIDEO)
+
+
+def test_a_jitted_step_trains_on_wide_raw_ids_and_counts_what_it_skips(jax):
+    from merlin.loader.jax import Loader
+
+    ids = [2**62, -(2**40), 5]
+    ours = JaxEngine(with_ids(ids, initializer=VIDEO[:4]), SGD(0.5), 2)
+
+    def step(state, routed, scale):
+        gradient = ours.sharded.lookup(state, routed)["ids"] * scale[:, None]
+        return ours.sharded.apply_gradients(state, routed, {"ids": gradient})
+
+    step, rows = jax.jit(step, donate_argnums=0), {"ids": ids, "scale": [np.inf, 1, np.nan]}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for x, _ in Loader(rows, 1, transforms=[Preprocess(ours.sharded)]):
+            ours.state = step(ours.state, x["routed"], x["scale"])
+        assert (ours.skipped_steps, ours.step, step._cache_size()) == (2, 1, 1)
+    assert [each.category for each in caught].count(SkippedStepWarning) == 1
+    assert (x["ids"].dtype, len(jax.tree.leaves(ours.state))) == (np.int64, 2)
+    assert_close(ours.weights("table"), VIDEO[:4] / [[1], [2], [1], [1]])

@@ -9,9 +9,18 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase
 from merlin.loader.arrays import to_numpy
-from merlin.loader.ops import Padding, Preprocess
+from merlin.loader.ops import Cast, Categorify, Padding, Preprocess
 from merlin.loader.sharded import SGD, ShardedEmbedding, recommend_max_ids
-from tests.sharded.cases import VIDEO, assert_close, one_feature, random_lists
+from tests.sharded.cases import (
+    ACTIVATIONS,
+    IDS,
+    VIDEO,
+    assert_close,
+    one_feature,
+    random_lists,
+    tpu_features,
+    with_ids,
+)
 
 LISTS = random_lists(np.random.default_rng(0), 23, 8)
 SUMS = np.array([VIDEO[row].sum(axis=0) for row in LISTS])
@@ -106,3 +115,45 @@ def test_the_whole_batch_is_refused_in_place_of_its_routed_ids(dataset):
 def test_dropping_ids_takes_a_bool():
     with pytest.raises(ValueError, match="allow_id_dropping"):
         ShardedEmbedding(one_feature(), allow_id_dropping="false")
+
+
+@pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
+@pytest.mark.parametrize("kind", [int, str])
+def test_raw_ids_are_routed_with_their_nulls_and_padding_and_resume_exactly(kind):
+    raw = [kind(2**61 - 5**row) for row in range(8)]
+    lists = [[raw[each] for each in row] + [None] for row in LISTS]
+    dataset = Dataset(pa.table({"row": np.arange(23), "ids": lists}), targets="row")
+    sharded = ShardedEmbedding(with_ids(raw[:7], initializer=VIDEO), None, 3)
+    graph = [Padding(7, kind(), columns="ids"), Preprocess(sharded)]
+    first, second = (LoaderBase(dataset, 5, shuffle=True, seed=1, transforms=graph) for _ in "12")
+    batches = [next(first)]
+    second.load_state_dict(first.state_dict())
+    batches += pickle.loads(pickle.dumps(second))
+    for features, rows in batches:
+        assert_close(sharded.lookup(features["routed"])["ids"], SUMS[np.asarray(rows)])
+    assert sorted(np.concatenate([np.asarray(rows) for _, rows in batches])) == list(range(23))
+
+
+@pytest.mark.parametrize(
+    ("ids", "before", "message"),
+    [
+        ([1, 2], [Categorify([2, 1], columns="ids")], "codes of Categorify"),
+        (
+            [1, 2],
+            [Categorify([2, 1], columns="ids"), Cast("int32", columns="ids")],
+            "codes of Categorify",
+        ),
+        (["1", "2"], [], "holds integers, but .*'table'.* holds strings"),
+    ],
+)
+def test_a_table_with_ids_refuses_codes_and_other_kinds_of_id(ids, before, message):
+    graph = [*before, Preprocess(ShardedEmbedding(with_ids(ids)))]
+    with pytest.raises((TypeError, ValueError), match=message):
+        LoaderBase(Dataset({"ids": [[1], [2, 1]]}), 1, transforms=graph)
+
+
+def test_one_tower_is_routed_without_the_others_columns():
+    sharded = ShardedEmbedding(tpu_features(), None, 2)
+    routing = pickle.loads(pickle.dumps(Preprocess(sharded, features=["friends"])))
+    batch, _ = LoaderBase({"friends": IDS["friends"]}, 4, transforms=[routing]).peek()
+    assert_close(sharded.lookup(batch["routed"]), {"friends": ACTIVATIONS["friends"]})

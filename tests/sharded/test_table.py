@@ -9,7 +9,7 @@ import pytest
 from merlin.loader import Batch, Dataset, LoaderBase
 from merlin.loader.ops import EmbeddingOperator
 from merlin.loader.sharded import SGD, ShardedEmbedding
-from tests.sharded.cases import VIDEO, assert_close, one_feature
+from tests.sharded.cases import VIDEO, assert_close, one_feature, with_ids
 
 REVERSED = np.arange(8)[::-1] * 10
 
@@ -71,3 +71,22 @@ def test_prefetched_batches_read_the_current_weights(tmp_path):
         sharded.apply_gradients(batch, {"ids": np.ones((1, 4))})
     sharded.load(tmp_path)
     assert_close(next(loader)[0]["embeddings"].values, VIDEO[[5]])
+
+
+@pytest.mark.parametrize("unknown_row", [True, False])
+def test_a_table_with_ids_gives_what_its_own_lookup_gives(unknown_row):
+    features = with_ids(REVERSED - 30, unknown_row=unknown_row, combiner="mean")
+    sharded, ids = ShardedEmbedding(features, None, 3), [[-30, 5, None], [-1, 40], [-2], []]
+    found = embedded(
+        pickle.loads(pickle.dumps(sharded.table("table"))), {"id": ids}, combiner="mean"
+    )
+    assert_close(found.values, sharded.lookup({"ids": ids})["ids"])
+
+
+def test_the_operators_options_for_unknown_ids_come_before_the_tables():
+    words = ShardedEmbedding(with_ids(["a"], initializer=VIDEO[:2])).table("table")
+    assert_close(embedded(words, {"id": ["a", "b"]}, unknown_value=9).values, [VIDEO[0], [9] * 4])
+    with pytest.raises(KeyError, match="'b'"):
+        embedded(words, {"id": ["a", "b"]}, on_unknown="raise")
+    with pytest.raises(ValueError, match="has its own ids"):
+        EmbeddingOperator(words, id_lookup_table=["a", "b"])

@@ -7,6 +7,7 @@ import os
 import numpy as np
 import pytest
 
+from merlin.loader.errors import UsageWarning
 from merlin.loader.sharded import FTRL, SGD, Adagrad, Adam, FeatureConfig, TableConfig
 from merlin.loader.sharded import ShardedEmbedding as NumpyEmbedding
 from tests.sharded.cases import (
@@ -20,21 +21,9 @@ from tests.sharded.cases import (
     tpu_features,
     train,
 )
-from tests.sharded.torch_ranks import in_threads
+from tests.sharded.torch_ranks import errors, in_threads
 
 pytestmark = pytest.mark.heavy
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def make(torch):
-    from merlin.loader.sharded.torch import ShardedEmbedding
-
-    return ShardedEmbedding
 
 
 def arrays(sharded, names=("video", "user")):
@@ -48,17 +37,6 @@ def held(sharded):
 def step(sharded, inputs):
     sum((one**2).sum() / len(one) for one in sharded(inputs).values()).backward()
     sharded.step()
-
-
-def errors(size, function):
-    """What each rank raises."""
-
-    def caught(group):
-        with pytest.raises((OSError, RuntimeError, ValueError)) as raised:
-            function(group)
-        return f"{raised.typename}: {raised.value}"
-
-    return in_threads(size, caught)
 
 
 def mixed_features(sharding):
@@ -78,6 +56,7 @@ def mixed_features(sharding):
         ("div", 2, FTRL(0.1, l1=0.01)),
         ("table", 4, SGD(0.01)),  # Rank 3 has no table.
         ("table", 2, Adagrad(0.1)),
+        ("mod", 2, Adagrad(0.1, rowwise=True, clipvalue=0.2, weight_decay=0.1)),
         ("auto", 1, SGD(0.01)),
     ],
 )
@@ -164,6 +143,16 @@ def test_a_bad_batch_on_one_rank_raises_on_all_and_the_job_can_go_on(make):
     assert raised[:3] == [f"RuntimeError: Rank 3 failed in a lookup. {raised[3]}"] * 3
     for found in in_threads(4, lambda group: ranks[group.rank()](IDS)):
         assert_close({name: one.detach() for name, one in found.items()}, ACTIVATIONS)
+
+
+@pytest.mark.parametrize("method", ["weights", "slots"])
+def test_a_bad_table_name_on_one_rank_raises_on_all(make, method):
+    ranks = in_threads(2, lambda group: make(one_feature(), Adam(), group))
+    names = "table", "tabel"
+    raised = errors(2, lambda group: getattr(ranks[group.rank()], method)(names[group.rank()]))
+    assert raised[0].startswith(f"RuntimeError: Rank 1 failed in reading the {method} of")
+    assert raised[0].endswith(raised[1])
+    assert_close(in_threads(2, lambda group: ranks[group.rank()].weights("table"))[0], VIDEO, 0)
 
 
 def test_a_bad_rate_on_one_rank_changes_no_rank(make):
@@ -268,7 +257,8 @@ def test_a_state_dict_restores_a_rank_and_refuses_anothers_rows(make, torch):
 
 
 def test_tables_follow_the_module_to_a_device_but_stay_float32(make, torch):
-    model = torch.nn.Sequential(make(one_feature(), Adagrad(0.1))).to(torch.bfloat16)
+    with pytest.warns(UsageWarning):
+        model = torch.nn.Sequential(make(one_feature(), Adagrad(0.1))).to(torch.bfloat16)
     with torch.autocast("cpu"):
         step(model[0], {"ids": [[0, 1]]})
         assert model({"ids": [2]})["ids"].dtype == torch.float32

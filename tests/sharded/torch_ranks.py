@@ -45,6 +45,17 @@ def in_threads(size, function):
     return [future.result() for future in futures]
 
 
+def errors(size, function):
+    """What each rank raises."""
+
+    def caught(group):
+        with pytest.raises((KeyError, OSError, RuntimeError, ValueError)) as raised:
+            function(group)
+        return f"{raised.typename}: {raised.value}"
+
+    return in_threads(size, caught)
+
+
 def _join_and_run(rank, size, rendezvous, function):
     import torch
 
@@ -81,8 +92,14 @@ class TorchEngine:
     def step(self):
         return self._ranks[-1].steps
 
-    def lookup(self, inputs, weights=None):
-        found = self._each(lambda sharded, _: sharded(inputs, weights))
+    def __getattr__(self, name):
+        """`last_load` and `skipped_steps`, on which the ranks must agree."""
+        first, *others = (getattr(each, name) for each in vars(self)["_ranks"])
+        assert all(each == first for each in others)
+        return first
+
+    def lookup(self, inputs, weights=None, **options):
+        found = self._each(lambda sharded, _: sharded(inputs, weights, **options))
         merged = {name: np.empty(one.shape, np.float32) for name, one in found[0].items()}
         for rank, activations in enumerate(found):
             own = slice(rank, None, len(found))
@@ -90,11 +107,11 @@ class TorchEngine:
                 merged[name][own] = activations[name].detach().numpy()[own]
         return merged
 
-    def apply_gradients(self, inputs, gradients, weights=None):
+    def apply_gradients(self, inputs, gradients, weights=None, **options):
         size = len(self._ranks)
 
         def step(sharded, rank):
-            for name, activation in sharded(inputs, weights).items():
+            for name, activation in sharded(inputs, weights, **options).items():
                 if activation.requires_grad:
                     own = activation.new_tensor(np.asarray(gradients[name])[rank::size])
                     activation[rank::size].backward(own * size, retain_graph=True)
@@ -108,8 +125,14 @@ class TorchEngine:
     def slots(self, name):
         return self._each(lambda sharded, _: sharded.slots(name))[-1]
 
-    def save(self, folder):
-        self._each(lambda sharded, _: sharded.save(folder))
+    def set_weights(self, name, values, ids=None):
+        self._each(lambda sharded, _: sharded.set_weights(name, values, ids))
+
+    def export(self, name, path):
+        self._each(lambda sharded, _: sharded.export(name, path))
+
+    def save(self, folder, **options):
+        self._each(lambda sharded, _: sharded.save(folder, **options))
 
     def load(self, folder, **options):
         self._each(lambda sharded, _: sharded.load(folder, **options))

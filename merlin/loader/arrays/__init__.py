@@ -1,46 +1,33 @@
-"""One file per array library, and the few operations that columns need from all of them.
+"""The arrays that a column can hold, and the few operations that work on all of them."""
 
-A library is recognised through `sys.modules`, so none is imported before the user imports it.
-"""
-
-from typing import Any, Protocol
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from merlin.loader.arrays import jax, standard, tensorflow, torch
+from merlin.loader.arrays.deferred import Deferred
+from merlin.loader.arrays.device import device_of, is_device_array
+from merlin.loader.arrays.libraries import library_of as library_of
 from merlin.loader.arrays.strings import Strings as Strings
 from merlin.loader.kernels.memory import HostArray
 
-Array = Any
-"""A NumPy, CuPy or framework array, or `Strings`."""
+Tensor: TypeAlias = Any
+"""A framework's tensor or a device array. Their libraries are optional, and so have no types."""
+
+Array: TypeAlias = HostArray | Tensor
+"""Numbers, in any library."""
+
+Values: TypeAlias = Array | Strings | Deferred
+"""What a column can hold."""
+
+_Kind = TypeVar("_Kind", bound=Values)
 
 
-class Library(Protocol):
-    """What each file in this folder provides."""
-
-    def owns(self, array: Array) -> bool: ...
-
-    def to_numpy(self, array: Array) -> HostArray: ...
-
-    def take(self, array: Array, rows: HostArray) -> Array: ...
-
-    def like(self, model: Array, array: HostArray) -> Array: ...
-
-
-_LIBRARIES: tuple[Library, ...] = (torch, tensorflow, jax, standard)
-
-
-def library_of(array: Array) -> Library | None:
-    """The library of a framework or device array; None for anything else."""
-    return next((library for library in _LIBRARIES if library.owns(array)), None)
-
-
-def on_host(array: Array) -> bool:
+def on_host(array: object) -> bool:
     """Whether kernels can work on `array`."""
     return isinstance(array, np.ndarray | Strings)
 
 
-def to_numpy(array: Array) -> HostArray:
+def to_numpy(array: object) -> HostArray:
     """`array` on the host, sharing its memory where that is possible."""
     if isinstance(array, np.ndarray):
         return array
@@ -48,28 +35,35 @@ def to_numpy(array: Array) -> HostArray:
     return library.to_numpy(array) if library else np.asarray(array)
 
 
-def take(array: Array, rows: HostArray) -> Array:
+def take(array: _Kind, rows: HostArray) -> _Kind:
     """`array[rows]` on the array's own device. Trusts the rows."""
     if isinstance(array, Strings):
-        return array.take(rows)
+        return cast(_Kind, array.take(rows))
     library = library_of(array)
-    return library.take(array, rows) if library else array[rows]
+    return cast(_Kind, library.take(array, rows) if library else array[rows])
 
 
-def like(model: Array, array: HostArray) -> Array:
+def like(model: object, array: HostArray) -> Array:
     """`array` in the library of `model`, and on its device."""
     library = library_of(model)
     return library.like(model, array) if library else array
 
 
-def rows(array: Array, start: int, stop: int) -> Array:
+def reshape(array: _Kind, shape: tuple[int, ...]) -> _Kind:
+    """A view where that is possible. `shape` has no -1, which an empty array could not resolve."""
+    library = library_of(array)
+    return cast(_Kind, library.reshape(array, shape) if library else array.reshape(shape))
+
+
+def rows(array: _Kind, start: int, stop: int) -> _Kind:
     """A view of `array[start:stop]`. The array API wants the other axes spelled out."""
-    return array[start:stop, ...] if standard.owns(array) else array[start:stop]
+    index: Any = (slice(start, stop), ...) if is_device_array(array) else slice(start, stop)
+    return cast(_Kind, array[index])
 
 
 def subtract(array: Array, amounts: int | HostArray) -> Array:
     """`array - amounts` on the array's own device."""
-    if not standard.owns(array):
+    if not is_device_array(array):
         return array - amounts
-    with standard.device_of(array).active():
-        return array - standard.like(array, np.asarray(amounts))
+    with device_of(array).active():
+        return array - like(array, np.asarray(amounts))

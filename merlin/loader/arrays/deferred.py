@@ -33,7 +33,7 @@ class Deferred:
             "Do other work on the ids before the lookup, or on the vectors in loader.map()."
         )
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if "name" not in vars(self):  # Half built, by `copy` or `pickle`.
             raise AttributeError(name)
         self.refuse()

@@ -11,6 +11,12 @@ import pyarrow.compute as pc
 
 from merlin.loader.kernels.memory import HostArray
 
+LARGE_TEXT = {
+    **{kind.id: pa.large_string() for kind in (pa.string(), pa.large_string(), pa.string_view())},
+    **{kind.id: pa.large_binary() for kind in (pa.binary(), pa.large_binary(), pa.binary_view())},
+    pa.binary(1).id: pa.large_binary(),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Strings:
@@ -31,13 +37,17 @@ class Strings:
     @classmethod
     def from_arrow(cls, array: pa.Array) -> Self:
         """Share the bytes of a string or binary array. A null holds whatever its slot holds."""
-        binary = "binary" in str(array.type)
-        array = array.cast(pa.large_binary() if binary else pa.large_string())
-        _, offsets, data = array.buffers()
+        large = LARGE_TEXT[array.type.id]
+        if array.type not in (large, pa.string(), pa.binary()):  # A cast would give up the GIL.
+            array = array.cast(large)
+        binary = large == pa.large_binary()
         if len(array) == 0:
             return cls(np.empty(0, np.uint8), np.zeros(1, np.int64), (0,), binary)
-        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        return cls(np.frombuffer(data or b"", np.uint8), bounds, (len(array),), binary)
+        _, bounds, data = array.buffers()
+        width = np.dtype(np.int64 if array.type == large else np.int32)
+        offsets = np.frombuffer(bounds, width, len(array) + 1, array.offset * width.itemsize)
+        text = np.frombuffer(data or b"", np.uint8)
+        return cls(text, offsets.astype(np.int64, copy=False), (len(array),), binary)
 
     @classmethod
     def from_numpy(cls, array: HostArray) -> Self:

@@ -6,7 +6,8 @@ import warnings
 from time import perf_counter
 
 from merlin.loader.cli.flags import open_dataset
-from merlin.loader.cli.messages import counted
+from merlin.loader.errors import NullWarning
+from merlin.loader.io.inspection.advice import counted
 from merlin.loader.loader_base import LoaderBase
 
 SUMMARY = "Measure rows a second, and where the time goes."
@@ -22,17 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.seconds < math.inf:
         raise ValueError(f"--seconds must be a number above 0, got {arguments.seconds}.")
-    warnings.filterwarnings("ignore", "Column .* has nulls")  # What they hold changes no timing.
+    warnings.simplefilter("ignore", NullWarning)  # What they hold changes no timing.
     started = perf_counter()
     dataset = open_dataset(arguments)
     opened = perf_counter()
     if not dataset.num_rows:
         raise ValueError(f"{arguments.source[0]} has no rows to time.")
     # A loader of its own pays for compiling, so that what it reads ahead is not counted as free.
-    with LoaderBase(dataset, arguments.batch_size, arguments.shuffle) as loader:
+    with LoaderBase(dataset, arguments.batch_size, arguments.shuffle, global_size=1) as loader:
         next(loader)
         warmed = perf_counter()
-    with LoaderBase(dataset, arguments.batch_size, arguments.shuffle) as loader:
+    with LoaderBase(dataset, arguments.batch_size, arguments.shuffle, global_size=1) as loader:
         seconds = _consume(loader, arguments.seconds)
     stats = loader.stats()
 

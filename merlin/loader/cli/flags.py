@@ -7,15 +7,15 @@ from typing import Any
 from merlin.loader.io import Dataset
 
 _ESCAPES = {r"\t": "\t", r"\x01": "\x01", r"\001": "\x01"}
-_ARGUMENTS = (
-    *("engine", "columns", "cache_dir", "sep", "names", "header", "skip_rows"),
-    *("quote", "escape", "encoding", "decimal"),
+SOURCE_FLAGS = (
+    *("engine", "columns", "dtypes", "cache_dir", "sep", "names", "header", "skip_rows"),
+    *("quote", "escape", "encoding", "decimal", "list_sep", "null_values"),
 )
 
 
 def add_source_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("any source").add_argument
-    add("--engine", metavar="FORMAT", help="parquet, arrow, csv or jsonl, if names do not say")
+    add("--engine", metavar="FORMAT", help="parquet, arrow, orc, csv or jsonl")
     add("--columns", type=_names, action="extend", metavar="A,B", help="read only these columns")
     add("--dtypes", type=_pairs, action="extend", metavar="A=TYPE,B=TYPE", help="change types")
 
@@ -29,11 +29,12 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="such as gbk or latin-1")
     add("--decimal", metavar="MARK", help="a point or a comma")
     add("--list-sep", type=_pair, action="append", metavar="A=SEP", help="split a column's cells")
+    add("--null-values", type=_names, action="extend", metavar="A,B", help="cells with no value")
     add("--cache-dir", metavar="DIR", help="where converted text is kept")
 
 
 def open_dataset(arguments: argparse.Namespace, **overrides: Any) -> Dataset:
-    options = {name: getattr(arguments, name) for name in _ARGUMENTS}
+    options = {name: getattr(arguments, name) for name in SOURCE_FLAGS}
     options["dtypes"] = dict(arguments.dtypes or ())
     options["list_sep"] = {name: _separator(sep) for name, sep in arguments.list_sep or ()}
     return Dataset(arguments.source, **options | overrides)

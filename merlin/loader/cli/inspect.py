@@ -7,10 +7,10 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from merlin.loader.cli.advice import advice
 from merlin.loader.cli.flags import open_dataset
-from merlin.loader.cli.messages import counted, printable, size_text
-from merlin.loader.cli.survey import survey
+from merlin.loader.cli.messages import printable
+from merlin.loader.io.inspection.advice import advice, counted, size_text
+from merlin.loader.io.inspection.survey import survey
 
 SUMMARY = "Show columns, layout and first rows, with advice."
 _VALUES_WIDTH = 56

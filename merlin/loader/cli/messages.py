@@ -8,14 +8,15 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
-_OPTIONS = (
-    "engine|columns|dtypes|cache_dir|sep|names|skip_rows|quote|escape|encoding|decimal|list_sep"
-)
+from merlin.loader.cli.flags import SOURCE_FLAGS
+
+_OPTIONS = "|".join([*SOURCE_FLAGS, "overwrite"])
+# The library names a remedy as a keyword argument, whatever the sentence around it.
 _AS_FLAGS = [
     (re.compile(rf"(?<![^ (]){python}"), flag)
     for python, flag in [
-        (r"header=True", "--header"),
-        (r"header=False", "--no-header"),
+        (rf"({_OPTIONS})=True", r"--\1"),
+        (rf"({_OPTIONS})=False", r"--no-\1"),
         (r"names=\[\.\.\.\]", "--names A,B,..."),
         (r"dtypes=\{'(.+?)': \.\.\.\}", r"--dtypes '\1=TYPE'"),
         (r"dtypes=\{'(.+?)': '(.+?)'\}", r"--dtypes '\1=\2'"),
@@ -57,11 +58,3 @@ def warnings_as_lines() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = show
         yield
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def size_text(size: float) -> str:
-    return str(tqdm.format_sizeof(size, "B")) if size >= 1000 else f"{size:.0f}B"

@@ -1,6 +1,5 @@
 """Arrow arrays and Python values as columns."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,20 +7,17 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.arrays import Strings
+from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.columns.column import Column, ScalarColumn
-from merlin.loader.columns.leaves import nest
+from merlin.loader.columns.leaves import map_arrays, nest
 from merlin.loader.kernels.memory import HostArray
 
 Convert = Callable[[pa.Array], pa.Array]
 
-_NUMBERS = {
+NUMBERS = {
     pa.from_numpy_dtype(dtype).id: dtype
     for dtype in map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
-}
-LARGE_TEXT = {
-    **{kind.id: pa.large_string() for kind in (pa.string(), pa.large_string(), pa.string_view())},
-    **{kind.id: pa.large_binary() for kind in (pa.binary(), pa.large_binary(), pa.binary_view())},
-    pa.binary(1).id: pa.large_binary(),
 }
 
 
@@ -31,7 +27,7 @@ def as_column(value: Any) -> Column:
         return value
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return from_arrow(value)
-    if isinstance(value, getattr(sys.modules.get("pandas"), "Series", ())):
+    if is_instance(value, "pandas", "Series"):
         return from_arrow(pa.array(value))
     if isinstance(value, np.ma.MaskedArray):
         return ScalarColumn(value.filled(0), ~np.ma.getmaskarray(value))
@@ -85,12 +81,12 @@ def from_arrow(
         array = pa.nulls(len(array), pa.int64())
     valid = _bits(array.buffers()[0], array) if array.null_count else None
     if kind.id in LARGE_TEXT:
-        return ScalarColumn._of(_strings(array, valid, fill), valid)
+        return ScalarColumn.unchecked(_strings(array, valid, fill), valid)
     values = _numbers(array)
     if valid is not None:
         default = np.nan if values.dtype.kind == "f" else 0
         values = np.where(valid, values, values.dtype.type(default if fill is None else fill))
-    return ScalarColumn._of(values, valid)
+    return ScalarColumn.unchecked(values, valid)
 
 
 def _join(array: pa.ChunkedArray) -> pa.Array:
@@ -113,24 +109,15 @@ def _large(kind: pa.DataType) -> pa.DataType:
 
 
 def _strings(array: pa.Array, valid: HostArray | None, fill: Any) -> Strings:
-    large = LARGE_TEXT[array.type.id]
-    if array.type not in (large, pa.string(), pa.binary()):
-        array = array.cast(large)
-    binary = large == pa.large_binary()
-    if len(array) == 0:
-        return Strings(np.empty(0, np.uint8), np.zeros(1, np.int64), (0,), binary)
-    _, bounds, data = array.buffers()
-    width = np.dtype(np.int64 if array.type == large else np.int32)
-    offsets = np.frombuffer(bounds, width, len(array) + 1, array.offset * width.itemsize)
-    if valid is not None and (fill or np.diff(offsets)[~valid].any()):
-        return _strings(array.cast(large).fill_null(pa.scalar(fill or "", large)), None, None)
-    text = np.frombuffer(data or b"", np.uint8)
-    return Strings(text, offsets.astype(np.int64, copy=False), (len(array),), binary)
+    strings = Strings.from_arrow(array)
+    if valid is not None and (fill or np.diff(strings.offsets)[~valid].any()):
+        return strings.where(valid, fill or "")
+    return strings
 
 
 def _numbers(array: pa.Array) -> HostArray:
     kind = array.type
-    dtype = _NUMBERS.get(kind.id)
+    dtype = NUMBERS.get(kind.id)
     if dtype is None:
         if pa.types.is_boolean(kind):
             return _bits(array.buffers()[1], array)
@@ -169,12 +156,8 @@ def _from_fixed_size_lists(array: pa.Array, fill: Any, convert: Convert | None) 
     items = array.values.slice(array.offset * size, rows * size)
     if array.null_count:  # A dense row cannot be empty, so each of its values is null instead.
         absent = np.repeat(~_bits(array.buffers()[0], array), size)
-        items = items.take(pa.array(np.arange(rows * size), mask=absent))
+        items = items.take(pa.array(np.arange(rows * size, dtype=np.int64), mask=absent))
     inner = from_arrow(items, fill, convert)
     if inner.offsets is not None:
-        return nest(inner, [np.arange(rows + 1) * size])
-    valid = inner._valid
-    return ScalarColumn._of(
-        inner._data.reshape((rows, size, *inner.shape[1:])),
-        None if valid is None else valid.reshape(rows, size, *valid.shape[1:]),
-    )
+        return nest(inner, [np.arange(rows + 1, dtype=np.int64) * size])
+    return map_arrays(inner, lambda each: each.reshape((rows, size, *each.shape[1:])))

@@ -32,9 +32,19 @@ class Randomness:
 class Batch(Mapping[str, Column]):
     """An immutable mapping from names to columns that all have `num_rows` rows.
 
-    Arrays and lists are wrapped as columns, and `name__values` with `name__offsets` becomes one
-    list column. `extras` are named results that are not columns; they reach the features as
-    they are. `seed` seeds `rng` for a batch that does not come from a loader.
+    Args:
+        columns: a column, array, series or list for each name. In a list, None is a null, and
+            nested lists are ragged. `name__values` with `name__offsets` becomes one list column.
+        extras: named results that are not columns. They reach the features as they are.
+        seed: seeds `rng`, for a batch that does not come from a loader.
+
+    Examples:
+        >>> from merlin.loader import Batch
+        >>> batch = Batch({"user": [1, 2], "genres": [["drama"], ["noir", "war"]]})
+        >>> batch.num_rows, batch["genres"].shape
+        (2, (2, None))
+        >>> list(batch.to_dict())
+        ['user', 'genres__values', 'genres__offsets']
     """
 
     __slots__ = ("_columns", "_filler_rows", "_randomness", "extras", "num_rows")
@@ -56,38 +66,54 @@ class Batch(Mapping[str, Column]):
         self.num_rows = next(iter(lengths), 0)
         self.extras: dict[str, Any] = dict(extras or {})
         self._randomness: Randomness = Randomness(None if seed is None else (seed % 2**64,))
-        self._filler_rows: int = 0  # How many of the last rows `pad_last` added.
+        self._filler_rows: int = 0
         if isinstance(columns, Batch):
             self.extras, self._filler_rows = columns.extras | self.extras, columns._filler_rows
             if seed is None:
                 self._randomness = columns._randomness
 
     @classmethod
-    def _of(
+    def unchecked(
         cls,
         columns: dict[str, Column],
         num_rows: int,
         randomness: Randomness | None = None,
         extras: dict[str, Any] | None = None,
+        filler_rows: int = 0,
     ) -> Self:
+        """A batch of columns that are known to have `num_rows` rows. It keeps both dicts."""
         batch = object.__new__(cls)
-        batch._columns, batch.num_rows, batch._filler_rows = columns, num_rows, 0
+        batch._columns, batch.num_rows, batch._filler_rows = columns, num_rows, filler_rows
         batch._randomness, batch.extras = randomness or Randomness(), extras or {}
         return batch
 
-    def _with(self, columns: dict[str, Column]) -> Self:
+    def with_columns(self, columns: dict[str, Column]) -> Self:
         """Other columns for the same rows."""
-        batch = self._of(columns, self.num_rows, self._randomness, dict(self.extras))
-        batch._filler_rows = self._filler_rows
-        return batch
+        extras = dict(self.extras)
+        return self.unchecked(columns, self.num_rows, self._randomness, extras, self._filler_rows)
+
+    @property
+    def filler_rows(self) -> int:
+        """How many of the last rows `pad_last` added."""
+        return self._filler_rows
+
+    @property
+    def randomness(self) -> Randomness:
+        """What `rng` comes from, to pass on to `unchecked`."""
+        return self._randomness
+
+    @property
+    def by_name(self) -> dict[str, Column]:
+        """The columns themselves, which are faster to go through than the mapping. Read only."""
+        return self._columns
 
     @property
     def rng(self) -> np.random.Generator:
-        """In a loader, seeded by (seed, epoch, rank, step), so random operators resume exactly."""
+        """Random numbers. A loader seeds them by seed, epoch, rank and step, so runs resume."""
         return self._randomness.generator
 
     def to_dict(self) -> dict[str, Any]:
-        """The columns as plain arrays in the flat layout, followed by the extras."""
+        """Plain arrays, then the extras. A list column is `name__values` and `name__offsets`."""
         flat = {}
         for name, column in self._columns.items():
             for key, array in flatten(name, column).items():

@@ -9,7 +9,7 @@ from merlin.loader.arrays import Array, Strings
 from merlin.loader.kernels.memory import HostArray
 
 
-def as_array(values: Any) -> Array:
+def as_array(values: Any) -> Array | Strings:
     """A framework array as it is, text as `Strings`, and anything else as a NumPy array."""
     if isinstance(values, Strings):
         return values
@@ -41,8 +41,8 @@ def _large_integers(values: Any, rounded: HostArray) -> HostArray:
     return exact.astype(np.uint64)
 
 
-def as_offsets(offsets: Any, count: int) -> Array:
-    """Offsets into `count` values. Those on a device are checked when they come to the host."""
+def as_offsets(offsets: Any, count: int | None) -> Array:
+    """Offsets into `count` values. A tensor's are checked only when it comes to the host."""
     if arrays.library_of(offsets):
         return offsets
     bounds = np.asarray(offsets)
@@ -57,7 +57,7 @@ def as_offsets(offsets: Any, count: int) -> Array:
     return bounds
 
 
-def as_valid(valid: Any, data: Array) -> Array | None:
+def as_valid(valid: Any, data: Any) -> Array | None:
     if valid is None:
         return None
     if hasattr(data, "lengths"):

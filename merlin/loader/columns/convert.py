@@ -1,38 +1,55 @@
-"""Changes the type of a host column's innermost values, and says what a type can hold."""
+"""The one checked conversion of values to another type, and what a type can hold.
+
+`Dataset(dtypes=)`, serving and `Cast` all convert here, on the host or on a device. They differ
+only in their policy:
+
+- Exact: no value may change, except that a float may round to a narrower float.
+- Lossy, which is `Cast`'s: integers also round to floats, floats lose their fraction as integers,
+  and any number but 0 is True.
+
+Under both, a value outside the range of the new type is an error, numbers are printed as text,
+and text is parsed as numbers.
+"""
 
 import math
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from merlin.loader.arrays import Strings
+from merlin.loader import arrays
+from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays.device import Device
+from merlin.loader.arrays.strings import LARGE_TEXT
+from merlin.loader.columns.arrow import from_arrow
+from merlin.loader.columns.backends import backend_of
 from merlin.loader.columns.column import ScalarColumn
-from merlin.loader.columns.leaves import valid_values
+from merlin.loader.columns.leaves import leaf, valid_values
 from merlin.loader.kernels.memory import HostArray
 
 DType = np.dtype[Any]
 EXACT_IN_FLOAT64 = 2**53
 
 
-def holds(dtype: DType, value: Any) -> bool:
+def holds(dtype: DType, value: object) -> bool:
     """Whether `value` fits in `dtype`. Only floats may round."""
     if dtype.kind == "O":
         return isinstance(value, str | bytes)
     if not isinstance(value, int | float | np.number | np.bool_):
         return False
-    value = value.item() if isinstance(value, np.generic) else value
+    number: float = value.item() if isinstance(value, np.generic) else value
     if dtype.kind not in "biu":
-        return dtype.kind != "f" or not float(np.finfo(dtype).max) < abs(value) < math.inf
+        return dtype.kind != "f" or not float(np.finfo(dtype).max) < abs(number) < math.inf
     low, high = integer_range(dtype)
-    return bool(low <= value <= high and value == int(value))
+    return low <= number <= high and number == int(number)
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
-def is_vacant(values: ScalarColumn) -> bool:
+def all_null(values: ScalarColumn) -> bool:
     """Whether nothing is valid. In a request, the type of such values is only a guess."""
     return not math.prod(values._data.shape) or not (values.valid is None or values.valid.any())
 
@@ -45,65 +62,95 @@ def blank(shape: tuple[int, ...], dtype: DType, binary: bool = False) -> HostArr
 
 
 def nulls_like(values: ScalarColumn, dtype: DType, binary: bool = False) -> ScalarColumn:
-    """Vacant `values` in another type, holding what a null of that type holds."""
+    """`values`, which are all null, in another type, holding what a null of that type holds."""
     shape = values._data.shape
     data = np.full(shape, np.nan, dtype) if dtype.kind == "f" else blank(shape, dtype, binary)
-    return ScalarColumn._of(data, values.valid)
+    return ScalarColumn.unchecked(data, values.valid)
 
 
-def fit_for(values: ScalarColumn, filling: Any) -> ScalarColumn:
+def fit_for(values: ScalarColumn, filling: object) -> ScalarColumn:
     """`values`, unless their type was guessed and cannot hold `filling`."""
-    if holds(values.dtype, filling) or not is_vacant(values):
+    if holds(values.dtype, filling) or not all_null(values):
         return values
     dtype = np.dtype(object if isinstance(filling, str | bytes) else type(filling))
     return nulls_like(values, dtype, isinstance(filling, bytes))
 
 
-def convert(values: ScalarColumn, dtype: DType, name: str) -> ScalarColumn:
-    """A copy as `dtype`. A value that does not fit is an error if valid, and else becomes 0."""
-    data, valid = values._data, valid_values(values)
-    if isinstance(data, Strings) or dtype.kind == "O":
-        return ScalarColumn._of(_convert_text(data, valid, dtype, name), values.valid)
-    with np.errstate(invalid="ignore", over="ignore"):
-        result = data.astype(dtype)
-        wrong = None if np.can_cast(data.dtype, dtype) else ~_fitting(data, result)
-    if wrong is not None and wrong.any():
-        if len(examples := data[wrong if valid is None else wrong & valid]):
-            remedy = "FillMissing" if np.isnan(examples[0]) else "Clip"
-            raise ValueError(
-                f"Column {name!r} has the value {examples[0]}, which {dtype} cannot hold. Choose "
-                f"another type, or put {remedy} first."
-            )
-        result[wrong] = 0
-    return ScalarColumn._of(result, values.valid)
+def convert(values: ScalarColumn, dtype: DType, *, exact: bool) -> ScalarColumn:
+    """A copy as `dtype`. A value that does not fit is an error if valid, and else becomes 0.
+
+    To or from text, the values must be on the host. The ValueError's text completes "Column 'x'
+    has ...", and the caller adds the place and the remedy.
+    """
+    source = values.dtype
+    if source.kind == dtype.kind == "O":
+        return ScalarColumn.unchecked(values.stored[:], values.valid)
+    if "O" in (source.kind, dtype.kind):
+        if source == np.float16 and not exact:  # Printed with fewer digits.
+            values = convert(values, np.dtype(np.float32), exact=True)
+        flat = from_arrow(convert_arrow(_to_arrow(values), dtype), 0)
+        return ScalarColumn.unchecked(leaf(flat).stored.reshape(values.stored.shape), values.valid)
+    backend, data = backend_of(values), values.stored
+    with backend.active() as xp, np.errstate(invalid="ignore", over="ignore"):
+        device = backend.device
+        result = device.cast(data, dtype)
+        fits = None if np.can_cast(source, dtype) else _in_range(device, values, result, dtype)
+        if exact and source.kind not in ("b", dtype.kind):
+            back = device.cast(result, source)
+            fits = back == data if fits is None else fits & (back == data)
+            if dtype.kind == "f":  # Some processors saturate, so 2**63 would come back as it went.
+                fits = fits & _in_range(device, ScalarColumn.unchecked(result), back, source)
+        if fits is not None and not xp.all(fits):
+            if xp.any(wrong := ~fits & backend.valid_values(values)):
+                example = arrays.to_numpy(data)[arrays.to_numpy(wrong)][0]
+                raise ValueError(f"the value {example}, which {dtype} cannot hold")
+            result = xp.where(fits, result, device.scalar(0, dtype))
+    return ScalarColumn.unchecked(result, values.valid)
 
 
-def _fitting(data: HostArray, result: HostArray) -> Any:
-    if result.dtype.kind == "b":
-        return ~np.isnan(data)
-    if result.dtype.kind == "f":
-        return np.isinf(result) == np.isinf(data)
-    low, high = integer_range(result.dtype)
-    if data.dtype.kind in "iu":
-        # Compared in the data's own type, since int64 against uint64 would go through floats.
-        least, most = integer_range(data.dtype)
-        bounds = np.array([max(low, least), min(high, most)], data.dtype)
-        return (data >= bounds[0]) & (data <= bounds[1])
-    whole = np.trunc(data.astype(np.float64, copy=False))
-    return (whole >= float(low)) & (whole < float(high + 1))
+def convert_arrow(array: pa.Array, dtype: DType) -> pa.Array:
+    """The exact `convert` for flat Arrow arrays. Both policies print and parse text here."""
+    if dtype.kind == "O":
+        wide = array.cast(pa.float64()) if array.type == pa.float16() else array
+        return wide.cast(pa.large_string())
+    if array.type.id in LARGE_TEXT:
+        try:
+            if dtype != np.float16:
+                numbers = array.cast(pa.from_numpy_dtype(dtype))
+                if dtype != np.float32 or not pc.is_inf(numbers).true_count:
+                    return numbers
+            array = array.cast(pa.float64())  # Arrow's narrower floats overflow in silence.
+        except pa.ArrowException as error:
+            raise ValueError(f"text that is not {dtype} ({error})") from None
+    return _to_arrow(convert(leaf(from_arrow(array, 0)), dtype, exact=True))
 
 
-def _convert_text(data: Any, valid: HostArray | None, dtype: DType, name: str) -> Any:
-    if data.dtype == dtype:
-        return data[:]
-    if not isinstance(data, Strings):
-        numbers = data.astype(np.float32) if data.dtype == np.float16 else data
-        array = pa.array(numbers.ravel(), mask=None if valid is None else ~valid.ravel())
-        return Strings.from_arrow(array.cast(pa.large_string()).fill_null("")).reshape(data.shape)
-    text = (data if valid is None else data.where(valid, "0")).to_arrow()
-    try:
-        parsed = text.cast(pa.float64() if dtype.kind == "f" else pa.from_numpy_dtype(dtype))
-    except pa.ArrowException as error:
-        raise ValueError(f"Column {name!r} has text that is not {dtype}: {error}") from None
-    numbers = parsed.to_numpy(zero_copy_only=False).reshape(data.shape)
-    return convert(ScalarColumn._of(numbers), dtype, name)._data
+def between(device: Device, integers: ScalarColumn, low: int, high: int) -> Array:
+    """Compared in the integers' own type, since int64 against uint64 would go through floats."""
+    data, dtype = integers.stored, integers.dtype
+    least, most = integer_range(dtype)
+    above = data >= device.scalar(max(low, least), dtype)
+    return above & (data <= device.scalar(min(high, most), dtype))
+
+
+def _to_arrow(values: ScalarColumn) -> pa.Array:
+    """Host values as a flat Arrow array, null where they are not valid."""
+    data, valid = values.stored, valid_values(values)
+    array = data.to_arrow() if isinstance(data, Strings) else pa.array(data.ravel())
+    if valid is None:
+        return array
+    present = pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(array.type, len(array), [present, *array.buffers()[1:]])
+
+
+def _in_range(device: Device, values: ScalarColumn, result: Array, dtype: DType) -> Array:
+    xp, data = device.xp, values.stored
+    if dtype.kind == "b":
+        return ~xp.isnan(data)
+    if dtype.kind == "f":
+        return xp.isinf(result) == xp.isinf(data)
+    low, high = integer_range(dtype)
+    if values.dtype.kind in "iu":
+        return between(device, values, low, high)
+    whole = xp.trunc(device.cast(data, np.float32) if values.dtype == np.float16 else data)
+    return (whole >= float(low)) & (whole < float(high + 1))  # Powers of two, so exact as floats.

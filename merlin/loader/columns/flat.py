@@ -7,10 +7,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from merlin.loader.arrays import Array
+from merlin.loader.arrays import Values
 from merlin.loader.columns.column import Column, ListColumn
 from merlin.loader.columns.leaves import all_offsets, leaf
 
+ROW_MASK = "__mask__"  # The feature that `pad_last` adds, which is true for real rows.
 _VALUES = "__values"
 
 
@@ -22,7 +23,7 @@ def flat_names(name: str, depth: int) -> list[str]:
     return [name + _VALUES, f"{name}__offsets", *deeper]
 
 
-def flatten(name: str, column: Column) -> dict[str, Array]:
+def flatten(name: str, column: Column) -> dict[str, Values]:
     levels = all_offsets(column)
     return dict(zip(flat_names(name, len(levels)), [leaf(column)._data, *levels], strict=True))
 

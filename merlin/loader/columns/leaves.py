@@ -2,46 +2,56 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from merlin.loader.arrays import Array, Strings, standard
+from merlin.loader.arrays import Array, Strings, Values, reshape
+from merlin.loader.arrays.device import device_copy, device_of, is_device_array
 from merlin.loader.columns.column import Column, ListColumn, ScalarColumn
 from merlin.loader.schema import ColumnSchema
 
 
 def leaf(column: Column) -> ScalarColumn:
     """The innermost values and their validity, as a column with one row per value."""
+    if type(column) is ScalarColumn:  # Much quicker than asking an abstract class.
+        return column
     while isinstance(column._data, Column):
         column = column._data
-    return ScalarColumn._of(column._data, column._valid)
+    return ScalarColumn.unchecked(column._data, column._valid)
+
+
+def innermost(column: Column) -> Values:
+    """`leaf(column).stored`, without making the column."""
+    data = column._data
+    while type(data) is not np.ndarray and isinstance(data, Column):
+        data = data._data
+    return data
 
 
 def all_offsets(column: Column) -> list[Array]:
     """The offsets of each level, outermost first."""
-    levels = []
-    while isinstance(column, ListColumn):
-        levels.append(column._offsets)
-        column = column._data
+    levels: list[Array] = []
+    level: object = column
+    while isinstance(level, ListColumn):
+        levels.append(level._offsets)
+        level = level._data
     return levels
 
 
 def nest(inner: Column, levels: list[Array]) -> Column:
     """Put lists around the rows of `inner`: the inverse of `leaf` and `all_offsets`."""
     for offsets in reversed(levels):
-        if isinstance(inner, ListColumn):
-            inner = ListColumn._of(inner, None, offsets)
-        else:
-            inner = ListColumn._of(inner._data, inner._valid, offsets)
+        inner = ListColumn._around(inner, offsets)
     return inner
 
 
-def map_arrays(column: Column, function: Callable[[Array], Array]) -> Column:
+def map_arrays(column: Column, function: Callable[[Any], Any]) -> Column:
     """Apply `function` to the values, the validity and every level of offsets."""
     inner = leaf(column)
     valid = None if inner._valid is None else function(inner._valid)
     levels = [function(offsets) for offsets in all_offsets(column)]
-    return nest(ScalarColumn._of(function(inner._data), valid), levels)
+    return nest(ScalarColumn.unchecked(function(inner._data), valid), levels)
 
 
 def owned(column: Column) -> Column:
@@ -54,28 +64,31 @@ def read_only(column: Column) -> Column:
     return map_arrays(column, _read_only)
 
 
-def _copy(array: Array) -> Array:
+def _copy(array: Values) -> Values:
     if isinstance(array, np.ndarray | Strings):
         return array.copy()
-    return standard.copy(array) if standard.owns(array) else array
+    return device_copy(array) if is_device_array(array) else array
 
 
-def _read_only(array: Array) -> Array:
+def _read_only(array: Values) -> Values:
     if isinstance(array, np.ndarray):
         array = array.view()
         array.setflags(write=False)
-    elif standard.owns(array):  # It cannot be locked, so a write must reach only a copy.
-        return standard.copy(array)
+    elif is_device_array(array):  # It cannot be locked, so a write must reach only a copy.
+        return device_copy(array)
     return replace(array, writable=False) if isinstance(array, Strings) else array
 
 
 def valid_values(column: Column) -> Array | None:
-    """A host column's innermost `valid`, spread over every axis of the values."""
+    """The innermost `valid`, spread over every axis of the values."""
     inner = leaf(column)
-    if inner._valid is None:
-        return None
-    extra_axes = (1,) * (len(inner._data.shape) - inner._valid.ndim)
-    return np.broadcast_to(inner._valid.reshape(inner._valid.shape + extra_axes), inner._data.shape)
+    return None if inner._valid is None else spread(inner._valid, inner._data.shape)
+
+
+def spread(mask: Array, shape: tuple[int, ...]) -> Array:
+    """A view of `mask`, which covers the leading axes of `shape`, over all of them."""
+    extra_axes = (1,) * (len(shape) - mask.ndim)
+    return device_of(mask).xp.broadcast_to(reshape(mask, (*mask.shape, *extra_axes)), shape)
 
 
 def describe(name: str, column: Column) -> ColumnSchema:

@@ -8,7 +8,7 @@ from merlin.loader.compat.operators import MerlinOperator, our_selector
 from merlin.loader.graph.node import Apply, Drop, Node, Select, Union
 
 
-def from_merlin(transforms: Any) -> Any:
+def adopt_graph(transforms: Any) -> Any:
     if isinstance(transforms, merlin.dag.ColumnSelector):
         return our_selector(transforms)
     if isinstance(transforms, merlin.dag.Node | merlin.dag.Graph):
@@ -35,7 +35,7 @@ def _rebuilt(node: Node, done: dict[int, Node]) -> Node:
     """One of our graphs with Merlin's operators wrapped. Shared nodes stay shared."""
     if id(node) in done:
         return done[id(node)]
-    parents = tuple(_rebuilt(parent, done) for parent in node._parents())
+    parents = tuple(_rebuilt(parent, done) for parent in node.parents())
     result = node
     match node:
         case Apply(parent, operator):

@@ -3,16 +3,18 @@
 import copy
 from typing import Any
 
+import numpy as np
+
 import merlin.dag
 from merlin.dag.executors import Device, LocalExecutor
 from merlin.dag.ops import SelectionOp, SubtractionOp
-from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.on_device import to_host
-from merlin.loader.compat.schemas import from_merlin, to_merlin
-from merlin.loader.compat.tables import LentColumns
+from merlin.loader.columns import Batch, Column, ListColumn, ScalarColumn
+from merlin.loader.columns.backends import to_host
 from merlin.loader.graph import ColumnSelector, Operator
 from merlin.loader.schema import Schema
+from merlin.loader.schema.merlin import from_merlin, to_merlin
 from merlin.loader.schema.schema import target_names
+from merlin.table import NumpyColumn, TensorTable
 
 
 class MerlinOperator(Operator):
@@ -49,13 +51,13 @@ class MerlinOperator(Operator):
         return Schema(column.with_dtype(None) for column in declared)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Column]:
-        lent = LentColumns({name: to_host(batch[name]) for name in self._inputs})
+        lent = _LentColumns({name: to_host(batch[name]) for name in self._inputs})
         columns = lent.take_back(LocalExecutor(Device.CPU).transform(lent.table(), self._bound))
         return {name: self._typed(name, column) for name, column in columns.items()}
 
     def _typed(self, name: str, column: Column) -> Column:
         """Lists that are all empty come back from pandas as floats, whatever the others were."""
-        if len(column._data):
+        if len(column.stored):
             self._dtypes[name] = column.dtype
         elif (dtype := self._dtypes[name]) is not None and dtype != column.dtype:
             return column.with_values(column.values.astype(dtype))
@@ -106,3 +108,46 @@ def _bind(output: Any, schema: Any) -> Any:
         if type(node.op) is SubtractionOp:  # In 23.8 it keeps the very columns that it should drop.
             node.op = SubtractionOp()
     return copies[output]
+
+
+class _LentColumns:
+    """A `TensorTable` of copies, because Merlin lets operators write into their input."""
+
+    def __init__(self, columns: dict[str, Column]) -> None:
+        self._columns = columns
+        self._copies = {name: _copy(name, column) for name, column in columns.items()}
+        self._names = {id(lent): name for name, lent in self._copies.items()}
+
+    def table(self) -> Any:
+        return TensorTable(self._copies, _unsafe=True)
+
+    def take_back(self, table: Any) -> dict[str, Column]:
+        """An unchanged column is the original again, which knows its nulls and padding."""
+        columns: dict[str, Column] = {}
+        for name, result in table.items():
+            source = self._columns.get(self._names.get(id(result), name))
+            if source is not None and _is_unchanged(source, result):
+                columns[name] = source
+            elif result.offsets is None:
+                columns[name] = ScalarColumn(result.values)
+            else:
+                columns[name] = ListColumn(result.values, result.offsets)
+        return columns
+
+
+def _copy(name: str, column: Column) -> Any:
+    if isinstance(column.values, Column):
+        raise TypeError(
+            f"Column {name!r} holds lists of lists, which merlin-core's operators cannot take. "
+            "Select the other columns for this operator, in a graph."
+        )
+    offsets = None if column.offsets is None else column.offsets.copy()
+    return NumpyColumn(column.values.copy(), offsets, _unsafe=True)
+
+
+def _is_unchanged(source: Column, result: Any) -> bool:
+    return (
+        source.dtype == result.values.dtype
+        and np.array_equal(source.offsets, result.offsets)
+        and np.array_equal(source.values, result.values, equal_nan=source.dtype.kind == "f")
+    )

@@ -1,1 +1,1 @@
-"""What the framework loaders are made of. Each module imports its framework."""
+"""What the framework loaders are made of. Each folder imports its framework."""

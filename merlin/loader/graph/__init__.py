@@ -1,6 +1,20 @@
 """Operators, the graphs that users build from them, and how a graph runs."""
 
-from merlin.loader.graph.node import ColumnSelector, Node
+from merlin.loader.graph import serving
+from merlin.loader.graph.builtin import BuiltinOperator, Traits
+from merlin.loader.graph.learning import LearningOperator
+from merlin.loader.graph.node import BoundSelector, Columns, ColumnSelector, Node
 from merlin.loader.graph.operator import Operator
 
-__all__ = ["ColumnSelector", "Node", "Operator"]
+Node._run = serving.transform
+
+__all__ = [
+    "BoundSelector",
+    "BuiltinOperator",
+    "ColumnSelector",
+    "Columns",
+    "LearningOperator",
+    "Node",
+    "Operator",
+    "Traits",
+]

@@ -1,15 +1,54 @@
 """Binds a graph to an input schema: checks it, and turns its nodes into a list of steps."""
 
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, as_selector
-from merlin.loader.graph.operator import as_operator, is_builtin, name_of
-from merlin.loader.graph.steps import MergeStep, OperatorStep, Sources, Step
-from merlin.loader.graph.trial import Sampler, Trial, infer_schema
+from merlin.loader.columns import Batch, Column
+from merlin.loader.errors import UsageWarning
+from merlin.loader.graph.builtin import is_builtin
+from merlin.loader.graph.learning import check_fitted
+from merlin.loader.graph.node import (
+    Apply,
+    BoundSelector,
+    ColumnSelector,
+    Drop,
+    Node,
+    Select,
+    Union,
+    as_selector,
+)
+from merlin.loader.graph.operator import Operator, as_operator, name_of
+from merlin.loader.graph.steps import Evaluation, MergeStep, OperatorStep, Sources, Step
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.schema import each_name, target_names
+
+Sampler = Callable[[list[str]], Sequence[Batch]]
+"""Gives sample batches of the named input columns: the same rows at every call."""
+
+
+class Trial:
+    """Reads a column, and runs a step, at most once and only when asked."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self.evaluations: list[Evaluation] = []
+
+    def run(self, steps: Sequence[Step], outputs: Sequence[str] = ()) -> list[Evaluation]:
+        """Bring the samples through `steps`, which extend those of any earlier call."""
+        self._read([*outputs, *(name for step in steps for name, at in step.reads if at == 0)])
+        for evaluation in self.evaluations:
+            for step in steps[len(evaluation.results) - 1 :]:
+                evaluation.results.append(step.run(evaluation))
+        return self.evaluations
+
+    def _read(self, names: list[str]) -> None:
+        if not self.evaluations:
+            self.evaluations = [Evaluation.of(batch) for batch in self._sampler(names)]
+        elif missing := [name for name in names if name not in self.evaluations[0].results[0]]:
+            for evaluation, batch in zip(self.evaluations, self._sampler(missing), strict=True):
+                evaluation.results[0].update(batch)
 
 
 @dataclass(frozen=True)
@@ -31,11 +70,29 @@ class View:
         return View(named, schema, sources, self.renamed)
 
 
+@dataclass
+class Bindings:
+    """What a workflow knows of a graph's nodes, beyond what the nodes say."""
+
+    operators: dict[Apply, Operator] = field(default_factory=dict)  # Those that have been fitted.
+    schemas: dict[Apply, Schema] = field(default_factory=dict)  # Binding adds what a trial finds.
+    is_complete: bool = False  # The graph has been bound with these before, and needs no trial.
+
+    def operator_for(self, node: Apply, step: OperatorStep) -> Operator:
+        """What runs in `step`, which has the node's own operator."""
+        operator = self.operators.get(node, step.operator)
+        check_fitted(operator)
+        return operator
+
+
 class Binder:
     """`samples` gives real rows, which users' operators need; `blanks` gives none, for free."""
 
-    def __init__(self, schema: Schema, samples: Sampler, blanks: Sampler) -> None:
+    def __init__(
+        self, schema: Schema, samples: Sampler, blanks: Sampler, bindings: Bindings | None = None
+    ) -> None:
         self.steps: list[Step] = []
+        self._bindings = bindings or Bindings()
         self._input = View(schema.column_names, schema, dict.fromkeys(schema.column_names, 0))
         self._samplers = samples, blanks
         self._sampled, self._blank = Trial(samples), Trial(blanks)
@@ -63,16 +120,17 @@ class Binder:
     def _bind(self, node: Node) -> View:
         match node:
             case ColumnSelector():
-                if not (names := node._resolve(self._input.schema)) and node.tags:
+                if not (names := node.resolve(self._input.schema)) and node.tags:
                     warnings.warn(
                         f"No column has the tags {node.tags}, so this part of the graph selects "
                         "nothing. Tags come from the Dataset's schema.",
+                        UsageWarning,
                         stacklevel=2,
                     )
                 return self._input.only(names)
             case Select(parent, selector):
                 view = self.bind(parent)
-                return view.only(selector._resolve(view.schema))
+                return view.only(selector.resolve(view.schema))
             case Drop(parent, dropped):
                 view = self.bind(parent)
                 names = self._names_in(dropped, view)
@@ -84,31 +142,36 @@ class Binder:
 
     def _names_in(self, node: Node, view: View) -> list[str]:
         if isinstance(node, ColumnSelector):
-            return node._resolve(view.schema)
+            return node.resolve(view.schema)
         # Only the names are wanted, so its steps must not join ours.
-        return Binder(self._input.schema, *self._samplers).bind(node).named
+        return Binder(self._input.schema, *self._samplers, self._bindings).bind(node).named
 
     def _apply(self, node: Apply, view: View) -> View:
         operator = as_operator(node.operator)
-        selector = ColumnSelector(view.named)
         try:
             needs = as_selector(operator.dependencies or [])
             available = self._input.schema + view.schema if needs.names or needs.tags else Schema()
-            borrowed = [name for name in needs._resolve(available) if name not in view.schema]
-            selector._schema = known = view.schema + available.select_by_name(borrowed)
-            schema = operator.compute_output_schema(Schema(known), selector)
+            borrowed = [name for name in needs.resolve(available) if name not in view.schema]
+            known = view.schema + available.select_by_name(borrowed)
+            selector = BoundSelector(view.named, known)
+            inputs = view.sources | dict.fromkeys(borrowed, 0)
+            step = OperatorStep(operator, selector, inputs, tuple(view.targets))
+            step = replace(step, operator=self._bindings.operator_for(node, step))
+            schema = step.operator.compute_output_schema(Schema(known), selector)
             if not isinstance(schema, Schema | None):
                 raise TypeError(f"compute_output_schema() must return a Schema, not {schema!r}.")
         except Exception as error:
             error.add_note(f"In operator {name_of(operator)}, on columns {view.named}.")
             raise
-        inputs = view.sources | dict.fromkeys(borrowed, 0)
-        step = OperatorStep(operator, selector, inputs, tuple(view.targets))
-        builtin, results = is_builtin(operator), []
-        if schema is None or (not builtin and any(column.dtype is None for column in schema)):
+        builtin, results = is_builtin(step.operator), []
+        if self._bindings.is_complete and node in self._bindings.schemas:
+            schema = _recalled_schema(self._bindings.schemas[node], known, schema)
+            self._bindings.schemas[node] = schema
+        elif schema is None or (not builtin and any(column.dtype is None for column in schema)):
             evaluations = self._sampled.run([*self.steps, step])
             results = [evaluation.results[-1] for evaluation in evaluations]
-            schema = infer_schema(results, evaluations[0].batch(inputs), known, schema)
+            schema = _infer_schema(results, evaluations[0].batch(inputs), known, schema)
+            self._bindings.schemas[node] = schema
         output = _output(view, schema.excluding_by_name(borrowed), len(self.steps) + 1, builtin)
         step = replace(step, schema=output.schema)
         for result in results:
@@ -139,7 +202,7 @@ class Binder:
                 schema[name] = next(changed, schema[name])
             self._add(MergeStep(clashes, before), schema)
             sources |= dict.fromkeys(clashes, len(self.steps))
-            if len(clashes) > len(targets):
+            if len(clashes) > len(targets) and not self._bindings.is_complete:
                 self.trial.run(self.steps)  # Raises unless each is one column, passed through.
         return View([], schema, sources, renamed).only(named)
 
@@ -171,3 +234,36 @@ def _output(view: View, schema: Schema, step: int, complete: bool) -> View:
         else:
             schema[name] = view.schema[name]
     return View(named, schema, dict.fromkeys(schema.column_names, step), frozenset(renamed))
+
+
+def _recalled_schema(tried: Schema, known: Schema, declared: Schema | None) -> Schema:
+    """The types and shapes that a trial found, with properties of now: vocabularies may grow."""
+    source = declared or known
+    return Schema(
+        source[each.name].with_dtype(each.dtype).with_shape(each.shape)
+        if each.name in source
+        else each
+        for each in tried
+    )
+
+
+def _infer_schema(
+    results: list[dict[str, Column]], given: Batch, known: Schema, declared: Schema | None
+) -> Schema:
+    """An operator's schema from its results on the samples, the first of which was `given`.
+
+    `known` describes its input. What it `declared` stands, and only the gaps are filled.
+    """
+    schema = Schema(declared or ())
+    for name, column in results[0].items():
+        if declared is not None and (name not in declared or declared[name].dtype is not None):
+            continue
+        if declared is None and column is given.get(name):
+            schema[name] = known[name]
+            continue
+        shapes = [result[name].shape for result in results if name in result]
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
+        source = declared or known
+        base = source[name] if name in source else ColumnSchema(name)
+        schema[name] = base.with_dtype(column.dtype).with_shape(shape)
+    return schema

@@ -1,9 +1,9 @@
 """The graph as users write it: `["a", "b"] >> Op() >> Op()`, `left + right`, `node - ["a"]`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 from merlin.loader.columns import Batch
 from merlin.loader.schema import Schema
@@ -12,37 +12,80 @@ from merlin.loader.schema.tags import TagsLike, each_tag
 
 
 class Node:
-    """A set of columns and how to compute them. Nodes are immutable and can be shared."""
+    """A set of columns and how to compute them. Nodes are immutable and can be shared.
+
+    A graph is the node of its output. It starts from a `ColumnSelector`, or from column names
+    followed by `>>` and an operator.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = (["price"] >> ops.Clip(0, 10)) + ["item"]
+        >>> print(graph)
+        +
+        ├─ Clip(min_value=0, max_value=10)
+        │  └─ ['price']
+        └─ ['item']
+    """
+
+    _run: ClassVar[Callable[["Node", Mapping[str, Any], Schema | None], Batch]]
+    """Set in `__init__.py`: the code that runs a graph is built on this module."""
 
     def __rshift__(self, operator: Any) -> "Node":
+        """`node >> operator`: what the operator makes of this node's columns.
+
+        Args:
+            operator: an operator, an operator's class, or a function from batch to batch.
+        """
         return Apply.of(self, operator)
 
     def __add__(self, other: Any) -> "Node":
+        """`node + other`: the columns of both.
+
+        Args:
+            other: a node, or the names or tags of input columns.
+        """
         return Union((*_branches(self), *_branches(as_node(other))))
 
     def __radd__(self, other: Any) -> "Node":
         return self if other == 0 else as_node(other) + self  # 0 is where sum() starts.
 
     def __sub__(self, other: Any) -> "Node":
+        """`node - other`: this node without some of its columns.
+
+        Args:
+            other: their names or tags, or a node whose columns have the same names.
+        """
         return Drop(self, as_node(other))
 
-    def __getitem__(self, columns: Any) -> "Node":
+    def __getitem__(self, columns: "Columns") -> "Node":
+        """`node[columns]`: only some of this node's columns.
+
+        Args:
+            columns: their names or tags.
+        """
         return Select(self, as_selector(columns))
 
     def transform(self, batch: Mapping[str, Any], schema: Schema | None = None) -> Batch:
         """Run the graph on one batch without a loader.
 
-        With the loader's `input_schema`, the batch first gets the types, shapes and tags that
-        the loader's columns have. Selecting by tag needs it.
-        """
-        from merlin.loader.graph.serving import transform  # It is built on this module.
+        Args:
+            batch: a `Batch`, or a mapping from names to arrays or lists.
+            schema: the loader's `input_schema`. The batch then first gets the types, shapes and
+                tags that the loader's columns have. Selecting by tag needs it.
 
-        return transform(self, Batch(batch), schema)
+        Examples:
+            >>> from merlin.loader import ops
+            >>> graph = ["price"] >> ops.Clip(0, 10)
+            >>> graph.transform({"price": [3, 20]})["price"].to_list()
+            [3, 10]
+        """
+        return Node._run(self, batch, schema)
 
     def __repr__(self) -> str:
         return "\n".join(_tree(self))
 
-    def _parents(self) -> tuple["Node", ...]:
+    def parents(self) -> tuple["Node", ...]:
+        """The nodes whose columns this one is computed from."""
         return ()
 
     def _label(self) -> str:
@@ -50,10 +93,20 @@ class Node:
 
 
 class ColumnSelector(Node):
-    """The input columns with these names (`"*"` for all), and those with any of these tags."""
+    """The node that a graph starts from: some of the input columns.
 
-    _schema: Schema | None = None
-    """In the selector that an operator is given: the schema of its batch."""
+    An operator is given one too, whose `names` are the columns to work on.
+
+    Args:
+        names: a column's name or a list of them; `"*"` is every column.
+        tags: a tag or a list of them. The columns that have any of them are selected too.
+
+    Examples:
+        >>> from merlin.loader import ColumnSelector
+        >>> graph = ColumnSelector("seen") >> (lambda batch: {"count": batch["seen"].lengths})
+        >>> graph.transform({"seen": [[4, 7], []]})["count"].to_list()
+        [2, 0]
+    """
 
     def __init__(self, names: Names | None = None, tags: TagsLike | None = None) -> None:
         listed: Any = [names] if isinstance(names, Enum) else names
@@ -62,7 +115,12 @@ class ColumnSelector(Node):
         if not all(isinstance(name, str) for name in self.names):
             raise TypeError(f"Column names are strings, got {self.names}. Tags go in tags=.")
 
-    def _resolve(self, schema: Schema) -> list[str]:
+    def resolve(self, schema: Schema) -> list[str]:
+        """The names of the selected columns.
+
+        Args:
+            schema: the columns to select from.
+        """
         if "*" in self.names and "*" not in schema:
             return schema.column_names
         named = schema.select_by_name(self.names)
@@ -78,6 +136,21 @@ class ColumnSelector(Node):
 
     def _label(self) -> str:
         return str([*self.names, *self.tags])
+
+
+Columns = str | Enum | Sequence[str | Enum] | Node
+"""Names, tags, a selector, or a sum of selectors."""
+
+
+class BoundSelector(ColumnSelector):
+    """What an operator is given: the names to work on, and the schema of its batches.
+
+    It `is_partial` when a workflow has left out columns, which may be ones that the operator names.
+    """
+
+    def __init__(self, names: list[str], schema: Schema, is_partial: bool = False) -> None:
+        super().__init__(names)
+        self.schema, self.is_partial = schema, is_partial
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,7 +171,7 @@ class Apply(Node):
                 "Graphs are joined with +, and passed as transforms= without a list."
             )
 
-    def _parents(self) -> tuple[Node, ...]:
+    def parents(self) -> tuple[Node, ...]:
         return (self.parent,)
 
     def _label(self) -> str:
@@ -109,7 +182,7 @@ class Apply(Node):
 class Union(Node):
     branches: tuple[Node, ...]
 
-    def _parents(self) -> tuple[Node, ...]:
+    def parents(self) -> tuple[Node, ...]:
         return self.branches
 
     def _label(self) -> str:
@@ -121,7 +194,7 @@ class Select(Node):
     parent: Node
     selector: ColumnSelector
 
-    def _parents(self) -> tuple[Node, ...]:
+    def parents(self) -> tuple[Node, ...]:
         return (self.parent,)
 
     def _label(self) -> str:
@@ -133,11 +206,11 @@ class Drop(Node):
     parent: Node
     dropped: Node
 
-    def _parents(self) -> tuple[Node, ...]:
+    def parents(self) -> tuple[Node, ...]:
         return (self.parent,)
 
     def _label(self) -> str:
-        whose = "the columns of " if self.dropped._parents() else ""
+        whose = "the columns of " if self.dropped.parents() else ""
         return f"without {whose}{self.dropped._label()}"
 
 
@@ -171,7 +244,7 @@ def _tree(root: Node) -> Iterator[str]:
     waiting, shown = [(root, "", "")], set()
     while waiting:
         node, branch, indent = waiting.pop()
-        parents = node._parents()
+        parents = node.parents()
         if parents and id(node) in shown:
             yield f"{branch}{node._label()} (as above)"
             continue
@@ -180,3 +253,17 @@ def _tree(root: Node) -> Iterator[str]:
         for index, parent in enumerate(reversed(parents)):
             first, rest = ("├─ ", "│  ") if index else ("└─ ", "   ")
             waiting.append((parent, indent + first, indent + rest))
+
+
+def all_nodes(root: Node) -> list[Node]:
+    """Each node once, after those that it refers to. A loop, since a chain may be long."""
+    done: dict[int, Node] = {}
+    waiting = [(root, False)]
+    while waiting:
+        node, is_ready = waiting.pop()
+        if is_ready:
+            done.setdefault(id(node), node)
+        elif id(node) not in done:
+            earlier = (node.parent, node.dropped) if isinstance(node, Drop) else node.parents()
+            waiting += [(node, True), *((each, False) for each in reversed(earlier))]
+    return list(done.values())

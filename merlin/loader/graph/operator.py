@@ -14,17 +14,18 @@ class Operator:
 
     Operators run ahead of the training loop on several threads at once, so `transform` should
     depend only on its arguments and draw from `batch.rng`. Its input is read-only.
+
+    Examples:
+        >>> from merlin.loader import Operator
+        >>> class Double(Operator):
+        ...     def transform(self, col_selector, batch):
+        ...         return {name: 2 * batch[name].values for name in col_selector.names}
+        >>> (["age"] >> Double()).transform({"age": [3, 4]})["age"].to_list()
+        [6, 8]
     """
 
-    # For the built-in operators only; see `is_builtin`.
-    _rowwise = True
-    """Each row's result depends on that row alone, so several batches can be run as one."""
-    _defers = False
-    """It adds a column whose values exist only at the hand-over."""
-    _uses_device = False
-    """It adds a column on a device, wherever its input is."""
-    _needs_selection = False
-    """It would change every column, so it cannot stand in a list, which selects them all."""
+    training_only: bool = False
+    """Whether it only makes training examples. Fitting then skips it, and so does serving."""
 
     @property
     def dependencies(self) -> Any:
@@ -36,13 +37,27 @@ class Operator:
         vars(self)["dependencies"] = columns
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Mapping[str, Any]:
-        """The output columns. `batch` holds `col_selector.names`, dependencies and targets."""
+        """The output columns, as a `Batch` or a mapping of columns, arrays or lists.
+
+        Args:
+            col_selector: its `names` are the columns to work on.
+            batch: those columns, the dependencies and the targets.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define transform().")
 
     def compute_output_schema(
         self, input_schema: Schema, col_selector: ColumnSelector
     ) -> Schema | None:
-        """The schema of what `transform` returns. None has it found by a trial on a few rows."""
+        """The schema of what `transform` returns. None has it found by a trial on a few rows.
+
+        Args:
+            input_schema: the columns of the batches that `transform` will be given.
+            col_selector: its `names` are the columns to work on.
+        """
+        return None
+
+    def for_serving(self) -> "Operator | None":
+        """What serving runs in place of a `training_only` operator: by default nothing."""
         return None
 
     def __rrshift__(self, columns: Any) -> Node:
@@ -71,12 +86,3 @@ def as_operator(value: Any) -> Operator:
 def name_of(operator: Operator) -> str:
     named = operator.function if isinstance(operator, FunctionOperator) else operator
     return str(getattr(named, "__name__", type(named).__name__))
-
-
-def is_builtin(operator: Operator) -> bool:
-    """Whether its results need no checks and no copies. A user's subclass gets both.
-
-    A built-in operator declares its whole schema, accepts a batch of no rows, returns the very
-    column that it was given where it passes one through, and new arrays everywhere else.
-    """
-    return type(operator).__module__.startswith("merlin.loader.ops.")

@@ -1,20 +1,25 @@
 """The steps that a graph becomes once its columns are known."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from merlin.loader.arrays.device import Device
-from merlin.loader.columns import Batch, Column, on_device
-from merlin.loader.columns.convert import is_vacant, nulls_like
+from merlin.loader.columns import Batch, Column
+from merlin.loader.columns.backends import Backend, backend_of, to_host
+from merlin.loader.columns.convert import all_null, nulls_like
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned, read_only
-from merlin.loader.graph.node import ColumnSelector
-from merlin.loader.graph.operator import Operator, is_builtin, name_of
+from merlin.loader.columns.rows import slice_batch
+from merlin.loader.graph.builtin import is_builtin
+from merlin.loader.graph.node import BoundSelector
+from merlin.loader.graph.operator import Operator, name_of
 from merlin.loader.schema import ColumnSchema, Schema
 
 Sources = dict[str, int]
 """For each column, the number of the step that produces it. Step 0 is the input."""
+
+
+class UnevenBatchesError(Exception):
+    """An operator gives each batch a width of its own, so they cannot be held as one."""
 
 
 @dataclass
@@ -26,16 +31,18 @@ class Evaluation:
 
     @classmethod
     def of(cls, batch: Batch) -> "Evaluation":
-        return cls(batch._with({}), [dict(batch._columns)])
+        return cls(batch.with_columns({}), [dict(batch.by_name)])
 
     def batch(self, sources: Sources) -> Batch:
-        return self.rows._with({name: self.results[step][name] for name, step in sources.items()})
+        return self.rows.with_columns(
+            {name: self.results[step][name] for name, step in sources.items()}
+        )
 
 
 @dataclass(frozen=True)
 class OperatorStep:
     operator: Operator
-    selector: ColumnSelector
+    selector: BoundSelector
     inputs: Sources
     targets: tuple[str, ...]
     schema: Schema | None = None  # None during the trial that finds it.
@@ -60,16 +67,39 @@ class OperatorStep:
             error.add_note(f"In operator {self.name}, on columns {self.selector.names}.")
             raise
         evaluation.rows.extras.update(output.extras)
-        return {name: batch[name] for name in self.targets} | output._columns
+        return {name: batch[name] for name in self.targets} | output.by_name
+
+    def run_apart(self, evaluation: Evaluation, parts: Sequence[Batch]) -> dict[str, Column]:
+        """Run on each of the batches that `evaluation` holds as one, and join what is new."""
+        whole, size = evaluation.batch(self.inputs), parts[0].num_rows
+        step = replace(self, inputs=dict.fromkeys(self.inputs, 0))
+        given, results = [], []
+        for number, part in enumerate(parts):
+            given.append(slice_batch(whole, number * size, (number + 1) * size).by_name)
+            results.append(step.run(Evaluation(part, [given[-1]])))
+        origins = [{id(column): name for name, column in one.items()} for one in given]
+        joined = {}
+        for name in results[0] if self.schema is None else self.schema.column_names:
+            columns = [result[name] for result in results]
+            sources = {found.get(id(one)) for found, one in zip(origins, columns, strict=True)}
+            if len(sources) == 1 and (source := sources.pop()) is not None:
+                joined[name] = whole[source]
+            elif len({one.shape[1:] for one in columns}) > 1 or (
+                self.schema and columns[0].shape[1:] != self.schema[name].shape[1:]
+            ):
+                raise UnevenBatchesError
+            else:
+                joined[name] = backend_of(*columns).concatenate(columns)
+        return {name: whole[name] for name in self.targets} | joined
 
     def _run_guarded(self, given: Batch) -> Batch:
         """Run a user's operator, so that it can harm neither other branches nor later batches."""
-        views = {name: read_only(column) for name, column in given._columns.items()}
-        passed = {id(views[name]): column for name, column in given._columns.items()}
-        device = on_device.first_device(views.values())
+        views = {name: read_only(column) for name, column in given.by_name.items()}
+        passed = {id(views[name]): column for name, column in given.by_name.items()}
+        backend = backend_of(*views.values())
         try:
-            with device.active() if device else nullcontext():
-                result = self.operator.transform(self.selector, given._with(views))
+            with backend.active():
+                result = self.operator.transform(self.selector, given.with_columns(views))
         except ValueError as error:
             if "read-only" in str(error):
                 error.add_note("An operator cannot write into its input. Work on a copy.")
@@ -77,10 +107,10 @@ class OperatorStep:
         output = self._as_batch(result, given)
         # The operator may keep or reuse the arrays that it returns, but the caller owns a batch.
         columns = {
-            name: passed[id(column)] if id(column) in passed else owned(_placed(column, device))
-            for name, column in output._columns.items()
+            name: passed[id(column)] if id(column) in passed else owned(_placed(column, backend))
+            for name, column in output.by_name.items()
         }
-        return output._with(self.checked(columns))
+        return output.with_columns(self.checked(columns))
 
     def _as_batch(self, result: Any, given: Batch) -> Batch:
         if not isinstance(result, Mapping):
@@ -149,19 +179,17 @@ class MergeStep:
 Step = OperatorStep | MergeStep
 
 
-def _placed(column: Column, device: Device | None) -> Column:
+def _placed(column: Column, backend: Backend) -> Column:
     """A result stays on a device only if the operator's input was on one."""
-    if device and on_device.device_of(column):
-        return on_device.adopt(column, device)
-    return column.cpu()
+    return column.cpu() if backend.on_host or backend_of(column).on_host else backend.adopt(column)
 
 
 def _typed(column: Column, schema: ColumnSchema | None) -> Column:
     """Python lists that hold nothing, or only None, have no type to contradict the schema's."""
     if schema is None or schema.dtype is None or column.dtype == schema.dtype:
         return column
-    host = on_device.to_host(column)
-    if not is_vacant(values := leaf(host)):
+    host = to_host(column)
+    if not all_null(values := leaf(host)):
         return column
     return nest(nulls_like(values, schema.dtype), all_offsets(host))
 

@@ -11,11 +11,13 @@ import pyarrow as pa
 
 from merlin.loader.columns import Column, ScalarColumn
 from merlin.loader.columns.arrow import from_arrow
-from merlin.loader.io.cast import cast, declared_kind
-from merlin.loader.io.fields import Field, held_shape, numpy_dtype
-from merlin.loader.io.shapes import reshape
+from merlin.loader.columns.conform import reshape
+from merlin.loader.columns.convert import holds
+from merlin.loader.io.types.cast import cast, declared_kind
+from merlin.loader.io.types.fields import Field, is_text, numpy_dtype, time_unit
 from merlin.loader.schema import ColumnSchema
-from merlin.loader.schema.column_schema import Shape
+from merlin.loader.schema.column_schema import TIME_UNIT
+from merlin.loader.schema.shapes import Shape, held_shape
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Decoder:
 
     name: str
     stored: Field
-    kind: pa.DataType
+    arrow_type: pa.DataType
     shape: Shape
     fill: Any = None
 
@@ -40,7 +42,7 @@ class Decoder:
                 f"Choose one with dtypes={{{name!r}: ...}}, or leave it out with columns=."
             )
         shape = column.shape if column.is_list else field.shape
-        if len(shape) != len(field.shape) and not pa.types.is_null(field.kind):
+        if len(shape) != len(field.shape) and not pa.types.is_null(field.arrow_type):
             raise ValueError(
                 f"The schema declares the shape {shape} for column {name!r}, but the data has "
                 f"the shape {field.shape}. Declare as many axes as the data has."
@@ -50,43 +52,48 @@ class Decoder:
         if isinstance(fill_null, Mapping):
             decoder = replace(decoder, fill=fill_null.get(name))
             decoder._check_fill()
-        elif isinstance(fill_null, str | bytes) == (decoder.dtype == object):
+        elif fill_null is not None and isinstance(fill_null, str | bytes) == is_text(kind):
             decoder = replace(decoder, fill=fill_null)  # It need fit only where there are nulls.
         return decoder
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return numpy_dtype(self.kind)
+        return numpy_dtype(self.arrow_type)
 
     @property
     def dense_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(size or 1 for size in self.shape)
 
     def describe(self, column: ColumnSchema) -> ColumnSchema:
-        return replace(column, dtype=self.dtype, shape=held_shape(self.shape))
+        shape = held_shape(self.shape)
+        if column.dtype is None or column.dtype != self.dtype or column.shape != shape:
+            column = replace(column, dtype=self.dtype, shape=shape)
+        unit = time_unit(self.arrow_type)
+        return column.with_properties({TIME_UNIT: unit}) if unit else column
 
     def empty(self) -> Column:
+        if self._is_number:
+            return ScalarColumn.unchecked(np.empty(0, self.dtype))
         return self(pa.nulls(0))
 
     def __call__(self, array: pa.Array | pa.ChunkedArray) -> Column:
         if len(self.shape) == 1:
             return from_arrow(array, self.fill, self._convert)
-        column = from_arrow(self._deepen(array), self.fill, self._convert)
-        return column if column.shape[1:] == self.shape[1:] else reshape(column, self.shape)
+        return reshape(from_arrow(self._deepen(array), self.fill, self._convert), self.shape)
 
     def view(self, array: pa.ChunkedArray) -> Column | None:
         """A short cut for numbers that need no work. Time spent here is time with the GIL."""
         if not self._is_number or array.num_chunks != 1 or array.null_count:
             return None
         chunk, dtype = array.chunk(0), self.dtype
-        if chunk.type.id != self.kind.id:
+        if chunk.type.id != self.arrow_type.id:
             return None
         start = chunk.offset * dtype.itemsize
-        return ScalarColumn._of(np.frombuffer(chunk.buffers()[1], dtype, len(chunk), start))
+        return ScalarColumn.unchecked(np.frombuffer(chunk.buffers()[1], dtype, len(chunk), start))
 
     @cached_property
     def _is_number(self) -> bool:
-        is_number = pa.types.is_integer(self.kind) or pa.types.is_floating(self.kind)
+        is_number = pa.types.is_integer(self.arrow_type) or pa.types.is_floating(self.arrow_type)
         return bool(is_number) and len(self.shape) == 1
 
     def _convert(self, values: pa.Array) -> pa.Array:
@@ -94,11 +101,11 @@ class Decoder:
             self._check_fill()
         if values.type in (pa.string(), pa.large_string()):
             _check_text(values)
-        if values.type == self.kind and not pa.types.is_decimal(self.kind):
+        if values.type == self.arrow_type and not pa.types.is_decimal(self.arrow_type):
             return values
-        if pa.types.is_temporal(self.stored.kind) and not self.stored.conflict:
-            values = cast(values, self.stored.kind)  # First to the unit of the whole data set.
-        return cast(values, self.kind)
+        if pa.types.is_temporal(self.stored.arrow_type) and not self.stored.conflict:
+            values = cast(values, self.stored.arrow_type)  # First to the unit of all files.
+        return cast(values, self.arrow_type)
 
     def _deepen(self, array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
         """A file with only nulls or empty lists in a column does not know how deep it is."""
@@ -108,11 +115,11 @@ class Decoder:
         if depth == len(self.shape):
             return array
         shape = self.shape if depth == 1 else (None,) * len(self.shape)
-        full = Field(self.kind, shape).arrow_type()
+        full = Field(self.arrow_type, shape).column_type()
         return pa.nulls(len(array), full) if depth == 1 else array.cast(full)
 
     def _check_fill(self) -> None:
-        if self.fill is not None and not _holds(self.dtype, self.fill):
+        if self.fill is not None and not holds(self.dtype, self.fill):
             kind = "strings" if self.dtype == object else self.dtype
             raise ValueError(
                 f"Column {self.name!r} holds {kind}, so fill_null cannot be {self.fill!r}. "
@@ -133,14 +140,3 @@ def _check_text(values: pa.Array) -> None:
             f"The stored text is not UTF-8 ({error}). Write the column again as UTF-8 or as "
             "binary, or leave it out with columns=."
         ) from None
-
-
-def _holds(dtype: np.dtype[Any], value: Any) -> bool:
-    if dtype.kind == "O" or not isinstance(value, int | float | np.number | np.bool_):
-        return dtype.kind == "O" and isinstance(value, str | bytes)
-    if dtype.kind == "f":
-        return not math.isfinite(value) or abs(float(value)) <= float(np.finfo(dtype).max)
-    low: int
-    high: int
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return math.isfinite(value) and int(value) == value and low <= int(value) <= high

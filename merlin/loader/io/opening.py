@@ -1,7 +1,6 @@
 """Recognises what a user has passed, and opens it as a `Source`."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,23 +11,26 @@ import fsspec
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.device_reader import find_device
-from merlin.loader.io.files.file import File
-from merlin.loader.io.files.formats import ENGINES
-from merlin.loader.io.files.hive import partition_columns
-from merlin.loader.io.files.listing import Listing, list_files, natural_key
-from merlin.loader.io.files.remote import OPENING_CONCURRENCY
-from merlin.loader.io.filters import Filters
-from merlin.loader.io.source import Source
-from merlin.loader.io.sources.chain import Chain
-from merlin.loader.io.sources.device_arrays import DeviceArraySource, are_on_device
-from merlin.loader.io.sources.footers import Footers
+from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.errors import IgnoredDataWarning, PerformanceWarning
+from merlin.loader.io.lakehouse import Snapshot, find_snapshot
+from merlin.loader.io.parquet.footers import Footers
+from merlin.loader.io.parquet.source import ParquetSource
+from merlin.loader.io.source import FileSource, Source
 from merlin.loader.io.sources.frames import from_mapping, from_pandas, from_polars
 from merlin.loader.io.sources.ipc import IpcSource
-from merlin.loader.io.sources.memory import MemorySource
-from merlin.loader.io.sources.parquet import ParquetSource
+from merlin.loader.io.sources.memory import DeviceArraySource, MemorySource, are_on_device
+from merlin.loader.io.sources.orc import OrcSource
 from merlin.loader.io.text import TextOptions, convert_text
-from merlin.loader.io.threads import map_in_threads
+from merlin.loader.io.views.chain import Chain
+from merlin.loader.io.views.filters import Filters
+from merlin.loader.io.views.hive import partition_columns
+from merlin.loader.storage.file import File
+from merlin.loader.storage.formats import ARROW, CSV, JSONL, ORC, PARQUET, Format
+from merlin.loader.storage.listing import Listing, list_files, natural_key
+from merlin.loader.storage.ranges import RangeCache
+from merlin.loader.storage.remote import OPENING_CONCURRENCY, without_query
+from merlin.loader.threads import map_in_threads
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,27 @@ class Options:
     text: TextOptions
     dtypes: Mapping[str, np.dtype[Any]]
     filters: Filters | None
+    version: int | None
+    ranges: RangeCache | None
+    columns: list[str] | None
 
 
 def open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
     """The source, and its files if it has any."""
-    if options.engine is not None and options.engine not in ENGINES:
-        raise ValueError(f"engine must be None or one of {list(ENGINES)}, got {options.engine!r}.")
+    engines = [engine for format in _FORMATS for engine in format.engines]
+    if options.engine is not None and options.engine not in engines:
+        raise ValueError(f"engine must be None or one of {engines}, got {options.engine!r}.")
+    if options.engine in (None, "cudf") and (
+        snapshot := find_snapshot(data, options.version, options.storage_options)
+    ):
+        if not snapshot.listing.files:
+            return MemorySource(snapshot.schema.empty_table()), snapshot.listing
+        return _open_files(snapshot.listing, options, snapshot), snapshot.listing
+    if options.version is not None:
+        raise ValueError(
+            "version= is for a Delta table's folder, or an Iceberg table or its metadata file, "
+            "with no engine=. They need the extra 'merlin-loader[delta]' or [iceberg]."
+        )
     if isinstance(data, Iterator | set) and not hasattr(data, "__arrow_c_stream__"):
         data = list(data)
         if all(isinstance(item, str | os.PathLike) for item in data):
@@ -53,11 +70,13 @@ def open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
     if not items:
         raise ValueError("The list of files is empty.")
     if all(isinstance(item, str | os.PathLike) for item in items):
-        listing = list_files(items, ENGINES.get(options.engine or ""), options.storage_options)
+        default = CSV if options.text.given else None
+        listing = list_files(items, options.engine, options.storage_options, [*_FORMATS], default)
         return _open_files(listing, options), listing
-    _refuse_text_options(options.text, f"a {type(items[0]).__name__}")
+    what = "joined data sets" if isinstance(data, Chain) else f"a {type(items[0]).__name__}"
+    _refuse_text_options(options.text, what)
     parts = [_open_object(item) for item in items]
-    if options.engine == "cudf" and not any(map(find_device, parts)):
+    if options.engine == "cudf" and not any(part.device for part in parts):
         raise ValueError("engine='cudf' reads Parquet files. Pass a cuDF frame, or leave it out.")
     if len(parts) == 1:
         return parts[0], None
@@ -65,10 +84,12 @@ def open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
 
 
 def _open_object(data: Any) -> Source:
+    if isinstance(data, Chain):  # Data sets that were joined.
+        return data
     if isinstance(data, pa.Table):
         return MemorySource(data)
-    for (module, name), convert in _FOREIGN.items():
-        if isinstance(data, getattr(sys.modules.get(module), name, ())):
+    for (module, name), convert in _OBJECTS.items():
+        if is_instance(data, module, name):
             return convert(data)
     if isinstance(data, Mapping):
         return DeviceArraySource(data) if are_on_device(data) else MemorySource(*from_mapping(data))
@@ -86,14 +107,6 @@ def _open_cudf(frame: Any) -> Source:
     return CudfFrameSource(frame)
 
 
-def _parquet_opener(engine: str | None) -> Callable[[File, Footers], Source]:
-    if engine != "cudf":
-        return ParquetSource
-    from merlin.loader.io.sources.cudf import CudfParquetSource, current_gpu
-
-    return partial(CudfParquetSource, device=current_gpu())
-
-
 def _open_dask(frame: Any) -> Source:
     from merlin.loader.io.sources.dask import open_dask
 
@@ -105,6 +118,7 @@ def _open_hugging_face(rows: Any) -> Source:
         warnings.warn(
             "The stored rows are read, without this data set's transform. Apply it with map(), "
             "or pass transforms= to the loader.",
+            IgnoredDataWarning,
             stacklevel=5,
         )
     return MemorySource(rows.with_format("arrow"))
@@ -122,8 +136,8 @@ def _refuse_stream(_: Any) -> Source:
     raise TypeError("A streamed data set has no length. Load it whole, or pass its Parquet files.")
 
 
-# A library that has not been imported cannot have made the object, so none is imported here.
-_FOREIGN: dict[tuple[str, str], Callable[[Any], Source]] = {
+# The objects of other libraries, by module and class. One line here adds a source.
+_OBJECTS: dict[tuple[str, str], Callable[[Any], Source]] = {
     ("pandas", "DataFrame"): lambda frame: MemorySource(*from_pandas(frame)),
     ("polars", "DataFrame"): lambda frame: MemorySource(*from_polars(frame)),
     ("polars", "LazyFrame"): lambda frame: MemorySource(*from_polars(frame.collect())),
@@ -138,45 +152,86 @@ _FOREIGN: dict[tuple[str, str], Callable[[Any], Source]] = {
 }
 
 
-def _open_files(listing: Listing, options: Options) -> Source:
-    files = listing.files
-    constants = partition_columns([file.path for file in files], listing.root, options.dtypes)
-    if listing.format in ("csv", "jsonl"):
+def _parquet_opener(options: Options) -> Callable[[File], FileSource]:
+    footers = Footers(options.dtypes)
+    if options.engine != "cudf":
+        return partial(ParquetSource, footers=footers)
+    from merlin.loader.io.sources.cudf import CudfParquetSource, current_gpu
+
+    return partial(CudfParquetSource, footers=footers, device=current_gpu())
+
+
+# What opens the files of one data set, by format. One line here adds a format. In a folder of
+# several, the first is read. Text is opened once it has been converted to Parquet.
+_FORMATS: dict[Format, Callable[[Options], Callable[[File], FileSource]]] = {
+    PARQUET: _parquet_opener,
+    ARROW: lambda _: IpcSource,
+    CSV: _parquet_opener,
+    JSONL: _parquet_opener,
+    ORC: lambda _: OrcSource,
+}
+
+
+def _open_files(listing: Listing, options: Options, snapshot: Snapshot | None = None) -> Source:
+    files, format = listing.files, next(one for one in _FORMATS if one.name == listing.format)
+    if snapshot:
+        constants = snapshot.constants(options.dtypes)
+    else:
+        constants = partition_columns(
+            [without_query(file.path) for file in files], listing.root, options.dtypes
+        )
+    if format.is_text:
         # Every file is converted, so that neither types nor the cache depend on the filters.
         stored = _convert(listing, options, partitions=constants.keys())
     else:
         _refuse_text_options(options.text, files[0].name)
-        stored = files
+        stored = _with_cache(files, options.ranges)
     wanted = list(range(len(files)))
     if options.filters and constants:
         # Even when no file can match, one is needed for its schema.
         wanted = options.filters.possible_rows(pa.table(constants)) or [0]
         constants = {name: values.take(wanted) for name, values in constants.items()}
-    footers, open_parquet = Footers(options.dtypes), _parquet_opener(options.engine)
+    opener = _FORMATS[format](options)
 
-    def open_file(number: int) -> Source:
+    def open_file(number: int) -> FileSource:
         file = stored[number]
         try:
-            return IpcSource(file) if listing.format == "arrow" else open_parquet(file, footers)
+            return opener(file)
         except Exception as error:
             if file.name not in str(error):
                 error.add_note(f"While opening {file.name}.")
             raise
 
     parts = map_in_threads(open_file, wanted, 1 if stored[0].is_local else OPENING_CONCURRENCY)
-    return Chain(parts, [files[number].name for number in wanted], constants)
+    labels = [files[number].name for number in wanted]
+    return (snapshot.chain if snapshot else Chain)(parts, labels, constants)
+
+
+def _with_cache(files: list[File], ranges: RangeCache | None) -> list[File]:
+    if ranges is None:
+        return files
+    if unknown := [file.name for file in files if file.version is None]:
+        warnings.warn(
+            f"The store gives no version for {unknown[0]}, so a copy could be out of date, and "
+            "none is kept. Use cache='memory', or download the data.",
+            PerformanceWarning,
+            stacklevel=5,
+        )
+    return [
+        replace(file, ranges=ranges) if file.version and not file.is_local else file
+        for file in files
+    ]
 
 
 def _convert(listing: Listing, options: Options, partitions: Container[str]) -> list[File]:
     dtypes = {name: dtype for name, dtype in options.dtypes.items() if name not in partitions}
-    text, paths = replace(options.text, dtypes=dtypes), [file.path for file in listing.files]
-    filesystem = listing.files[0].filesystem
-    converted = convert_text(filesystem, paths, listing.format, text, options.cache_dir)
+    text = replace(options.text, dtypes=dtypes)
+    converted = convert_text(
+        listing.files, listing.format, text, options.cache_dir, options.columns
+    )
     return [File.at(fsspec.filesystem("file"), str(path)) for path in converted]
 
 
 def _refuse_text_options(text: TextOptions, what: str) -> None:
-    if given := [
-        name for name, value in vars(text).items() if value not in (None, {}) and name != "dtypes"
-    ]:
-        raise ValueError(f"{given[0]}= is for CSV and JSON Lines files, not for {what}.")
+    if text.given:
+        raise ValueError(f"{text.given[0]} is for CSV and JSON Lines files, not for {what}.")

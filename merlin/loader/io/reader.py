@@ -1,20 +1,27 @@
-"""The `Reader` over any `Source`."""
+"""Reads a `Source` into batches of the types and shapes that a schema declares."""
 
-import contextlib
+import copy
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import leaf
+from merlin.loader.columns.rows import concatenate, slice_batch
+from merlin.loader.errors import NullWarning
 from merlin.loader.io.decoder import Decoder, unreadable
-from merlin.loader.io.fields import Field
-from merlin.loader.io.source import Source
+from merlin.loader.io.limits import memory_limit
+from merlin.loader.io.parquet.pages import PageReader
+from merlin.loader.io.source import Source, check_rows, located
+from merlin.loader.io.types.fields import Field
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import UnknownColumnError
 
@@ -30,8 +37,13 @@ class Shared:
         return Shared, (None if self.cache is None else {}, dict(self.warned))
 
 
-class SourceReader:
-    """Reads the columns of `schema`, and says where it was when anything fails."""
+class Reader:
+    """The columns of `schema`, in groups whose sizes are known up front and may be 0.
+
+    Every batch has exactly the columns, dtypes and dense shapes of `schema`, in its order.
+    Its arrays may be read-only and shared: the pipeline copies before it hands anything over.
+    Methods are called from several threads at once, and their errors say where they were.
+    """
 
     def __init__(
         self,
@@ -48,33 +60,90 @@ class SourceReader:
         self.schema = Schema(map(Decoder.describe, self._decoders, schema))
         self.group_rows = source.group_rows
         self.concurrency = source.concurrency
+        self._varying = [one.name for one in self._decoders if one.stored.varies_in_size]
+        fixed = (one for one in self._decoders if not one.stored.varies_in_size)
+        self._fixed_bytes = sum(one.dense_bytes for one in fixed)
+        self._pages = PageReader(source, self._decoders)
+        self.handled_nulls: Container[str] = ()  # The columns whose nulls need no warning.
 
     @cached_property
     def row_bytes(self) -> int:
-        varying = [one.name for one in self._decoders if one.stored.varies_in_size]
-        fixed = sum(one.dense_bytes for one in self._decoders if not one.stored.varies_in_size)
-        return max(1, fixed + math.ceil(self._source.row_bytes(varying) if varying else 0))
+        """The estimated size of a decoded row. It sizes windows, so it decides the order of rows,
+        and must depend on the data alone."""
+        varying = self._source.row_bytes(self._varying) if self._varying else 0
+        return max(1, self._fixed_bytes + math.ceil(varying))
+
+    @cached_property
+    def row_bytes_by_group(self) -> HostArray:
+        """What is known without decoding anything, and so never too much."""
+        if not self._varying:
+            return np.full(len(self.group_rows), float(self._fixed_bytes))
+        return self._source.row_bytes_by_group(self._varying) + self._fixed_bytes
+
+    def check_fits(self, rows: float = math.inf, extra_bytes: int = 0) -> None:
+        """Refuse groups of which `rows`, each with `extra_bytes`, could not be held at once."""
+        held = np.minimum(self.group_rows, rows if self._shared.cache is None else math.inf)
+        sizes, limit = held * (self.row_bytes_by_group + extra_bytes), memory_limit()
+        if sizes.max(initial=0) > limit:
+            raise MemoryError(
+                f"Reading {self._source.locate(int(sizes.argmax()))} takes at least "
+                f"{sizes.max() / 1e9:,.1f} GB, and this process may use {limit / 1e9:,.1f} GB. "
+                "Choose fewer columns, or write smaller row groups with Dataset.to_parquet."
+            )
+
+    @property
+    def joins_groups(self) -> bool:
+        """Whether small groups are better read together. Slow reads are better side by side."""
+        return self._pages.is_useful and not self.concurrency
+
+    def decoded_rows(self, group: int) -> int:
+        """The rows that are decoded to read a group, with those that a filter or split drops."""
+        return self._source.stored_rows(group)
 
     def read(self, group: int) -> Batch:
         rows, cache = self.group_rows[group], self._shared.cache
         if rows == 0:
             return self.empty()
         if cache is None:
-            return Batch._of(self._read(group, self._decoders), rows)
+            return Batch.unchecked(self._read(group, self._decoders), rows)
         kept = {one.name: cache.setdefault(one, {}) for one in self._decoders}
         missing = [one for one in self._decoders if group not in kept[one.name]]
         for name, column in self._read(group, missing).items():
             kept[name][group] = column
-        return Batch._of({name: columns[group] for name, columns in kept.items()}, rows)
+        return Batch.unchecked({name: columns[group] for name, columns in kept.items()}, rows)
+
+    def read_into(
+        self, groups: Sequence[int], destination: Destination | None
+    ) -> tuple[Batch, dict[str, HostArray]]:
+        """Read `groups` end to end, and what can be decoded straight to `destination` to there.
+
+        Returns the other columns, and the `valid` of those at the destination that have nulls.
+        """
+        if destination is None or self._shared.cache is not None:
+            return concatenate([self.read(group) for group in groups]), {}
+        columns, valid = self._read_pages(groups, self._pages, destination)
+        return Batch.unchecked(columns, sum(self.group_rows[group] for group in groups)), valid
+
+    def in_epoch(self, epoch: int) -> Self:
+        """The reader for a shuffled epoch, in which a sample may draw other rows."""
+        if not (epoch and self._source.redraws):
+            return self
+        reader = self.uncached()  # The cache holds the first draw.
+        reader._source = self._source.redrawn(epoch)
+        reader._pages = PageReader(reader._source, self._decoders)
+        return reader
+
+    def uncached(self) -> Self:
+        """A reader that neither uses nor fills the data set's memory cache."""
+        reader = copy.copy(self)
+        reader._shared = Shared(None, self._shared.warned)
+        return reader
 
     def stream(self, group: int, rows: int) -> Iterator[Batch]:
+        """One group from its start, in batches of at most `rows`, without holding all of it."""
         total = self.group_rows[group]
         if total <= rows or self._shared.cache is not None or not self._decoders:
-            whole = self.read(group)
-            for start in range(0, total, rows):
-                stop = min(start + rows, total)
-                columns = {name: column._slice(start, stop) for name, column in whole.items()}
-                yield Batch._of(columns, stop - start)
+            yield from self._read_and_slice(group, rows)
             return
         seen = 0
         with located(self._source, group):
@@ -82,20 +151,50 @@ class SourceReader:
                 if seen + table.num_rows > total:
                     check_rows(seen + table.num_rows, total)
                 if table.num_rows:
-                    yield Batch._of(self._decode(table, self._decoders, seen), table.num_rows)
+                    yield Batch.unchecked(self._decode(table, self._decoders, seen), table.num_rows)
                 seen += table.num_rows
             check_rows(seen, total)
 
     def empty(self) -> Batch:
-        return Batch._of({one.name: one.empty() for one in self._decoders}, 0)
+        """A batch of no rows, made without reading."""
+        return Batch.unchecked({one.name: one.empty() for one in self._decoders}, 0)
+
+    def _read_and_slice(self, group: int, rows: int) -> Iterator[Batch]:
+        whole = self.read(group)
+        for start in range(0, whole.num_rows, rows):
+            yield slice_batch(whole, start, min(start + rows, whole.num_rows))
 
     def _read(self, group: int, decoders: Sequence[Decoder]) -> dict[str, Column]:
         if not decoders:
             return {}
+        wants_all = len(decoders) == len(self._decoders)
+        pages = self._pages if wants_all else PageReader(self._source, decoders)
+        columns, _ = self._read_pages([group], pages)
+        return {one.name: columns[one.name] for one in decoders}
+
+    def _read_pages(
+        self, groups: Sequence[int], pages: PageReader, destination: Destination | None = None
+    ) -> tuple[dict[str, Column], dict[str, HostArray]]:
+        """What our own decoder leaves is read as Arrow, which also finds the words for a fault."""
+        columns, valid, with_nulls, left, constants = pages.read(groups, destination)
+        for decoder in with_nulls:
+            self._warn_of_nulls(decoder)
+        if left:
+            rest = [self._read_arrow(group, left, constants.get(group, {})) for group in groups]
+            columns |= concatenate(rest).by_name
+        return columns, valid
+
+    def _read_arrow(
+        self, group: int, decoders: Sequence[Decoder], constants: Mapping[str, pa.Scalar]
+    ) -> Batch:
+        names, rows = [one.name for one in decoders], self.group_rows[group]
         with located(self._source, group):
-            table = self._source.read(group, [one.name for one in decoders])
-            check_rows(table.num_rows, self.group_rows[group])
-            return self._decode(table, decoders)
+            if constants.keys() >= {*names}:  # The source would work out its filters again.
+                table = pa.table({name: pa.repeat(constants[name], rows) for name in names})
+            else:
+                table = self._source.read(group, names)
+            check_rows(table.num_rows, rows)
+            return Batch.unchecked(self._decode(table, decoders), rows)
 
     def _decode(
         self, table: pa.Table, decoders: Sequence[Decoder], first_row: int = 0
@@ -111,17 +210,20 @@ class SourceReader:
                 counting = f", counting rows from row {first_row}" if first_row else ""
                 error.add_note(f"In column {decoder.name!r}{counting}.")
                 raise
-            if decoder.fill is None and leaf(column)._valid is not None:
+            if leaf(column).valid is not None:
                 self._warn_of_nulls(decoder)
         return columns
 
     def _warn_of_nulls(self, decoder: Decoder) -> None:
+        if decoder.fill is not None or decoder.dtype.kind == "f":
+            return
         name, mine = decoder.name, object()
-        if decoder.dtype.kind != "f" and self._shared.warned.setdefault(name, mine) is mine:
+        if name not in self.handled_nulls and self._shared.warned.setdefault(name, mine) is mine:
             filler = {"O": '""', "b": "False"}.get(decoder.dtype.kind, "0")
             warnings.warn(
                 f"Column {name!r} has nulls, which are read as {filler} and so look like data. "
                 f"Choose their value with fill_null={{{name!r}: ...}}.",
+                NullWarning,
                 stacklevel=2,
             )
 
@@ -138,20 +240,3 @@ def complete_field(fields: Mapping[str, Field], name: str) -> Field:
     if found.absence:
         raise ValueError(unreadable(name, found.absence))
     return found
-
-
-@contextlib.contextmanager
-def located(source: Source, group: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"While reading {source.locate(group)}.")
-        raise
-
-
-def check_rows(found: int, expected: int) -> None:
-    if found != expected:
-        raise ValueError(
-            f"Found {found} rows where there were {expected} when the Dataset was made. The data "
-            "must not change while it is in use: store it first, or make a new Dataset."
-        )

@@ -1,55 +1,45 @@
-"""The two protocols of reading: a `Source` gives Arrow tables, and a `Reader` gives batches."""
+"""What a source of rows must offer. A `Reader` turns its Arrow tables into batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import contextlib
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
-from merlin.loader.columns import Batch
-from merlin.loader.io.fields import Field
-from merlin.loader.schema import Schema
+from merlin.loader.arrays.device import Device
+from merlin.loader.columns import Column
+from merlin.loader.io.types.fields import Field
+from merlin.loader.io.types.flatten import flat_table
+from merlin.loader.io.types.nested import conform, retyped
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.storage.file import File
+from merlin.loader.threads import map_in_threads
+
+Result = TypeVar("Result")
 
 
-class Reader(Protocol):
-    """The chosen columns of a data set, in groups whose sizes are known up front.
-
-    Every batch has exactly the columns, dtypes and dense shapes of `schema`, in its order.
-    Its arrays may be read-only and shared: the pipeline copies before it hands anything over.
-    Methods are called from several threads at once.
-    """
-
-    @property
-    def schema(self) -> Schema: ...
-
-    @property
-    def group_rows(self) -> Sequence[int]:
-        """The number of rows in each group, which may be 0."""
-
-    @property
-    def row_bytes(self) -> int:
-        """The estimated size of a decoded row. It sizes windows, so it decides the order of rows,
-        and must depend on the data alone."""
-
-    @property
-    def concurrency(self) -> int:
-        """How many reads to keep in flight to hide latency; 0 when reading is local work."""
-
-    def read(self, group: int) -> Batch:
-        """One whole group."""
-
-    def stream(self, group: int, rows: int) -> Iterator[Batch]:
-        """One group from its start, in batches of at most `rows`, without holding all of it."""
-
-    def empty(self) -> Batch:
-        """A batch of no rows, made without reading."""
-
-
-class Bounds(NamedTuple):
+class ValueRange(NamedTuple):
     """Limits on the values of a column in one group. They need not be reached."""
 
     low: Any
     high: Any
     has_nulls: bool
+
+
+class Group(NamedTuple):
+    """Where a group's rows are stored: in group `number` of `leaf`.
+
+    `rows` are their positions there, ascending, or None for all. `constants` are the columns that
+    `leaf` does not store, each with its one value.
+    """
+
+    leaf: "Leaf"
+    number: int
+    rows: HostArray | None
+    constants: Mapping[str, pa.Scalar]
 
 
 class Source(Protocol):
@@ -58,31 +48,184 @@ class Source(Protocol):
     Tables have the columns `names`, which is never empty, in that order and with structs and maps
     flattened. Their types are as stored, and may differ from group to group. A source can be
     pickled, survives a fork, and is called from several threads at once.
-    Subclass this to get the methods that have a body.
+    A view of other sources subclasses this, and anything that holds rows subclasses `Leaf`.
+
+    Attributes:
+        concurrency: How many reads to keep in flight to hide latency; 0 for local work.
+        device: Where batches are mixed, if `Leaf.read_on_device` can give any of their columns.
+        later_names: The columns that the first part with rows lacks. They are read only on request.
+        takes_rows: Whether `take` costs less than reading the whole group.
+        redraws: Whether `redrawn` gives other rows for other epochs.
+        sorted_by: The `Keys` by which the rows were sorted as events, if they were.
+        origin_limit: A bound on `origins`, or 0 if the rows are still in their original order.
     """
 
     fields: Mapping[str, Field]
     group_rows: Sequence[int]
     concurrency: int = 0
+    device: Device | None = None
+    later_names: Sequence[str] = ()
+    takes_rows: bool = False
+    redraws: bool = False
+    sorted_by: object = None
+    origin_limit: int = 0
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         """One whole group."""
 
     def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
         """One group from its start, at most `rows` at a time."""
+        yield from _slices(self.read(group, names), rows)
+
+    def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
+        """Some rows of a group, by their rising positions, of which there is at least one."""
         table = self.read(group, names)
-        for start in range(0, table.num_rows, rows):
-            yield table.slice(start, rows)
+        check_rows(table.num_rows, self.group_rows[group])
+        is_run = rows[-1] - rows[0] == len(rows) - 1
+        return table.slice(rows[0], len(rows)) if is_run else table.take(rows)
+
+    def origins(self, group: int) -> HostArray:
+        """Numbers that put the rows in their original order. With no `origin_limit`, positions."""
+        return np.arange(self.group_rows[group]) + sum(self.group_rows[:group])
+
+    def redrawn(self, epoch: int) -> "Source":
+        """The source that a shuffled loader reads in an epoch. Its groups are as large."""
+        return self
+
+    def resolve(self, group: int) -> Group:
+        """Where a group's rows are stored. To say which they are, a filter reads its columns."""
+
+    def stored_rows(self, group: int) -> int:
+        """The size of the group that `resolve` would point to. Nothing is read to find it."""
+        return self.group_rows[group]
+
+    def leaves(self) -> Sequence["Leaf"]:
+        """What holds the rows, in order, with those of which no row is kept."""
+
+    def files(self) -> Sequence["FileSource"]:
+        """The leaves that are files."""
+        return [file for leaf in self.leaves() for file in leaf.files()]
 
     def row_bytes(self, names: Sequence[str]) -> float:
         """The estimated size of a decoded row of these columns, from the data alone."""
 
-    def bounds(self, group: int, name: str) -> Bounds | None:
+    def row_bytes_by_group(self, names: Sequence[str]) -> HostArray:
+        """For each group, the least that a decoded row can average, as far as a footer tells."""
+        return np.zeros(len(self.group_rows))
+
+    def bounds(self, group: int, name: str) -> ValueRange | None:
         """What is known of a column's values without reading them."""
         return None
 
     def identity(self) -> Any:
         """JSON values that tell this data from other data of the same layout, wherever it lies."""
 
+    def version(self, names: Sequence[str]) -> Any:
+        """A cache's key for these columns. Unlike `identity`, it changes whenever a value does."""
+
+        def digest(group: int) -> str:
+            found = hashlib.sha256()
+            for table in self.stream(group, names, 2**16):
+                for chunk in (chunk for column in table.columns for chunk in column.chunks):
+                    plain = conform(chunk, retyped(chunk.type))  # Without a dictionary.
+                    found.update(str(plain.type).encode())
+                    found.update(pa.record_batch([plain], [""]).serialize())
+            return found.hexdigest()
+
+        return [list(names), list(map_groups(self, digest).values())]
+
     def locate(self, group: int) -> str:
         """Where a group is, in words for an error message."""
+
+    def inherit(self, whole: "Source") -> None:
+        """For a view that keeps the order of `whole`: take on the attributes that then hold."""
+        self.concurrency, self.takes_rows = whole.concurrency, whole.takes_rows
+        self.sorted_by, self.origin_limit = whole.sorted_by, whole.origin_limit
+        self.redraws = whole.redraws
+
+    def copy_with(self, **attributes: object) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(attributes)
+        return changed
+
+
+class Leaf(Source, Protocol):
+    """A source that holds rows, and can also give its columns as they are stored."""
+
+    stored_schema: pa.Schema
+
+    def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
+        """As `read`, but with the structs and maps that hold `names` left whole."""
+
+    def read(self, group: int, names: Sequence[str]) -> pa.Table:
+        return flat_table(self.read_stored(group, names), self.fields, names)
+
+    def stream_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        """As `stream`, but with the structs and maps that hold `names` left whole."""
+        return _slices(self.read_stored(group, names), rows)
+
+    def stored_names(self, names: Sequence[str]) -> list[str]:
+        """The stored columns that hold `names`."""
+        return list(dict.fromkeys(self.fields[name].path[0] for name in names))
+
+    def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
+        """Those of `names` that it can give without the host's help. A null may hold anything."""
+        return {}
+
+    def resolve(self, group: int) -> Group:
+        return Group(self, group, None, {})
+
+    def leaves(self) -> Sequence["Leaf"]:
+        return (self,)
+
+    def files(self) -> Sequence["FileSource"]:
+        return ()
+
+
+class FileSource(Leaf, Protocol):
+    """One file."""
+
+    file: File
+
+    def files(self) -> Sequence["FileSource"]:
+        return (self,)
+
+    def version(self, names: Sequence[str]) -> Any:
+        kinds = [self.fields[name].column_type() for name in names]
+        return [self.file.identity(), list(names), kinds, self.identity()]
+
+
+def _slices(table: pa.Table, rows: int) -> Iterator[pa.Table]:
+    return (table.slice(start, rows) for start in range(0, table.num_rows, rows))
+
+
+@contextlib.contextmanager
+def located(source: Source, group: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"While reading {source.locate(group)}.")
+        raise
+
+
+def map_groups(
+    source: Source, function: Callable[[int], Result], groups: Sequence[int] | None = None
+) -> dict[int, Result]:
+    """`function(group)`, on several threads, for `groups` or else for all that have rows."""
+
+    def call(group: int) -> Result:
+        with located(source, group):
+            return function(group)
+
+    if groups is None:
+        groups = [group for group, rows in enumerate(source.group_rows) if rows]
+    results = map_in_threads(call, groups, source.concurrency or min(8, pa.cpu_count()))
+    return dict(zip(groups, results, strict=True))
+
+
+def check_rows(found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(
+            f"Found {found} rows where there were {expected} when the Dataset was made. The data "
+            "must not change while it is in use: store it first, or make a new Dataset."
+        )

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
+from numba.np.arrayobj import get_itemsize, populate_array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,18 +18,46 @@ _BYTE_POINTER = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
+class _DispensableCache(FunctionCache):  # type: ignore[misc]
+    """numba's cache, except that a damaged file or a full disk costs only a compilation."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # Unpickling damaged bytes can raise anything.
+            self._drop_index()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception:
+            # The index is written first, and may now name a file of an older kernel's code.
+            self._drop_index()
+
+    def _drop_index(self) -> None:
+        with suppress(OSError):
+            Path(self._cache_file._index_path).unlink()
+
+
 def kernel(function: Function) -> Function:
     """Compile `function` on first use, to run without the GIL, and cache it on disk."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
     # Raised when neither the install nor the user's cache folder is writable.
     with suppress(RuntimeError):
-        compiled.enable_caching()
+        compiled._cache = _DispensableCache(function)
     return cast(Function, compiled)
 
 
 def inline(function: Function) -> Function:
     """Compile `function` into each kernel that calls it, so that constant arguments fold."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def subroutine(function: Function) -> Function:
+    """Compile `function` for kernels to call. It may not allocate, and counts no references."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
@@ -73,6 +104,28 @@ def _finish_streaming(typing: Any) -> Any:
     return types.void(), generate
 
 
+def _variable(typing: Any, value: Any) -> Any:
+    """A constant as a plain int64. numba compiles a function anew for each constant it is given."""
+    return types.int64(types.int64), lambda context, builder, signature, arguments: arguments[0]
+
+
+def _array_at(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """The memory at an aligned address, as an array. A `subroutine` cannot call `numba.carray`."""
+    kind = types.Array(dtype.dtype, len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        sizes = cgutils.unpack_tuple(builder, arguments[1])
+        strides = [context.get_constant(types.intp, get_itemsize(context, kind))]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        populate_array(array, data, sizes, strides, strides[-1], meminfo=None)
+        return array._getvalue()
+
+    return kind(types.int64, numba.types.UniTuple(types.intp, len(shape)), dtype), generate
+
+
 def _loader(kind: Any) -> Any:
     def read(typing: Any, address: Any) -> Any:
         """Read the integer at `address`, aligned or not."""
@@ -90,6 +143,8 @@ prefetch: Callable[[Any], None] = intrinsic(_prefetch)
 copy: Callable[[Any, Any, Any], None] = intrinsic(_copy)
 stream_line: Callable[[Any, Any], None] = intrinsic(_stream_line)
 finish_streaming: Callable[[], None] = intrinsic(_finish_streaming)
+variable: Callable[[int], int] = intrinsic(_variable)
+array_at: Callable[[Any, Any, Any], Any] = intrinsic(_array_at)
 load: Callable[[Any], int] = _loader(types.int64)
 load_byte: Callable[[Any], int] = _loader(types.uint8)
 

@@ -46,7 +46,7 @@ def expand_spans(starts: HostArray, offsets: HostArray) -> HostArray:
 
 
 @inline
-def _locate(bases: HostArray, pick: int, width: int) -> int:
+def locate(bases: HostArray, pick: int, width: int) -> int:
     start: int = bases[pick >> PART_SHIFT]
     return start + (pick & _POSITION) * width
 
@@ -54,21 +54,21 @@ def _locate(bases: HostArray, pick: int, width: int) -> int:
 @kernel
 def _gather_items(bases: HostArray, width: int, picks: HostArray, out: int) -> None:
     for i in range(len(picks)):
-        prefetch(_locate(bases, picks[min(i + _AHEAD, len(picks) - 1)], width))
+        prefetch(locate(bases, picks[min(i + _AHEAD, len(picks) - 1)], width))
         if width == 8:
-            copy(out + i * 8, _locate(bases, picks[i], 8), 8)
+            copy(out + i * 8, locate(bases, picks[i], 8), 8)
         elif width == 4:
-            copy(out + i * 4, _locate(bases, picks[i], 4), 4)
+            copy(out + i * 4, locate(bases, picks[i], 4), 4)
         else:
-            copy(out + i * width, _locate(bases, picks[i], width), width)
+            copy(out + i * width, locate(bases, picks[i], width), width)
 
 
 @kernel
 def _find_spans(bases: HostArray, picks: HostArray, starts: HostArray, offsets: HostArray) -> None:
     offsets[0] = total = 0
     for i in range(len(picks)):
-        prefetch(_locate(bases, picks[min(i + 2 * _AHEAD, len(picks) - 1)], 8))
-        bounds = _locate(bases, picks[i], 8)
+        prefetch(locate(bases, picks[min(i + 2 * _AHEAD, len(picks) - 1)], 8))
+        bounds = locate(bases, picks[i], 8)
         start = load(bounds)
         total += load(bounds + 8) - start
         starts[i] = (picks[i] & ~_POSITION) | start
@@ -82,6 +82,6 @@ def _gather_spans(
     for i in range(len(starts)):
         later = min(i + _AHEAD, len(starts) - 1)
         later_size = (offsets[later + 1] - offsets[later]) * width
-        prefetch_span(_locate(bases, starts[later], width), later_size)
+        prefetch_span(locate(bases, starts[later], width), later_size)
         size = (offsets[i + 1] - offsets[i]) * width
-        copy(out + offsets[i] * width, _locate(bases, starts[i], width), size)
+        copy(out + offsets[i] * width, locate(bases, starts[i], width), size)

@@ -1,4 +1,10 @@
-"""Hashes and permutations. Saved loader states and hash buckets depend on these exact bits."""
+"""Hashes, and the permutations and random values that come from them.
+
+Saved loader states, hash buckets and tables' first values depend on these exact bits.
+"""
+
+from functools import cache
+from statistics import NormalDist
 
 import numpy as np
 
@@ -6,6 +12,7 @@ from merlin.loader.kernels.compiler import inline, kernel, load
 from merlin.loader.kernels.memory import HostArray, empty
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_STEP_BITS = 11  # Normal values are interpolated between 2**11 steps of quantiles.
 
 
 @inline
@@ -14,6 +21,11 @@ def scramble(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
+
+
+@inline
+def hash_integer(value: int) -> np.uint64:
+    return scramble(np.uint64(value) + _GOLDEN)
 
 
 def permutation(size: int, key: int) -> HostArray:
@@ -42,7 +54,7 @@ def hash_integers(values: HostArray) -> HostArray:
 @kernel
 def _hash_in_place(values: HostArray) -> None:
     for i in range(len(values)):
-        values[i] = scramble(values[i] + _GOLDEN)
+        values[i] = hash_integer(values[i])
 
 
 def hash_strings(data: HostArray, offsets: HostArray, salt: int = 0) -> HostArray:
@@ -65,3 +77,28 @@ def _hash_strings(data: HostArray, offsets: HostArray, salt: np.uint64, out: Hos
         for byte in range(stop - position):
             tail |= np.uint64(data[position + byte]) << np.uint64(8 * byte)
         out[i] = scramble(state ^ tail)
+
+
+def truncated_normal(rows: HostArray, dim: int, deviation: float, key: int) -> HostArray:
+    """These int64 rows of the float32 table that `key` decides: normal, cut at two deviations."""
+    out = np.empty((len(rows), dim), np.float32)
+    _draw(rows, np.uint64(key), _quantiles() * deviation, out)
+    return out
+
+
+@cache
+def _quantiles() -> HostArray:
+    normal = NormalDist()
+    shares = np.linspace(normal.cdf(-2), normal.cdf(2), (1 << _STEP_BITS) + 1)
+    return np.array([normal.inv_cdf(share) for share in shares])
+
+
+@kernel
+def _draw(rows: HostArray, key: np.uint64, quantiles: HostArray, out: HostArray) -> None:
+    for i in range(len(out)):
+        row_key = scramble(key + np.uint64(rows[i]))
+        for column in range(out.shape[1]):
+            bits = scramble(row_key + np.uint64(column))
+            below = np.int64(bits >> np.uint64(64 - _STEP_BITS))
+            between = np.int64(bits & np.uint64(0xFFFFFFFF)) * 2.0**-32
+            out[i, column] = quantiles[below] + between * (quantiles[below + 1] - quantiles[below])

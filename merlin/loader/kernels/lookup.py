@@ -58,6 +58,11 @@ def _insert(slots: HostArray, keys: HostArray) -> int:
 
 @kernel
 def _find(slots: HostArray, keys: HostArray, rows: HostArray) -> None:
+    find_into(slots, keys, rows)
+
+
+@inline
+def find_into(slots: HostArray, keys: HostArray, rows: HostArray) -> None:
     """Hashing has a loop of its own, so that more probes can be in flight at once."""
     base = np.int64(slots.ctypes.data)
     for i in range(len(keys)):

@@ -1,5 +1,6 @@
 """Buffers for kernels to fill."""
 
+import ctypes
 import math
 from typing import Any
 
@@ -27,7 +28,10 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> HostArray:
 
 def address(array: HostArray) -> int:
     """Where `array` starts. The caller keeps the array alive while the address is in use."""
-    return int(array.__array_interface__["data"][0])
+    if type(array) is not np.ndarray:
+        return int(array.ctypes.data)
+    # NumPy's ABI puts it right after the object's header. Asking NumPy takes five times as long.
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def row_bytes(array: HostArray) -> int:

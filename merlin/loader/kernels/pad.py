@@ -1,34 +1,55 @@
 """Lists to rows of one length."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, kernel
+from merlin.loader.kernels.compiler import copy, kernel, prefetch_span
+from merlin.loader.kernels.gather import locate
 from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+
+_AHEAD = 16
+
+
+class Pad(NamedTuple):
+    """To `size` items. `left` puts the filling first; `last` keeps the end of a long list."""
+
+    size: int
+    fill: object
+    left: bool
+    last: bool
 
 
 def pad_lists(
     values: HostArray, offsets: HostArray, size: int, fill: object, *, left: bool, last: bool
 ) -> tuple[HostArray, HostArray]:
-    """Each list as `size` items, and a `(rows, size)` mask of those that came from the list.
-
-    `left` puts the filling first; `last` keeps the end of a long list.
-    """
+    """Each list as `size` items, and a `(rows, size)` mask of those that came from the list."""
+    if offsets[0] < 0 or offsets[-1] > len(values) or (offsets[1:] < offsets[:-1]).any():
+        raise IndexError("A list's offsets lie outside its values.")
     values = np.ascontiguousarray(values)
-    filler = np.full((size, *values.shape[1:]), fill, values.dtype)
-    out = empty((len(offsets) - 1, *filler.shape), values.dtype)
+    bases = np.array([address(values)], np.int64)
+    return pad_spans(bases, values, offsets[:-1], offsets, Pad(size, fill, left, last))
+
+
+def pad_spans(
+    bases: HostArray, like: HostArray, starts: HostArray, offsets: HostArray, pad: Pad
+) -> tuple[HostArray, HostArray]:
+    """As `pad_lists`, for the lists that `gather.find_spans` found. Trusts them."""
+    size, fill, left, last = pad
+    filler = np.full((size, *like.shape[1:]), fill, like.dtype)
+    out = empty((len(starts), *filler.shape), like.dtype)
     mask = empty(out.shape[:2], np.bool_)
-    source = address(values), len(values), row_bytes(values)
     edges = np.repeat([False, True, False], size)  # Every row of the mask is a slice of this.
-    patterns = address(filler), address(edges)
-    _pad(*source, offsets, size, *patterns, left, last, address(out), address(mask))
+    lists, patterns = (bases, row_bytes(like), starts, offsets), (address(filler), address(edges))
+    _pad(*lists, size, *patterns, left, last, address(out), address(mask))
     return out, mask
 
 
 @kernel
 def _pad(
-    source: int,
-    source_rows: int,
+    bases: HostArray,
     width: int,
+    starts: HostArray,
     offsets: HostArray,
     size: int,
     filler: int,
@@ -38,13 +59,16 @@ def _pad(
     out: int,
     mask: int,
 ) -> None:
-    for row in range(len(offsets) - 1):
-        if not 0 <= offsets[row] <= offsets[row + 1] <= source_rows:
-            raise IndexError("A list's offsets lie outside its values.")
-        count = min(offsets[row + 1] - offsets[row], size)
-        start = offsets[row + 1] - count if last else offsets[row]
+    for row in range(len(starts)):
+        later = min(row + _AHEAD, len(starts) - 1)
+        length = offsets[later + 1] - offsets[later]
+        skipped = max(0, length - size) if last else 0
+        prefetch_span(locate(bases, starts[later] + skipped, width), min(length, size) * width)
+        length = offsets[row + 1] - offsets[row]
+        count = min(length, size)
+        source = locate(bases, starts[row] + (length - count if last else 0), width)
         first = size - count if left else 0
         # Filling the whole row costs less than a second copy of unpredictable length.
         copy(out + row * size * width, filler, size * width)
-        copy(out + (row * size + first) * width, source + start * width, count * width)
+        copy(out + (row * size + first) * width, source, count * width)
         copy(mask + row * size, edges + (count if left else 2 * size - count), size)

@@ -1,4 +1,4 @@
-"""Copying the rows of a decoded group to their mixed places in a window.
+"""Works out where in a window the rows of its groups go, and copies them there.
 
 A column is read in random order, so it must be in the cache by then. Each is therefore fetched,
 a little with every run of places, while the column before it is copied. Fetching it in one burst
@@ -12,13 +12,57 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch
+from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, subroutine, variable
 from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
 
-_AHEAD = 8
+BLOCK_ROWS = 256
+_AHEAD = 24
 _LANES = 8
 _LONGEST_RUN = 32
 _CACHE_BYTES = 8 << 20
+
+
+def mix_places(sizes: list[int], first_row: int, batch_size: int, last_batch: int) -> HostArray:
+    """Where in a window each row of its pieces goes, listed piece after piece.
+
+    The window is cut into blocks at every batch, at `last_batch`, and every `BLOCK_ROWS` within
+    a batch; those count from `first_row`. A block holds a run from each piece. Of the first `t`
+    rows the first piece gives `t * size // total`, and the others share the rest likewise.
+    """
+    places = empty((sum(sizes),), np.uint32)
+    _mix(np.array(sizes, np.int64), first_row, batch_size, last_batch, places)
+    return places
+
+
+@kernel
+def _mix(
+    sizes: HostArray, first_row: int, batch_size: int, last_batch: int, places: HostArray
+) -> None:
+    cursors, totals, owed = sizes.copy(), sizes.copy(), sizes.copy()
+    start = 0
+    for piece in range(len(sizes)):
+        cursors[piece], totals[piece], owed[piece] = start, len(places) - start, 0
+        start += sizes[piece]
+    place = 0
+    while place < len(places):
+        within = (first_row + place) % batch_size
+        left = min(BLOCK_ROWS - within % BLOCK_ROWS, batch_size - within, len(places) - place)
+        if first_row + place < last_batch:
+            left = min(left, last_batch - first_row - place)
+        piece = 0
+        while left:
+            # Carrying the remainder spares a division for each piece that gives nothing.
+            owed[piece] += left * sizes[piece]
+            if owed[piece] >= totals[piece]:
+                count = owed[piece] // totals[piece]
+                owed[piece] -= count * totals[piece]
+                cursor = cursors[piece]
+                for i in range(count):
+                    places[np.uint64(cursor + i)] = place + i
+                cursors[piece] += count
+                place += count
+                left -= count
+            piece += 1
 
 
 def scatter_rows(
@@ -35,12 +79,16 @@ def scatter_rows(
             raise TypeError(f"Expected {target.dtype} rows of shape {target.shape[1:]}.")
         to_fetch = source.nbytes if source.nbytes <= min(_CACHE_BYTES, 64 * len(rows)) else 0
         jobs[index] = address(target), address(source), row_bytes(source), to_fetch
-    if len(rows) != len(places):
-        raise IndexError("Each row needs one place.")
+    runs = room_for_runs(rows, places)
     if pairs and len(rows):
         limits = min(map(len, sources)), min(len(target) for target, _ in pairs)
-        runs = empty((len(rows) + 1, 2), np.uint32)
         _scatter(jobs, np.ascontiguousarray(rows, np.uint32), places, *limits, runs)
+
+
+def room_for_runs(rows: HostArray, places: HostArray) -> HostArray:
+    if len(rows) != len(places):
+        raise IndexError("Each row needs one place.")
+    return empty((len(rows) + 1, 2), np.uint32)
 
 
 @kernel
@@ -52,39 +100,77 @@ def _scatter(
     target_rows: int,
     runs: HostArray,
 ) -> None:
-    # Each run of consecutive places, as its first index and first place. The runs are far
-    # smaller than `places`, which leaves the cache to the column that is being shuffled.
-    count, last_row, last_place, following, first = 0, 0, 0, -1, 0
-    pace = (jobs[0, 3] << 8) // len(rows)  # What to fetch with each row, in 256ths of a byte.
+    count = find_runs(rows, places, source_rows, target_rows, runs, jobs[0, 1], jobs[0, 3])
+    for job in range(len(jobs) - 1):
+        target, source, width = jobs[job, 0], jobs[job, 1], jobs[job, 2]
+        scatter_column(target, source, width, rows, runs, count, jobs[job + 1, 1], jobs[job + 1, 3])
+
+
+@subroutine
+def find_runs(
+    rows: HostArray,
+    places: HostArray,
+    source_rows: int,
+    target_rows: int,
+    runs: HostArray,
+    following: int,
+    to_fetch: int,
+) -> int:
+    """Note each run of consecutive places, as its first index and first place, and count them.
+
+    The runs are far smaller than `places`, which leaves the cache to the column that is being
+    shuffled. Meanwhile `to_fetch` bytes are fetched from `following`.
+    """
+    count, last_row, last_place, next_place, first = 0, -1, -1, -1, 0
+    pace = (to_fetch << 8) // max(1, len(rows))  # For each row, in 256ths of a byte.
     for i in range(len(rows)):
-        prefetch(jobs[0, 1] + (i * pace >> 8))
+        prefetch(following + (i * pace >> 8))
         last_row, last_place = max(last_row, rows[i]), max(last_place, places[i])
-        if places[i] != following or i - first == _LONGEST_RUN:
+        if places[i] != next_place or i - first == _LONGEST_RUN:
             runs[count, 0], runs[count, 1] = i, places[i]
             count, first = count + 1, i
-        following = places[i] + 1
+        next_place = places[i] + 1
     runs[count, 0] = len(rows)
     if last_row >= source_rows or last_place >= target_rows:
         raise IndexError("A row lies outside its group or its window.")
-    for job in range(len(jobs) - 1):
-        width = jobs[job, 2]
-        if width == 4:
-            _scatter_column(jobs, job, 4, rows, runs, count)
-        elif width == 8:
-            _scatter_column(jobs, job, 8, rows, runs, count)
-        elif width == 1:
-            _scatter_column(jobs, job, 1, rows, runs, count)
-        else:
-            _scatter_column(jobs, job, width, rows, runs, count)
+    return count
+
+
+@subroutine
+def scatter_column(
+    target: int,
+    source: int,
+    width: int,
+    rows: HostArray,
+    runs: HostArray,
+    count: int,
+    following: int,
+    to_fetch: int,
+) -> None:
+    """Copy one column by the `count` runs that `find_runs` found, fetching as that does."""
+    pace = (to_fetch << 8) // max(1, len(rows))
+    if width == 4:
+        _copy_runs(target, source, variable(4), rows, runs, count, following, pace)
+    elif width == 8:
+        _copy_runs(target, source, variable(8), rows, runs, count, following, pace)
+    elif width == 1:
+        _copy_runs(target, source, variable(1), rows, runs, count, following, pace)
+    else:
+        _copy_runs(target, source, width, rows, runs, count, following, pace)
 
 
 @inline
-def _scatter_column(
-    jobs: HostArray, job: int, width: int, rows: HostArray, runs: HostArray, count: int
+def _copy_runs(
+    target: int,
+    source: int,
+    width: int,
+    rows: HostArray,
+    runs: HostArray,
+    count: int,
+    following: int,
+    pace: int,
 ) -> None:
-    target, source = jobs[job, 0], jobs[job, 1]
     indices: Any = np.int64(rows.ctypes.data)
-    following, pace = jobs[job + 1, 1], (jobs[job + 1, 3] << 8) // len(rows)
     for run in range(count):
         i, stop = np.int64(runs[run, 0]), np.int64(runs[run + 1, 0])
         # The runs are too short for the processor to see where the next write goes.

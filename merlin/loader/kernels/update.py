@@ -1,9 +1,11 @@
 """The optimizers' formulas, and a sparse update that applies them to the rows of a batch.
 
-A formula is `rule(weight, gradient, *slots, *constants) -> (weight, *slots)`. It uses only
-operators, so it runs as it is on the arrays of any framework, and is compiled here for numbers.
+A formula is `f(weight, gradient, *slots, *constants) -> (weight, *slots)`. It uses only operators,
+so it runs as it is on the arrays of any framework, and is compiled here for numbers.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,13 @@ def sgd(weight: Any, gradient: Any, rate: Any) -> tuple[Any, ...]:
 def adagrad(weight: Any, gradient: Any, accumulator: Any, rate: Any) -> tuple[Any, ...]:
     accumulator = accumulator + gradient * gradient
     return weight - rate * gradient / _power(accumulator, 0.5), accumulator
+
+
+def rowwise_adagrad(
+    weight: Any, gradient: Any, accumulator: Any, rate: Any, mean_square: Any
+) -> tuple[Any, ...]:
+    accumulator = accumulator + mean_square
+    return weight - rate / _power(accumulator, 0.5) * gradient, accumulator
 
 
 def adam(
@@ -69,12 +78,35 @@ def ftrl(
     return shrunk / (curvature + curvature), accumulator, linear
 
 
-RULES = (sgd, adagrad, adam, ftrl)
-_SGD, _ADAGRAD, _ADAM = range(3)
+_FORMULAS = (sgd, adagrad, rowwise_adagrad, adam, ftrl)
+_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM = range(4)
 
 overload(_power, jit_options={"forceinline": True})(_compiled_power)
-for _rule in RULES:
-    register_jitable(error_model="numpy", forceinline=True)(_rule)
+for _formula in _FORMULAS:
+    register_jitable(error_model="numpy", forceinline=True)(_formula)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A formula, with the clipping before it and the weight decay after it.
+
+    With `decays`, there is one more constant than the formula takes: the share of its weights that
+    a row loses.
+    """
+
+    formula: Callable[..., tuple[Any, ...]]
+    clipvalue: float | None = None
+    decays: bool = False
+
+    def __call__(self, weight: Any, gradient: Any, *rest: Any, xp: Any) -> tuple[Any, ...]:
+        """New rows of the weights and slots. `xp` has `clip` and `mean` for these arrays."""
+        arguments = list(rest[:-1] if self.decays else rest)
+        if self.clipvalue is not None:
+            gradient = xp.clip(gradient, -self.clipvalue, self.clipvalue)
+        if self.formula is rowwise_adagrad:
+            arguments.append(xp.mean(gradient * gradient, axis=-1, keepdims=True))
+        updated, *slots = self.formula(weight, gradient, *arguments)
+        return updated - rest[-1] * weight if self.decays else updated, *slots
 
 
 def update_rows(
@@ -83,7 +115,7 @@ def update_rows(
     starts: HostArray,
     counts: HostArray,
     gradients: HostArray,
-    rule: Any,
+    rule: Rule,
     constants: tuple[float, ...],
 ) -> None:
     """Sum `weight * gradients[source, bag]` by row, and apply `rule` once to each such row.
@@ -99,9 +131,11 @@ def update_rows(
     sent = (rows, bags, weights.view(np.int32))
     touched = _chain_by_row(sent, starts, counts, gradients.shape[1], buckets, heads, links)
     table, first, second = (*arrays, arrays[0][:0], arrays[0][:0])[:3]
-    numbers = tuple(map(np.float32, (*constants, 0, 0, 0)[:4]))
+    own, decay = (constants[:-1], constants[-1]) if rule.decays else (constants, 0)
+    numbers = tuple(map(np.float32, (*own, 0, 0, 0)[:4]))
+    options = _FORMULAS.index(rule.formula), np.float32(rule.clipvalue or 0), np.float32(decay)
     flat = gradients.reshape(-1, table.shape[1])
-    _update(table, first, second, heads[:touched], links, flat, RULES.index(rule), numbers)
+    _update(table, first, second, heads[:touched], links, flat, options, numbers)
 
 
 @kernel
@@ -147,11 +181,12 @@ def _update(
     heads: HostArray,
     links: HostArray,
     gradients: HostArray,
-    rule: int,
+    options: tuple[int, np.float32, np.float32],
     constants: Any,
 ) -> None:
     dim, weights, rate = table.shape[1], links.view(np.float32), constants[0]
-    total = np.empty(dim, np.float32)
+    rule, limit, decay = options
+    total, lost = np.empty(dim, np.float32), np.empty(dim, np.float32)
     for i in range(len(heads)):
         later = heads[min(i + _AHEAD, len(heads) - 1), 0]
         _prefetch_row(table, later)
@@ -165,12 +200,26 @@ def _update(
             for j in range(dim):
                 total[j] += weight * gradients[bag, j]
             link = links[link, 0]
+        if limit:
+            for j in range(dim):
+                total[j] = min(max(total[j], -limit), limit)
+        if decay:
+            for j in range(dim):
+                lost[j] = decay * table[row, j]
         if rule == _SGD:
             for j in range(dim):
                 (table[row, j],) = sgd(table[row, j], total[j], rate)
         elif rule == _ADAGRAD:
             for j in range(dim):
                 table[row, j], first[row, j] = adagrad(table[row, j], total[j], first[row, j], rate)
+        elif rule == _ROWWISE_ADAGRAD:
+            squares = np.float32(0)
+            for j in range(dim):
+                squares += total[j] * total[j]
+            shared = first[row, 0], rate, squares / np.float32(dim)
+            for j in range(dim):
+                table[row, j], accumulator = rowwise_adagrad(table[row, j], total[j], *shared)
+            first[row, 0] = accumulator
         elif rule == _ADAM:
             for j in range(dim):
                 old = table[row, j], total[j], first[row, j], second[row, j]
@@ -179,3 +228,6 @@ def _update(
             for j in range(dim):
                 old = table[row, j], total[j], first[row, j], second[row, j]
                 table[row, j], first[row, j], second[row, j] = ftrl(*old, *constants)
+        if decay:
+            for j in range(dim):
+                table[row, j] -= lost[j]

@@ -1,44 +1,78 @@
 """What the built-in operators share: `columns=`, and arguments that differ by column."""
 
-import reprlib
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from merlin.loader import arrays
-from merlin.loader.arrays.device import Device
-from merlin.loader.columns import Batch, Column, ScalarColumn, on_device
-from merlin.loader.columns.convert import DType
-from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
-from merlin.loader.graph import ColumnSelector, Operator
+from merlin.loader.arrays import Array, Strings
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.backends import Backend, backend_of
+from merlin.loader.columns.convert import DType, integer_range
+from merlin.loader.columns.leaves import all_offsets, describe, leaf, nest, spread, valid_values
+from merlin.loader.graph import BoundSelector, BuiltinOperator, Columns, ColumnSelector, Traits
+from merlin.loader.graph.builtin import Formula
 from merlin.loader.graph.node import as_selector
+from merlin.loader.kernels.arithmetic import (
+    CHECK_RANGE,
+    ROUND,
+    TO_FLOAT32,
+    TO_FLOAT64,
+    TRUNCATE,
+    TYPES,
+    Instruction,
+)
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.column_schema import TIME_UNIT, value_dtype
+from merlin.loader.tables.vocabulary import Vocabulary
 
 Setting = TypeVar("Setting")
 
+OutDType = DTypeLike | Mapping[str, DTypeLike] | None
 
-class ColumnOperator(Operator):
+Instructions = list[Instruction] | None
+
+PADDED = "padded"
+"""The property of a column in which what is not valid may be padding."""
+PADDING_VALUE = "masked_target_fill"
+"""The property of a target of `MaskItems`: what it is padded with, whatever other columns are."""
+_COPIED_BYTES = 1 << 20
+
+
+class ColumnOperator(BuiltinOperator):
     """Works on `columns`, or else on the selected ones, and passes the others through."""
 
-    def __init__(self, columns: Any, **arguments: Any) -> None:
-        self._columns = None if columns is None else as_selector(columns)
-        self._needs_selection = columns is None
-        shown = arguments if columns is None else arguments | {"columns": columns}
-        self._shown = ", ".join(f"{key}={_brief(value)}" for key, value in shown.items())
+    unshown: ClassVar[tuple[str, ...]] = ("columns",)
+    needs_columns: ClassVar[bool] = False  # See `Traits`. It is moot once `columns` names them.
+    handles_nulls: ClassVar[bool] = False
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._shown})"
+    def __init__(self, columns: Columns | None, **arguments: Any) -> None:
+        super().__init__(**_snapshot(arguments | {"columns": columns}))
+        self._columns = None if columns is None else as_selector(columns)
+
+    @property
+    def traits(self) -> Traits:
+        needs_columns = self.needs_columns and self._columns is None
+        return Traits(needs_columns=needs_columns, handles_nulls=self.handles_nulls)
+
+    def learns_from(self, col_selector: ColumnSelector) -> list[str]:
+        """For a subclass that is also a `LearningOperator`."""
+        return self._names(col_selector)
 
     def _names(self, selector: ColumnSelector) -> list[str]:
         columns = self._columns
-        if columns is None or "*" in columns.names:
+        is_partial = isinstance(selector, BoundSelector) and selector.is_partial
+        if is_partial or columns is None or "*" in columns.names:
             return selector.names
         if not columns.tags:
             return columns.names
-        if names := columns._resolve(selector._schema or Schema(columns.names)):
+        schema = selector.schema if isinstance(selector, BoundSelector) else None
+        if names := columns.resolve(schema or Schema(columns.names)):
             return names
         raise ValueError(
             f"No column here has the tags {columns.tags}. Tags come from the Dataset's schema, or "
@@ -47,22 +81,27 @@ class ColumnOperator(Operator):
 
 
 class ValueOperator(ColumnOperator, Generic[Setting]):
-    """Maps each column's innermost values. Any argument may be a dict, which names the columns."""
+    """Maps each column's innermost values. Any argument may be a dict, which names the columns.
 
-    def __init__(self, columns: Any, **arguments: Any) -> None:
+    A subclass gives `_prepare`, `_output_schema` and `_compute`, each for one column.
+    """
+
+    needs_columns = True
+
+    def __init__(self, columns: Columns | None, **arguments: Any) -> None:
         super().__init__(columns, **arguments)
         dicts = [value for value in arguments.values() if isinstance(value, Mapping)]
         self._settings: dict[str | None, Setting] = {}
         if not dicts:
-            self._settings[None] = self._settle(**arguments)
+            self._settings[None] = self._prepare(**arguments)
             return
         names = [name for by_column in dicts for name in by_column]
         if columns is None:
-            self._columns, self._needs_selection = ColumnSelector(names), False
+            self._columns = ColumnSelector(names)
         for name in dict.fromkeys(names):
             own = {k: v.get(name) if isinstance(v, Mapping) else v for k, v in arguments.items()}
             try:
-                self._settings[name] = self._settle(**own)
+                self._settings[name] = self._prepare(**own)
             except Exception as error:
                 error.add_note(f"In the arguments for column {name!r}.")
                 raise
@@ -70,39 +109,66 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         selected = input_schema.select_by_name(self._names(col_selector))
         return input_schema + Schema(
-            self._describe(column, self._setting(column.name)) for column in selected
+            self._output_schema(column, self._setting(column.name)) for column in selected
         )
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        columns = dict(batch._columns)
+        columns = dict(batch.by_name)
         for name in self._names(col_selector):
-            columns[name] = self._map_column(batch[name], self._setting(name), name)
-        return batch._with(columns)
+            columns[name] = self._compute_column(batch[name], self._setting(name), name)
+        return batch.with_columns(columns)
 
-    _settle: Callable[..., Setting]
-    """Checks one column's arguments, and prepares what `_describe` and `_map` need."""
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        return {name: [name] for name in self._names(col_selector)}
 
-    def _describe(self, column: ColumnSchema, setting: Setting) -> ColumnSchema:
+    def formulas(self, selector: BoundSelector) -> dict[str, Formula] | None:
+        formulas = {}
+        for name in self._names(selector):
+            column, setting = selector.schema[name], self._setting(name)
+            before, after = column.dtype, self._output_schema(column, setting).dtype
+            if before is None or after is None or not (is_fusable(before) and is_fusable(after)):
+                return None
+            if (instructions := self._instructions(before, after, setting)) is None:
+                return None
+            formulas[name] = Formula({name: instructions}, after)
+        return formulas
+
+    _prepare: Callable[..., Setting]
+    """Checks one column's arguments, and prepares what `_output_schema` and `_compute` need."""
+
+    def _output_schema(self, column: ColumnSchema, setting: Setting) -> ColumnSchema:
         """Checks the column. Its dtype is None in a request that holds no valid value for it."""
         raise NotImplementedError
 
-    def _map(self, values: ScalarColumn, setting: Setting, name: str) -> ScalarColumn:
+    def _compute(self, values: ScalarColumn, setting: Setting, name: str) -> ScalarColumn:
+        """New values in place of those of the column `name`, on the host."""
         raise NotImplementedError
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, setting: Setting
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, setting: Setting
     ) -> ScalarColumn | None:
-        """The twin of `_map`. None leaves the values to that, on the host."""
+        """The twin of `_compute`, with the device active.
+
+        It returns None for values that it cannot take. `_compute` then works on a copy on the
+        host, which gives the result, or the error in its usual words.
+        """
         return None
 
-    def _map_column(self, column: Column, setting: Setting, name: str) -> Column:
-        if device := on_device.device_of(column):
-            with device.active():
-                values = self._map_on_device(device, leaf(column), setting)
-            if values is not None:
-                return nest(values, all_offsets(column))
-            column = column.cpu()
-        return nest(self._map(host_values(column), setting, name), all_offsets(column))
+    def _instructions(self, before: DType, after: DType, setting: Setting) -> Instructions:
+        """What gives the same as `_compute` in the fused kernel, from one type to the other."""
+        return None
+
+    def _compute_column(self, column: Column, setting: Setting, name: str) -> Column:
+        values = leaf(column)
+        if not arrays.on_host(values.stored):  # Asked first, because it is the cheaper question.
+            if not (backend := backend_of(column)).on_host:
+                with backend.active():
+                    result = self._compute_on_device(backend, values, setting)
+                if result is not None:
+                    return nest(result, all_offsets(column))
+                column = column.cpu()
+            values = host_values(column)
+        return nest(self._compute(values, setting, name), all_offsets(column))
 
     def _setting(self, name: str) -> Setting:
         key = None if None in self._settings else name
@@ -113,29 +179,91 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
         return self._settings[key]
 
 
+class DerivingOperator(ColumnOperator):
+    """Makes new columns from the selected ones. A subclass gives `_describe` and `_derive`.
+
+    They take the place of their sources, so that another branch can output those in another form.
+    A list of operators has no branches, so sources that `columns` names stay.
+    """
+
+    needs_columns = True
+
+    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
+        selected = input_schema.select_by_name(self._names(col_selector))
+        schema = input_schema - selected if self._columns is None else Schema(input_schema)
+        for column in self._describe(selected):
+            check_free(column.name, schema)
+            schema[column.name] = column
+        return schema
+
+    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
+        selected = schema_of(col_selector, batch).select_by_name(self._names(col_selector))
+        replaced = selected if self._columns is None else ()
+        kept = {name: column for name, column in batch.items() if name not in replaced}
+        return batch.with_columns(kept | self._derive(selected, batch))
+
+    def _describe(self, selected: Schema) -> list[ColumnSchema]:
+        """Checks the selected columns, and describes the new ones."""
+        raise NotImplementedError
+
+    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
+        raise NotImplementedError
+
+
+def is_fusable(dtype: DType) -> bool:
+    """Whether int64 or float64 holds every value of it, and rounds as it does."""
+    return dtype in TYPES or (dtype.kind in "iu" and dtype.itemsize < 8)
+
+
+def cast_instructions(before: DType, after: DType) -> list[Instruction]:
+    """They fail for any value that `after` cannot hold."""
+    if after.kind == "f":
+        if before.kind != "f":
+            return [Instruction(TO_FLOAT32 if after == np.float32 else TO_FLOAT64)]
+        return [Instruction(ROUND)] if after.itemsize < before.itemsize else []
+    whole = [Instruction(TRUNCATE)] if before.kind == "f" else []
+    fits = np.can_cast(before, after)
+    return whole if fits else [*whole, Instruction(CHECK_RANGE, integer_range(after))]
+
+
+def schema_of(selector: ColumnSelector, batch: Batch) -> Schema:
+    """That of an operator's input. A user's operator may call ours with a plain selector."""
+    if isinstance(selector, BoundSelector):
+        return selector.schema
+    return Schema(describe(name, column) for name, column in batch.items())
+
+
 def host_values(column: Column) -> ScalarColumn:
     """The innermost values. A lookup may have left them on its table's device, or for later."""
     values = leaf(column)
-    return values if arrays.on_host(values._data) else values.cpu()
+    return values if arrays.on_host(values.stored) else values.cpu()
+
+
+def row_numbers(column: Column) -> HostArray:
+    """The row of each innermost value of a host column, in the shape of those values."""
+    rows = np.arange(len(column))
+    for offsets in all_offsets(column):
+        rows = np.repeat(rows, np.diff(offsets))
+    return np.asarray(spread(rows, leaf(column).stored.shape))
 
 
 def map_valid(values: ScalarColumn, function: Callable[[HostArray], HostArray]) -> ScalarColumn:
     """`function` makes a new array of the valid values. The others keep what they hold."""
-    data, valid = values._data, valid_values(values)
+    data, valid = values.numbers, valid_values(values)
     if valid is None:
-        return ScalarColumn._of(function(data))
+        return ScalarColumn.unchecked(function(data))
     absent, harmless = np.flatnonzero(~valid), data.copy()  # Faster than np.where, which branches.
     harmless.ravel()[absent] = 0
     result = function(harmless).ravel()
     result[absent] = data.take(absent)
-    return ScalarColumn._of(result.reshape(data.shape), values.valid)
+    return ScalarColumn.unchecked(result.reshape(data.shape), values.valid)
 
 
-def as_codes(codes: HostArray, valid: HostArray | None, absent: int = 0) -> ScalarColumn:
-    """A column of the new int64 array `codes`, holding `absent` where it is not valid."""
+def as_codes(backend: Backend, codes: Array, valid: Array | None, absent: int = 0) -> ScalarColumn:
+    """A column of the new integer array `codes`, holding `absent` where it is not valid."""
     if valid is not None:
-        codes[~valid] = absent
-    return ScalarColumn._of(codes, valid)
+        codes = backend.fill(codes, ~valid, absent)
+    return ScalarColumn.unchecked(codes, valid)
 
 
 def check_numbers(column: ColumnSchema) -> None:
@@ -147,6 +275,15 @@ def check_numbers(column: ColumnSchema) -> None:
         )
 
 
+def check_out_dtype(out_dtype: DTypeLike | None, kinds: str, what: str) -> DType | None:
+    """`out_dtype` as a NumPy type of one of the `kinds`, which `what` puts into words."""
+    if out_dtype is None:
+        return None
+    if (dtype := value_dtype(out_dtype)).kind not in kinds or dtype.itemsize > 8:
+        raise TypeError(f"out_dtype must be a type of {what}, got {out_dtype!r}.")
+    return dtype
+
+
 def float_type(dtype: DType | None) -> DType:
     """What arithmetic gives: float64 for float64, and float32 for everything else."""
     return np.dtype(np.float64 if dtype is not None and dtype == np.float64 else np.float32)
@@ -154,14 +291,34 @@ def float_type(dtype: DType | None) -> DType:
 
 def with_new_values(column: ColumnSchema, dtype: DType | None) -> ColumnSchema:
     """`column` without the properties that described its old values."""
-    stale = ("domain", "embedding_sizes")
+    stale = ["domain", "domains", "embedding_sizes"]
+    if dtype is None or dtype.kind not in "iu":
+        stale.append(TIME_UNIT)
     properties = {key: value for key, value in column.properties.items() if key not in stale}
     return replace(column, dtype=dtype, properties=properties)
 
 
+def derived(column: ColumnSchema, name: str, dtype: DTypeLike | None) -> ColumnSchema:
+    """A new column with a value for each of `column`'s. It has the same shape and padding."""
+    padded = {PADDED: True} if column.properties.get(PADDED) else None
+    return ColumnSchema(name, None, padded, dtype, column.shape)
+
+
 def with_codes(column: ColumnSchema, least: int, most: int) -> ColumnSchema:
-    codes = with_new_values(column, np.dtype(np.int64)).with_tags(Tags.CATEGORICAL)
+    if PADDING_VALUE in column.properties:
+        raise ValueError(
+            f"The {column.properties[PADDING_VALUE]} in the target {column.name!r} would get a "
+            "code like any id. Encode the items before MaskItems."
+        )
+    codes = with_new_values(column, None).with_dtype(np.int64).with_tags(Tags.CATEGORICAL)
     return codes.with_properties({"domain": {"min": least, "max": most, "name": column.name}})
+
+
+def portable_ids(given: Any, ids: HostArray | Strings) -> Any:
+    """The `ids` that were read from the argument `given`, in a form that needs no file."""
+    if isinstance(given, list | tuple | range | Vocabulary):
+        return given
+    return ids.to_arrow() if isinstance(ids, Strings) else ids
 
 
 def check_name(name: Any) -> str:
@@ -170,17 +327,14 @@ def check_name(name: Any) -> str:
     return name
 
 
-def check_free(name: str, schema: Schema) -> None:
+def check_free(name: str, schema: Schema, remedy: str = "Rename or drop one of the two.") -> None:
     if name in schema:
-        raise ValueError(f"There is already a column {name!r}. Rename or drop one of the two.")
+        raise ValueError(f"There is already a column {name!r}. {remedy}")
 
 
-def _brief(value: Any) -> str:
+def _snapshot(value: Any) -> Any:
+    """An argument that the caller may go on to change. Large arrays are shared, as tables are."""
     if isinstance(value, Mapping):
-        entries = [f"{key!r}: {_brief(value[key])}" for key in list(value)[:4]]
-        return "{" + ", ".join(entries + ["..."] * (len(value) > 4)) + "}"
-    if isinstance(value, list | tuple | range):
-        return reprlib.repr(value)
-    if not isinstance(value, type) and len(getattr(value, "shape", ())):
-        return f"<{value.shape[0]:,} values>"
-    return str(getattr(value, "__name__", None) or repr(value).partition("\n")[0])
+        return {key: _snapshot(each) for key, each in value.items()}
+    is_small = isinstance(value, np.ndarray) and value.nbytes <= _COPIED_BYTES
+    return copy.copy(value) if is_small or isinstance(value, list) else value

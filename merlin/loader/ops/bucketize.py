@@ -1,19 +1,32 @@
 """Numbers to the intervals that they lie in."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from merlin.loader import arrays
-from merlin.loader.arrays.device import Device
+from merlin.loader.arguments import check_integer
 from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.convert import DType, integer_range
+from merlin.loader.columns.backends import HOST, Backend
+from merlin.loader.columns.convert import DType, holds, integer_range
 from merlin.loader.columns.leaves import valid_values
-from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops import on_device
-from merlin.loader.ops.base import ValueOperator, as_codes, check_numbers, with_codes
+from merlin.loader.graph import Columns
+from merlin.loader.kernels.arithmetic import BLANK, BUCKET_FLOATS, BUCKET_INTEGERS, Instruction
+from merlin.loader.kernels.memory import HostArray, address
+from merlin.loader.ops.base import (
+    Instructions,
+    OutDType,
+    ValueOperator,
+    as_codes,
+    check_numbers,
+    check_out_dtype,
+    with_codes,
+)
+from merlin.loader.ops.summaries import MAX_BINS, Histogram, NumberLearner
 from merlin.loader.schema import ColumnSchema
 
 _FEW = 64
@@ -21,8 +34,9 @@ _FEW = 64
 
 
 @dataclass(frozen=True)
-class _Boundaries:
+class _TypedBoundaries:
     given: HostArray
+    out_dtype: DType
     _typed: dict[DType, HostArray] = field(default_factory=dict)
 
     def of_type(self, dtype: DType) -> HostArray:
@@ -38,33 +52,104 @@ class _Boundaries:
         return self._typed[dtype]
 
 
-class Bucketize(ValueOperator[_Boundaries]):
-    """The number of `boundaries` that are at or below each value. NaN becomes a null."""
+class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], builtin=True):
+    """Gives the number of `boundaries` that are at or below each value. NaN becomes a null.
 
-    def __init__(self, boundaries: Any, *, columns: Any = None) -> None:
-        super().__init__(columns, boundaries=boundaries)
+    Args:
+        boundaries: numbers in ascending order, or a dict of them by column.
+        quantiles: in place of `boundaries`, the number of equally full buckets for a `Workflow` to
+            learn, or a dict of that by column. Equal values share a bucket, which may leave others
+            empty. The boundaries are exact for up to 131,072 distinct values; the manual's page
+            on operators gives the error beyond that.
+        out_dtype: the integer type of the result, or a dict of them by column; by default int64.
+        columns: the names or tags of the columns to work on; by default all that are selected.
 
-    def _settle(self, boundaries: Any) -> _Boundaries:
+    Examples:
+        >>> from merlin.loader import Dataset, Workflow, ops
+        >>> graph = ["age"] >> ops.Bucketize([18, 65])
+        >>> graph.transform({"age": [9, 18, 70]})["age"].to_list()
+        [0, 1, 2]
+        >>> users = Dataset({"age": range(80)})
+        >>> workflow = Workflow(["age"] >> ops.Bucketize(quantiles=4)).fit(users)
+        >>> workflow.transform({"age": [9, 25, 70]})["age"].to_list()
+        [0, 1, 3]
+    """
+
+    handles_nulls = True
+    unshown = ("quantiles", "out_dtype", "columns")
+    _summary = Histogram
+
+    def __init__(
+        self,
+        boundaries: Any = None,
+        *,
+        quantiles: int | Mapping[str, int] | None = None,
+        out_dtype: OutDType = None,
+        columns: Columns | None = None,
+    ) -> None:
+        if (boundaries is None) == (quantiles is None):
+            raise TypeError("Give either boundaries, or quantiles= for a Workflow to learn them.")
+        self._learns = boundaries is None
+        super().__init__(columns, boundaries=boundaries, quantiles=quantiles, out_dtype=out_dtype)
+
+    @property
+    def needs_fit(self) -> bool:
+        return self._learns
+
+    def fitted(self, learned: dict[str, list[float]]) -> Self:
+        return self.with_arguments(boundaries=learned, quantiles=None)
+
+    def _learn(self, summary: Histogram, name: str) -> list[float]:
+        return list(map(float, summary.quantiles(len(self._setting(name).given) + 1)))
+
+    def _prepare(
+        self, boundaries: Any, quantiles: int | None, out_dtype: DTypeLike | None
+    ) -> _TypedBoundaries:
+        if self._learns:
+            boundaries = np.zeros(check_integer("quantiles", quantiles, 2, MAX_BINS) - 1)
         given = np.array(arrays.to_numpy(boundaries))
         numbers = given.ndim == 1 and len(given) and given.dtype.kind in "iuf"
         if not numbers or np.isnan(given).any() or (given[1:] < given[:-1]).any():
             raise ValueError(f"boundaries must be numbers in ascending order, got {boundaries!r}.")
-        return _Boundaries(given)
+        dtype = check_out_dtype(out_dtype, "iu", "integers") or np.dtype(np.int64)
+        if not holds(dtype, len(given)):
+            raise ValueError(
+                f"{dtype} cannot number {len(given) + 1} buckets. Choose a wider type."
+            )
+        return _TypedBoundaries(given, dtype)
 
-    def _describe(self, column: ColumnSchema, boundaries: _Boundaries) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, boundaries: _TypedBoundaries) -> ColumnSchema:
         check_numbers(column)
-        return with_codes(column, 0, len(boundaries.given))
+        return with_codes(column, 0, len(boundaries.given)).with_dtype(boundaries.out_dtype)
 
-    def _map(self, values: ScalarColumn, boundaries: _Boundaries, name: str) -> ScalarColumn:
-        data, valid = values._data, values.valid
+    def _compute(
+        self, values: ScalarColumn, boundaries: _TypedBoundaries, name: str
+    ) -> ScalarColumn:
+        data, valid = values.numbers, values.valid
         if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
             valid = ~missing if valid is None else ~missing & valid_values(values)
-        return as_codes(_count_at_or_below(boundaries.of_type(data.dtype), data), valid)
+        counts = _count_at_or_below(boundaries.of_type(data.dtype), data)
+        return as_codes(HOST, counts.astype(boundaries.out_dtype, copy=False), valid)
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, boundaries: _Boundaries
+    def _instructions(
+        self, before: DType, after: DType, boundaries: _TypedBoundaries
+    ) -> Instructions:
+        code, wide = (BUCKET_FLOATS, "f8") if before.kind == "f" else (BUCKET_INTEGERS, "i8")
+        bounds = boundaries.of_type(before).astype(wide)
+        return [Instruction(code, (address(bounds), len(bounds)), keeps=bounds), Instruction(BLANK)]
+
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, boundaries: _TypedBoundaries
     ) -> ScalarColumn | None:
-        return on_device.bucketize(device, values, boundaries.of_type(values.dtype))
+        if values.dtype == bool:
+            return None
+        xp, device, data, valid = backend.xp, backend.device, values.stored, values.valid
+        if values.dtype.kind == "f":
+            valid = backend.valid_values(values) & ~xp.isnan(data)
+        bounds = device.put(boundaries.of_type(values.dtype))
+        counts = xp.searchsorted(bounds, xp.reshape(data, (data.size,)), side="right")
+        codes = device.cast(xp.reshape(counts, data.shape), boundaries.out_dtype)
+        return as_codes(backend, codes, valid)
 
 
 def _count_at_or_below(boundaries: HostArray, data: HostArray) -> HostArray:
@@ -73,4 +158,4 @@ def _count_at_or_below(boundaries: HostArray, data: HostArray) -> HostArray:
     counts = np.zeros(data.shape, np.uint8)
     for boundary in boundaries:
         counts += (data >= boundary).view(np.uint8)
-    return counts.astype(np.int64)
+    return counts

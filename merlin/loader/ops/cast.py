@@ -1,43 +1,64 @@
 """Values to another type."""
 
+import contextlib
 from typing import Any
 
-from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
+from merlin.loader.columns.backends import Backend
 from merlin.loader.columns.convert import DType, convert
-from merlin.loader.ops import on_device
-from merlin.loader.ops.base import ValueOperator, with_new_values
+from merlin.loader.ops.base import Instructions, ValueOperator, cast_instructions, with_new_values
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import value_dtype
 
 
-class Cast(ValueOperator[DType]):
+class Cast(ValueOperator[DType], builtin=True):
     """Converts to `dtype`, a NumPy type or `str`. A value outside its range is an error.
 
     Floats lose their fraction on the way to integers, and round on the way to narrower floats.
+    Numbers are printed as text, and text is parsed as numbers.
+
+    Args:
+        dtype: The new type, or a dict of types by column.
+        columns: The columns to convert, by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = ["price", "zip"] >> ops.Cast({"price": "int32", "zip": str})
+        >>> result = graph.transform({"price": [2.9], "zip": [10115]})
+        >>> result["price"].to_list(), result["zip"].to_list()
+        ([2], ['10115'])
     """
 
     def __init__(self, dtype: Any, *, columns: Any = None) -> None:
         super().__init__(columns, dtype=dtype)
 
-    def _settle(self, dtype: Any) -> DType:
-        try:
-            resolved = None if dtype is None else value_dtype(dtype)
-        except (TypeError, ValueError):
-            resolved = None
-        if resolved is None or resolved.kind not in "biufO" or resolved.itemsize > 8:
-            raise TypeError(f"dtype must be a NumPy type such as 'float32', or str; got {dtype!r}.")
-        return resolved.newbyteorder("=")
+    def _prepare(self, dtype: Any) -> DType:
+        with contextlib.suppress(TypeError, ValueError):
+            if (parsed := value_dtype(dtype)).kind in "biufO" and parsed.itemsize <= 8:
+                return parsed.newbyteorder("=")
+        raise TypeError(f"dtype must be a NumPy type such as 'float32', or str; got {dtype!r}.")
 
-    def _describe(self, column: ColumnSchema, dtype: DType) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, dtype: DType) -> ColumnSchema:
         if column.dtype is not None and column.dtype.kind in "iu" and dtype.kind in "iu":
             return column.with_dtype(dtype)  # The same ids, so their domain still holds.
         return with_new_values(column, dtype)
 
-    def _map(self, values: ScalarColumn, dtype: DType, name: str) -> ScalarColumn:
-        return convert(values, dtype, name)
+    def _compute(self, values: ScalarColumn, dtype: DType, name: str) -> ScalarColumn:
+        try:
+            return convert(values, dtype, exact=False)
+        except ValueError as error:
+            raise ValueError(
+                f"Column {name!r} has {error}. Choose another type, or first replace such values "
+                "with Clip or FillMissing."
+            ) from None
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, dtype: DType
+    def _instructions(self, before: DType, after: DType, dtype: DType) -> Instructions:
+        return cast_instructions(before, after)
+
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, dtype: DType
     ) -> ScalarColumn | None:
-        return on_device.cast(device, values, dtype)
+        if dtype.kind != "O":  # Text is on the host, and so must its lists' offsets be.
+            with contextlib.suppress(ValueError):
+                return convert(values, dtype, exact=False)
+        return None

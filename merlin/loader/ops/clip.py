@@ -5,23 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.convert import DType, holds, integer_range, is_vacant
-from merlin.loader.ops import on_device
-from merlin.loader.ops.base import ValueOperator, check_numbers, map_valid, with_new_values
+from merlin.loader.columns.backends import Backend
+from merlin.loader.columns.convert import DType, all_null, holds, integer_range
+from merlin.loader.graph import Columns
+from merlin.loader.kernels.arithmetic import CLIP_FLOATS, CLIP_INTEGERS, Instruction
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.base import (
+    Instructions,
+    ValueOperator,
+    check_numbers,
+    map_valid,
+    with_new_values,
+)
 from merlin.loader.schema import ColumnSchema
 
 Bounds = tuple[float, float]
 
 
-class Clip(ValueOperator[Bounds]):
-    """Limits values to `min_value` and `max_value`, either of which may be left out."""
+class Clip(ValueOperator[Bounds], builtin=True):
+    """Limits values to a range, in their own type.
 
-    def __init__(self, min_value: Any = None, max_value: Any = None, *, columns: Any = None):
+    Args:
+        min_value: the least value, or a dict of them by column. By default there is none.
+        max_value: the largest value, or a dict of them by column. By default there is none.
+        columns: the names or tags of the columns to work on; by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = ["price"] >> ops.Clip(0, 10)
+        >>> graph.transform({"price": [-2, 3, 20]})["price"].to_list()
+        [0, 3, 10]
+    """
+
+    def __init__(
+        self, min_value: Any = None, max_value: Any = None, *, columns: Columns | None = None
+    ):
         super().__init__(columns, min_value=min_value, max_value=max_value)
 
-    def _settle(self, min_value: Any, max_value: Any) -> Bounds:
+    def _prepare(self, min_value: Any, max_value: Any) -> Bounds:
         if min_value is None and max_value is None:
             raise ValueError("Clip needs min_value, max_value or both.")
         low = -math.inf if min_value is None else _number("min_value", min_value)
@@ -30,7 +52,7 @@ class Clip(ValueOperator[Bounds]):
             raise ValueError(f"min_value must not exceed max_value, got {low} and {high}.")
         return low, high
 
-    def _describe(self, column: ColumnSchema, bounds: Bounds) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, bounds: Bounds) -> ColumnSchema:
         check_numbers(column)
         dtype = column.dtype
         if dtype is not None and not all(holds(dtype, bound) for bound in _within(bounds, dtype)):
@@ -40,16 +62,36 @@ class Clip(ValueOperator[Bounds]):
             )
         return with_new_values(column, dtype)
 
-    def _map(self, values: ScalarColumn, bounds: Bounds, name: str) -> ScalarColumn:
-        if is_vacant(values):
+    def _compute(self, values: ScalarColumn, bounds: Bounds, name: str) -> ScalarColumn:
+        if all_null(values):
             return map_valid(values, np.copy)
         low, high = map(values.dtype.type, _within(bounds, values.dtype))
-        return map_valid(values, lambda data: data.clip(low, high))
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, bounds: Bounds
+        def clip(data: HostArray) -> HostArray:
+            if data.dtype.kind != "f":
+                return data.clip(low, high)
+            # NumPy 1's clip would turn -0.0 into 0.0, where NumPy 2 and the fused kernel keep it.
+            return np.where(data < low, low, np.where(data > high, high, data))
+
+        return map_valid(values, clip)
+
+    def _instructions(self, before: DType, after: DType, bounds: Bounds) -> Instructions:
+        low, high = (before.type(bound).item() for bound in _within(bounds, before))
+        if before.kind == "f":
+            return [Instruction(CLIP_FLOATS, floats=(low, high))]
+        return [Instruction(CLIP_INTEGERS, (low, high))]
+
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, bounds: Bounds
     ) -> ScalarColumn | None:
-        return on_device.clip(device, values, *_within(bounds, values.dtype))
+        if values.dtype == bool:
+            return None
+        xp, data, dtype = backend.xp, values.stored, values.dtype
+        low, high = (backend.device.scalar(bound, dtype) for bound in _within(bounds, dtype))
+        clipped = xp.minimum(xp.maximum(data, low), high)
+        if values.valid is not None:
+            clipped = xp.where(backend.valid_values(values), clipped, data)
+        return ScalarColumn.unchecked(clipped, values.valid)
 
 
 def _number(name: str, value: Any) -> float:

@@ -10,38 +10,42 @@ import numpy as np
 
 from merlin.loader import arrays
 from merlin.loader.arguments import check_choice, check_integer
-from merlin.loader.arrays import standard
+from merlin.loader.arrays import Array
 from merlin.loader.arrays.deferred import Deferred
 from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.backends import backend_of
+from merlin.loader.columns.convert import holds
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
-from merlin.loader.columns.on_device import to_host
-from merlin.loader.graph import ColumnSelector, Operator
+from merlin.loader.errors import UsageWarning
+from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.route import COMBINERS
-from merlin.loader.ops.device_lookup import DeviceLookup
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
 from merlin.loader.schema.schema import each_name
-from merlin.loader.tables import as_table
-from merlin.loader.tables.files import Request, load_table
+from merlin.loader.sharded.live_table import LiveTable
+from merlin.loader.storage.remote import without_query
+from merlin.loader.tables import as_table, load_source
+from merlin.loader.tables.files import TableRequest, load_table
 from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
-from merlin.loader.tables.keys import as_bags, first_ids, weights_of
-from merlin.loader.tables.on_device import DeviceArrayTable
-from merlin.loader.tables.table import Table, pooled_dtype
+from merlin.loader.tables.table import as_bags, pooled_dtype, weights_of
 
 _INHERITED_TAGS = {Tags.USER, Tags.ITEM, Tags.SESSION, Tags.CONTEXT, Tags.LIST, Tags.SEQUENCE}
 
 
-class EmbeddingOperator(Operator):
+class EmbeddingOperator(BuiltinOperator, builtin=True):
     """Adds the column `embedding_name`: the vector of each id in the column `lookup_key`.
 
     Args:
         embeddings: the `(rows, dim)` table: an array, tensor, variable or embedding layer of any
             framework, the path of a `.npy` file, `sharded.table(name)`, or a list of row shards.
             One that can be trained is read as each batch is handed over, so it is never stale.
-        lookup_key: by default the one selected column, else `"id"`.
-        id_lookup_table: the id of each row. Without it, an id is its row.
+        lookup_key: the column of ids; by default the one selected column, else `"id"`.
+        embedding_name: the name of the new column.
+        id_lookup_table: the id of each row, as an array, a list or the path of a `.npy` file.
+            Without it, an id is its row, and a negative id gives zeros. A sharded table that has
+            `ids` brings its own, and treats other ids as its lookups do.
         mmap: map a `.npy` file instead of loading it.
         unknown_value: the number or vector for an id that `id_lookup_table` does not have.
             Nulls and padding are not unknown but absent: they give zeros and are not counted.
@@ -49,6 +53,15 @@ class EmbeddingOperator(Operator):
         weights: the column that holds a weight for each id, for the combiner.
         max_sequence_length: gives `(rows, length, dim)`: each list's first ids, then zeros.
         on_unknown: `"raise"` makes an unknown id an error.
+
+    Examples:
+        >>> import numpy as np
+        >>> from merlin.loader.ops import EmbeddingOperator
+        >>> table = np.float32([[1, 2], [3, 4]])
+        >>> lookup = EmbeddingOperator(table, id_lookup_table=[10, 20], combiner="mean")
+        >>> graph = ["history"] >> lookup
+        >>> graph.transform({"history": [[10, 20], [], [20]]})["embeddings"].to_list()
+        [[2.0, 3.0], [0.0, 0.0], [3.0, 4.0]]
     """
 
     def __init__(
@@ -80,20 +93,33 @@ class EmbeddingOperator(Operator):
         self.dependencies = [name for name in (lookup_key, weights) if name is not None]
         self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
         self._on_unknown, self._may_warn = on_unknown, True
-        self._uses_device = standard.owns(embeddings)
-        self._table: Table | DeviceArrayTable = (
-            DeviceArrayTable(embeddings) if self._uses_device else as_table(embeddings, mmap)
-        )
-        self._defers, self._rowwise = self._table.live, not self._table.live
+        embeddings = load_source(embeddings, mmap)
+        self._table = as_table(embeddings)
         self._unknown = _unknown_vector(unknown_value, self._table.shape[1], self._table.dtype)
-        self._index = None
+        self._own_ids = self._table.ids if isinstance(self._table, LiveTable) else None
+        self._index = None if self._own_ids is None else self._own_ids.index
         if id_lookup_table is not None:
+            if self._own_ids is not None:
+                raise ValueError("This sharded table has its own ids. Leave out id_lookup_table.")
             self._index = IdIndex(id_lookup_table, "id_lookup_table")
             if len(self._index) != self._table.shape[0]:
                 raise ValueError(
                     f"id_lookup_table has {len(self._index)} ids, but the table has "
                     f"{self._table.shape[0]} rows. Give one id for each row."
                 )
+            id_lookup_table = self._index.ids
+        super().__init__(
+            embeddings=embeddings,
+            lookup_key=lookup_key,
+            embedding_name=embedding_name,
+            id_lookup_table=id_lookup_table,
+            mmap=mmap,
+            unknown_value=unknown_value,
+            combiner=combiner,
+            weights=weights,
+            max_sequence_length=max_sequence_length,
+            on_unknown=on_unknown,
+        )
 
     @classmethod
     def from_file(
@@ -108,29 +134,50 @@ class EmbeddingOperator(Operator):
         storage_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """An operator over the vectors and ids in Parquet, `.npz`, or word2vec or GloVe text.
+        r"""An operator over the vectors and ids in a file.
+
+        It reads Parquet, `.npz`, `.safetensors`, `.pt`, pandas' CSV, and word2vec or GloVe text.
 
         Args:
+            path: a file or URL, or for Parquet also a folder or a glob.
             id_column: the column or array of ids; by default `"id"`, or the only candidate.
-            vector_columns: one column of lists, a column for each dimension, or one array.
-            mmap: convert the table to `.npy` in `cache_dir`, once, and map that.
-            encoding: of text that is not UTF-8.
-            options: the constructor's other arguments.
+            vector_columns: one column of lists, a column for each dimension, or one tensor.
+            mmap: convert the table to `.npy` in `cache_dir`, once, and map that. A
+                `.safetensors` file is mapped as it is.
+            cache_dir: where conversions are kept; by default `~/.cache/merlin-loader`.
+            encoding: the encoding of text that is not UTF-8.
+            storage_options: passed to the fsspec file system of a URL.
+            **options: the constructor's other arguments.
+
+        Examples:
+            >>> from pathlib import Path
+            >>> from merlin.loader.ops import EmbeddingOperator
+            >>> _ = Path("words.txt").write_text("red 1 0\ngreen 0 1\n")
+            >>> graph = ["word"] >> EmbeddingOperator.from_file("words.txt")
+            >>> graph.transform({"word": ["green"]})["embeddings"].to_list()
+            [[0.0, 1.0]]
         """
         wants_ids = options.get("id_lookup_table") is None
         if id_column is not None and not wants_ids:
             raise ValueError("id_column and id_lookup_table both give the ids; pass only one.")
         names = None if vector_columns is None else each_name(vector_columns)
         where = os.fspath(path)
-        request = Request(where, id_column, names, wants_ids, encoding, storage_options, cache_dir)
-        vectors, ids = load_table(request, mmap)
+        request = TableRequest(
+            where, id_column, names, wants_ids, encoding, storage_options, cache_dir, mmap
+        )
+        vectors, ids = load_table(request)
         if wants_ids:
             options["id_lookup_table"] = ids
         try:
             return cls(vectors, mmap=mmap, **options)
         except (TypeError, ValueError) as error:
-            error.add_note(f"The table and its ids were read from {where}.")
+            error.add_note(f"The table and its ids were read from {without_query(where)}.")
             raise
+
+    @property
+    def traits(self) -> Traits:
+        live, on_host = self._table.live, self._table.backend.on_host
+        return Traits(rowwise=not live, defers=live, uses_device=not on_host, handles_nulls=True)
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         key, name = input_schema[self._key(col_selector)], self.embedding_name
@@ -148,38 +195,27 @@ class EmbeddingOperator(Operator):
         shape = (*self._id_axes(key), self._table.shape[1])
         return input_schema + Schema([ColumnSchema(name, tags, dtype=self._dtype, shape=shape)])
 
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        weights = [] if self._weights is None else [self._weights]
+        return {self.embedding_name: [self._key(col_selector), *weights]}
+
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         name, table = self._key(col_selector), self._table
-        if isinstance(table, DeviceArrayTable):
-            column = self._look_up_on_device(table, batch, name)
-        else:
-            column = self._look_up(table, batch, name)
-        return Batch._of(batch._columns | {self.embedding_name: column}, batch.num_rows)
-
-    def _look_up_on_device(self, table: DeviceArrayTable, batch: Batch, name: str) -> Column:
-        lookup = DeviceLookup(table, self._index, self._unknown, partial(self._rows, name=name))
-        weights = None if self._weights is None else (self._weights, batch[self._weights])
-        with table.device.active():
-            must_know = self._on_unknown == "raise"
-            rows = lookup.rows(batch[name], self._length, self._may_warn, must_know)
-            if self._combiner is None:
-                return lookup.gather(rows)
-            return lookup.pool(rows, weights, self._combiner)
-
-    def _look_up(self, table: Table, batch: Batch, name: str) -> Column:
-        key = to_host(batch[name])
-        key = key if self._length is None else first_ids(key, self._length)
+        key = table.backend.move(batch[name])
+        if self._length is not None:
+            backend = backend_of(key)  # Not the table's, if the ids are strings.
+            key = backend.pad(backend.as_lists(key, 1), self._length)
         ids, levels = leaf(key), all_offsets(key)
-        rows = self._rows(ids, name)
-        if self._combiner is None:
-            vectors = self._read(partial(table.gather, rows), rows.shape)
-            return nest(ScalarColumn._of(vectors, ids.valid), levels)
-        weights = None
-        if self._weights is not None:
-            weights = weights_of(rows, levels, to_host(batch[self._weights]), self._weights)
-        bags = as_bags(rows, levels, weights, self._combiner)
-        vectors = self._read(partial(table.pool, bags), bags.shape)
-        return nest(ScalarColumn._of(vectors), levels if rows.ndim > 1 else levels[:-1])
+        rows = ScalarColumn.unchecked(self._rows(ids, name), ids.valid)
+        if not table.backend.on_host:  # The rows of strings were found on the host.
+            moved = table.backend.move(nest(rows, levels))
+            rows, levels = leaf(moved), all_offsets(moved)
+        if self._combiner:
+            column = self._pool(rows, levels, batch, self._combiner)
+        else:
+            vectors = self._read(partial(table.gather, rows.numbers), rows.numbers.shape)
+            column = nest(ScalarColumn.unchecked(vectors, rows.valid), levels)
+        return batch.with_columns(batch.by_name | {self.embedding_name: column})
 
     def __repr__(self) -> str:
         options = {"lookup_key": self.lookup_key, "combiner": self._combiner}
@@ -205,46 +241,59 @@ class EmbeddingOperator(Operator):
             raise ValueError(f"max_sequence_length needs one list of ids in each row, got {key}.")
         return (None, self._length)
 
-    def _rows(self, ids: ScalarColumn, name: str) -> HostArray:
+    def _rows(self, ids: ScalarColumn, name: str) -> Array:
         if self._index is None:
             return ids_as_rows(ids, self._table.shape[0], name)
-        rows = self._index.find(ids)
-        if self._on_unknown == "raise" and (rows == UNKNOWN).any():
-            raise KeyError(
-                f"Column {name!r} has ids that id_lookup_table lacks, such as "
-                f"{_examples(ids, rows)}. Add them, or use on_unknown='fill'."
-            )
-        if self._may_warn and (best := rows.max(initial=ABSENT)) != ABSENT:
-            self._may_warn = False
-            if best == UNKNOWN:
-                warnings.warn(
-                    f"None of the first ids of column {name!r}, such as {_examples(ids, rows)}, "
-                    "is in id_lookup_table. Are they the same kind of id?",
-                    stacklevel=2,
+        own = self._own_ids
+        rows = self._index.find(ids) if own is None else own.rows(ids, UNKNOWN)
+        if self._on_unknown == "fill" and not self._may_warn:
+            return rows
+        with backend_of(ids).active() as xp:
+            if self._on_unknown == "raise" and xp.any(rows == UNKNOWN):
+                raise KeyError(
+                    f"Column {name!r} has ids that id_lookup_table lacks, such as "
+                    f"{_examples(ids, rows)}. Add them, or use on_unknown='fill'."
                 )
+            if self._may_warn and rows.size and (best := int(xp.max(rows))) != ABSENT:
+                self._may_warn = False
+                if best == UNKNOWN:
+                    warnings.warn(
+                        f"None of the first ids of column {name!r}, such as {_examples(ids, rows)},"
+                        " is in id_lookup_table. Are they the same kind of id?",
+                        UsageWarning,
+                        stacklevel=2,
+                    )
+        if own is not None and not self._unknown.any():
+            return np.where(rows == UNKNOWN, own.row_of_others, rows)
         return rows
 
-    def _read(self, read: Callable[[HostArray], Any], axes: tuple[int, ...]) -> Any:
-        if not self._table.live:
-            return arrays.to_numpy(read(self._unknown))  # Where later operators work.
-        shape = (*axes, self._table.shape[1])
-        return Deferred(self.embedding_name, shape, self._dtype, partial(read, self._unknown))
+    def _pool(self, rows: ScalarColumn, levels: list[Array], batch: Batch, combiner: str) -> Column:
+        name, places = self._weights, rows.numbers
+        weights = None if name is None else weights_of(nest(rows, levels), batch[name], name)
+        bags = as_bags(self._table.backend, places, levels, weights, combiner)
+        vectors = self._read(partial(self._table.pool, bags), bags.shape)
+        return nest(ScalarColumn.unchecked(vectors), levels if places.ndim > 1 else levels[:-1])
+
+    def _read(self, read: Callable[[HostArray], Array], axes: tuple[int, ...]) -> Array | Deferred:
+        table = self._table
+        if table.live:
+            shape = (*axes, table.shape[1])
+            return Deferred(self.embedding_name, shape, self._dtype, partial(read, self._unknown))
+        vectors = read(self._unknown)
+        return arrays.to_numpy(vectors) if table.backend.on_host else vectors
 
 
-def _examples(ids: ScalarColumn, rows: HostArray) -> list[Any]:
-    unknown = np.flatnonzero(rows == UNKNOWN)[:100]
-    values = np.asarray(arrays.take(ids._data.reshape((rows.size,)), unknown))
+def _examples(ids: ScalarColumn, rows: Array) -> list[Any]:
+    unknown = np.flatnonzero(arrays.to_numpy(rows) == UNKNOWN)[:100]
+    values = arrays.to_numpy(arrays.take(arrays.reshape(ids.stored, (rows.size,)), unknown))
     return list(dict.fromkeys(values.tolist()))[:5]
 
 
-def _unknown_vector(value: Any, dim: int, dtype: np.dtype[Any]) -> HostArray:
+def _unknown_vector(value: object, dim: int, dtype: np.dtype[Any]) -> HostArray:
     given = arrays.to_numpy(value)
-    if given.shape in ((), (dim,)) and given.dtype.kind in "biuf":
-        with np.errstate(invalid="ignore", over="ignore"):
-            vector = np.broadcast_to(given, (dim,)).astype(dtype)
-        kept = np.isinf(vector) == np.isinf(given) if dtype.kind == "f" else vector == given
-        if kept.all():
-            return vector
+    numbers = given.shape in ((), (dim,)) and given.dtype.kind in "biuf"
+    if numbers and all(holds(dtype, number) for number in given.flat):
+        return np.broadcast_to(given, (dim,)).astype(dtype)
     raise ValueError(
         f"unknown_value must be one number or {dim}, which {dtype} can hold; got {value!r}."
     )

@@ -5,41 +5,59 @@ from typing import Any
 import numpy as np
 
 from merlin.loader.arrays import Strings
-from merlin.loader.arrays.device import Device
 from merlin.loader.columns import Batch, ScalarColumn
-from merlin.loader.columns.convert import fit_for, holds
+from merlin.loader.columns.backends import Backend
+from merlin.loader.columns.convert import DType, fit_for, holds
 from merlin.loader.columns.leaves import valid_values
-from merlin.loader.columns.padding import without_filler
-from merlin.loader.graph import ColumnSelector
-from merlin.loader.ops import on_device
-from merlin.loader.ops.base import ValueOperator, with_new_values
-from merlin.loader.ops.padding import PADDED
+from merlin.loader.columns.rows import without_filler
+from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.kernels.arithmetic import FILL_FLOATS, FILL_INTEGERS, Instruction
+from merlin.loader.ops.base import PADDED, Instructions, ValueOperator, with_new_values
 from merlin.loader.schema import ColumnSchema
 
 
-class FillMissing(ValueOperator[Any]):
+class FillMissing(ValueOperator[Any], builtin=True):
     """Replaces nulls and NaNs by `value`, which is then valid like any other.
 
-    Padding must never become valid, or a pooled lookup would count it. So a column that has
-    been through `Padding` is refused, and the rows that `pad_last` adds stay not valid.
+    Padding must never become valid, or a pooled lookup would count it. So a column that has been
+    through `Padding` is refused, and the rows that `pad_last` adds stay not valid.
+
+    Args:
+        value: a number or a string that the column's type can hold, or a dict of them by column.
+        fill_val: NVTabular's name for `value`.
+        columns: the names or tags of the columns to work on; by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = ["price"] >> ops.FillMissing(5)
+        >>> graph.transform({"price": [3.0, None]})["price"].to_list()
+        [3.0, 5.0]
     """
 
-    def __init__(self, value: Any = 0, *, columns: Any = None) -> None:
-        super().__init__(columns, value=value)
+    handles_nulls = True
+
+    def __init__(
+        self, value: Any = 0, *, fill_val: Any = None, columns: Columns | None = None
+    ) -> None:
+        if fill_val is not None and not (isinstance(value, int) and value == 0):
+            raise TypeError("fill_val is another name for value. Give only one of them.")
+        super().__init__(columns, value=value if fill_val is None else fill_val)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         filled = super().transform(col_selector, batch)
-        for name in self._names(col_selector) if batch._filler_rows else ():
-            if isinstance(filled[name], ScalarColumn):  # The filler's lists are empty.
-                filled._columns[name] = without_filler(batch, filled[name]._data)
-        return filled
+        if not batch.filler_rows:
+            return filled
+        names = [name for name in self._names(col_selector) if filled[name].offsets is None]
+        # Lists need nothing, since those of the filler are empty.
+        blanked = {name: without_filler(batch, filled[name].stored) for name in names}
+        return filled.with_columns({**filled.by_name, **blanked})
 
-    def _settle(self, value: Any) -> Any:
+    def _prepare(self, value: Any) -> Any:
         if not isinstance(value, int | float | str | bytes | np.number | np.bool_):
             raise TypeError(f"value must be a number or a string, got {value!r}.")
         return value
 
-    def _describe(self, column: ColumnSchema, value: Any) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, value: Any) -> ColumnSchema:
         if column.properties.get(PADDED):
             raise ValueError(
                 f"Column {column.name!r} is padded, and its nulls cannot be told from its "
@@ -56,18 +74,29 @@ class FillMissing(ValueOperator[Any]):
             return column if within else with_new_values(column, column.dtype)
         return with_new_values(column, column.dtype)
 
-    def _map(self, values: ScalarColumn, value: Any, name: str) -> ScalarColumn:
-        data, valid = fit_for(values, value)._data, valid_values(values)
+    def _compute(self, values: ScalarColumn, value: Any, name: str) -> ScalarColumn:
+        data, valid = fit_for(values, value).stored, valid_values(values)
         if isinstance(data, Strings):
-            return ScalarColumn._of(data.copy() if valid is None else data.where(valid, value))
+            return ScalarColumn.unchecked(
+                data.copy() if valid is None else data.where(valid, value)
+            )
         filled = data.copy()
         if valid is not None:
             filled.ravel()[np.flatnonzero(~valid)] = value
         if data.dtype.kind == "f":
             filled[np.isnan(filled)] = value
-        return ScalarColumn._of(filled)
+        return ScalarColumn.unchecked(filled)
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, value: Any
+    def _instructions(self, before: DType, after: DType, value: Any) -> Instructions:
+        if before.kind == "f":
+            return [Instruction(FILL_FLOATS, floats=(float(before.type(value)), 0))]
+        return [Instruction(FILL_INTEGERS, (int(value), 0))]
+
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, value: Any
     ) -> ScalarColumn | None:
-        return on_device.fill_missing(device, values, value)
+        xp, data, present = backend.xp, values.stored, backend.valid_values(values)
+        if values.dtype.kind == "f":
+            present = present & ~xp.isnan(data)
+        filling = backend.device.scalar(value, values.dtype)
+        return ScalarColumn.unchecked(xp.where(present, data, filling))

@@ -5,43 +5,72 @@ from typing import Any
 import numpy as np
 
 from merlin.loader.arguments import check_integer
-from merlin.loader.arrays import Strings
-from merlin.loader.arrays.device import Device
+from merlin.loader.arrays import Array, Strings
 from merlin.loader.columns import ScalarColumn
+from merlin.loader.columns.backends import HOST, Backend
+from merlin.loader.columns.convert import DType
+from merlin.loader.graph import Columns
+from merlin.loader.kernels.arithmetic import BLANK, HASH, Instruction
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
-from merlin.loader.ops import on_device
-from merlin.loader.ops.base import ValueOperator, as_codes, with_codes
+from merlin.loader.ops.base import Instructions, ValueOperator, as_codes, with_codes
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.tables.index import id_kind
 
 
-class HashBucket(ValueOperator[int]):
+class HashBucket(ValueOperator[int], builtin=True):
     """Hashes integers or strings to `range(num_buckets)`.
 
     An id's bucket is the same on every machine, in every release and for every integer width.
+
+    Args:
+        num_buckets: how many buckets there are, or a dict of that by column.
+        columns: the names or tags of the columns to work on; by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = ["item"] >> ops.HashBucket(1000)
+        >>> graph.transform({"item": [0, 7, 0]})["item"].to_list()
+        [535, 487, 535]
     """
 
-    def __init__(self, num_buckets: Any, *, columns: Any = None) -> None:
+    handles_nulls = True
+
+    def __init__(self, num_buckets: Any, *, columns: Columns | None = None) -> None:
         super().__init__(columns, num_buckets=num_buckets)
 
-    def _settle(self, num_buckets: Any) -> int:
+    def _prepare(self, num_buckets: Any) -> int:
         return check_integer("num_buckets", num_buckets, 1, 2**63)
 
-    def _describe(self, column: ColumnSchema, num_buckets: int) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, num_buckets: int) -> ColumnSchema:
         if column.dtype is not None:
             id_kind(column)
         return with_codes(column, 0, num_buckets - 1)
 
-    def _map(self, values: ScalarColumn, num_buckets: int, name: str) -> ScalarColumn:
-        data, count = values._data, np.uint64(num_buckets)
+    def _compute(self, values: ScalarColumn, num_buckets: int, name: str) -> ScalarColumn:
+        data, count = values.stored, np.uint64(num_buckets)
         if isinstance(data, Strings):
             hashes = hash_strings(data.data, data.offsets)
         else:
             hashes = hash_integers(data.ravel())
         hashes -= hashes // count * count  # NumPy vectorises // by one number, but not %.
-        return as_codes(hashes.view(np.int64).reshape(data.shape), values.valid)
+        return as_codes(HOST, hashes.view(np.int64).reshape(data.shape), values.valid)
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, num_buckets: int
+    def _instructions(self, before: DType, after: DType, num_buckets: int) -> Instructions:
+        return (
+            [Instruction(HASH, (num_buckets, 0)), Instruction(BLANK)]
+            if num_buckets < 2**63
+            else None
+        )
+
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, num_buckets: int
     ) -> ScalarColumn | None:
-        return on_device.hash_bucket(device, values, num_buckets)
+        def word(number: int) -> Array:
+            return backend.device.scalar(number, np.uint64)
+
+        # The same bits as `hash_integers`.
+        bits = backend.device.cast(values.stored, np.uint64) + word(0x9E3779B97F4A7C15)
+        bits = (bits ^ (bits >> word(30))) * word(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> word(27))) * word(0x94D049BB133111EB)
+        buckets = (bits ^ (bits >> word(31))) % word(num_buckets)
+        return as_codes(backend, backend.device.cast(buckets, np.int64), values.valid)

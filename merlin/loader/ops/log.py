@@ -1,15 +1,17 @@
 """The logarithm of counts and amounts."""
 
-from typing import Any
-
 import numpy as np
 
-from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
+from merlin.loader.columns.backends import Backend
+from merlin.loader.columns.convert import DType
+from merlin.loader.graph import Columns
+from merlin.loader.kernels.arithmetic import LOG, Instruction, log1p
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops import on_device
 from merlin.loader.ops.base import (
+    Instructions,
     ValueOperator,
+    cast_instructions,
     check_numbers,
     float_type,
     map_valid,
@@ -18,33 +20,53 @@ from merlin.loader.ops.base import (
 from merlin.loader.schema import ColumnSchema, Tags
 
 
-class LogOp(ValueOperator[None]):
-    """`log(1 + x)`, as float32 unless the column is float64. -1 or less is an error."""
+class LogOp(ValueOperator[None], builtin=True):
+    """Gives `log(1 + x)`, as float32 unless the column is float64. -1 or less is an error.
 
-    def __init__(self, *, columns: Any = None) -> None:
+    Args:
+        columns: the names or tags of the columns to work on; by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = ["clicks"] >> ops.LogOp()
+        >>> [round(x, 3) for x in graph.transform({"clicks": [0, 9]})["clicks"].to_list()]
+        [0.0, 2.303]
+    """
+
+    def __init__(self, *, columns: Columns | None = None) -> None:
         super().__init__(columns)
 
-    def _settle(self) -> None:
+    def _prepare(self) -> None:
         return None
 
-    def _describe(self, column: ColumnSchema, setting: None) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, setting: None) -> ColumnSchema:
         check_numbers(column)
         return with_new_values(column, float_type(column.dtype)).with_tags(Tags.CONTINUOUS)
 
-    def _map(self, values: ScalarColumn, setting: None, name: str) -> ScalarColumn:
+    def _compute(self, values: ScalarColumn, setting: None, name: str) -> ScalarColumn:
         def log(data: HostArray) -> HostArray:
             floats = data.astype(float_type(data.dtype), copy=False)
-            if (too_small := floats <= -1).any():
+            if np.count_nonzero(too_small := floats <= -1):
                 raise ValueError(
                     f"Column {name!r} has the value {data[too_small][0]}, but log(1 + x) needs "
                     "x > -1. Put Clip(min_value=0) first."
                 )
-            result: HostArray = np.log1p(floats)
+            result: HostArray = log1p(floats) if floats.dtype == np.float32 else np.log1p(floats)
             return result
 
         return map_valid(values, log)
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, setting: None
+    def _instructions(self, before: DType, after: DType, setting: None) -> Instructions:
+        return (
+            None if after == np.float64 else [*cast_instructions(before, after), Instruction(LOG)]
+        )
+
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, setting: None
     ) -> ScalarColumn | None:
-        return on_device.log(device, values, float_type(values.dtype))
+        xp, device, dtype = backend.xp, backend.device, float_type(values.dtype)
+        floats, valid = device.cast(values.stored, dtype), backend.valid_values(values)
+        if bool(xp.any((floats <= -1.0) & valid)):
+            return None
+        logs = xp.log1p(xp.where(valid, floats, device.scalar(0, dtype)))
+        return ScalarColumn.unchecked(xp.where(valid, logs, floats), values.valid)

@@ -1,60 +1,116 @@
-"""Values to standard scores."""
+"""Values to standard scores, or to shares of their range."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from merlin.loader import arrays
-from merlin.loader.arrays.device import Device
 from merlin.loader.columns import ScalarColumn
+from merlin.loader.columns.backends import Backend
+from merlin.loader.columns.convert import DType
+from merlin.loader.graph import Columns
+from merlin.loader.kernels.arithmetic import SCALE, Instruction
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops import on_device
 from merlin.loader.ops.base import (
+    Instructions,
+    OutDType,
     ValueOperator,
+    cast_instructions,
     check_numbers,
+    check_out_dtype,
     float_type,
     map_valid,
     with_new_values,
 )
+from merlin.loader.ops.summaries import Moments, NumberLearner
 from merlin.loader.schema import ColumnSchema, Tags
 
-Moments = tuple[HostArray, HostArray]
+
+class _Scale(NamedTuple):
+    mean: HostArray
+    std: HostArray
+    dtype: DType | None
 
 
-class Normalize(ValueOperator[Moments]):
-    """`(x - mean) / std`, as float32 unless the column is float64.
+class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
+    """Gives `(x - mean) / std`, as float32 unless the column is float64.
 
-    `mean` and `std` are numbers, or arrays with an entry for each place in a dense column's rows.
+    Without `mean` and `std`, a `Workflow` learns the mean and the sample standard deviation. For a
+    constant column it takes `std` to be 1, so that the result is 0.
+
+    Args:
+        mean: a number, or an array with an entry for each place in a dense column's rows; or a dict
+            or pandas series of those by column.
+        std: the standard deviation, above 0, in the same forms.
+        out_dtype: another type of floats for the result, or a dict of them by column.
+        columns: the names or tags of the columns to work on; by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import Dataset, Workflow, ops
+        >>> graph = ["age"] >> ops.Normalize(mean=30, std=10)
+        >>> graph.transform({"age": [20, 45]})["age"].to_list()
+        [-1.0, 1.5]
+        >>> workflow = Workflow(["age"] >> ops.Normalize()).fit(Dataset({"age": [20, 30, 40]}))
+        >>> workflow.transform({"age": [20, 45]})["age"].to_list()
+        [-1.0, 1.5]
     """
 
-    def __init__(self, mean: Any, std: Any, *, columns: Any = None) -> None:
-        super().__init__(columns, mean=_by_name(mean), std=_by_name(std))
+    unshown = ("out_dtype", "columns")
+    _summary = Moments
 
-    def _settle(self, mean: Any, std: Any) -> Moments:
-        moments = _finite("mean", mean), _finite("std", std)
-        if (moments[1] <= 0).any():
+    def __init__(
+        self,
+        mean: Any = None,
+        std: Any = None,
+        *,
+        out_dtype: OutDType = None,
+        columns: Columns | None = None,
+    ) -> None:
+        if (mean is None) != (std is None):
+            raise ValueError(
+                "mean and std must be given together, or left for a Workflow to learn."
+            )
+        self._learns = mean is None
+        super().__init__(columns, mean=_by_name(mean), std=_by_name(std), out_dtype=out_dtype)
+
+    @property
+    def needs_fit(self) -> bool:
+        return self._learns
+
+    def fitted(self, learned: dict[str, dict[str, Any]]) -> Self:
+        mean, std = ({name: each[key] for name, each in learned.items()} for key in ("mean", "std"))
+        return self.with_arguments(mean=mean, std=std)
+
+    def _learn(self, summary: Moments, name: str) -> dict[str, Any]:
+        return _learned_scale(summary.mean, summary.std)
+
+    def _prepare(self, mean: Any, std: Any, out_dtype: DTypeLike | None) -> _Scale:
+        mean, std = (0, 1) if self._learns else (mean, std)
+        dtype = check_out_dtype(out_dtype, "f", "floats")
+        scale = _Scale(_finite("mean", mean), _finite("std", std), dtype)
+        if (scale.std <= 0).any():
             raise ValueError(f"std must be above 0, got {std!r}. For a constant column, pass 1.")
-        return moments
+        return scale
 
-    def _describe(self, column: ColumnSchema, moments: Moments) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, scale: _Scale) -> ColumnSchema:
         check_numbers(column)
-        for moment in moments:
+        for moment in scale.mean, scale.std:
             if moment.ndim and moment.shape != column.shape[-moment.ndim :]:
                 raise ValueError(
                     f"A mean or std of shape {moment.shape} does not match the last axes of "
                     f"column {column.name!r}, of shape {column.shape}. For several columns, give "
                     "a dict by name."
                 )
-        return with_new_values(column, float_type(column.dtype)).with_tags(Tags.CONTINUOUS)
+        dtype = float_type(column.dtype) if scale.dtype is None else scale.dtype
+        return with_new_values(column, dtype).with_tags(Tags.CONTINUOUS)
 
-    def _map(self, values: ScalarColumn, moments: Moments, name: str) -> ScalarColumn:
-        dtype = float_type(values.dtype)
-        # Integers such as timestamps have more digits than float32 until they are centred.
-        exact = dtype if values.dtype.kind == "f" else np.dtype(np.float64)
+    def _compute(self, values: ScalarColumn, scale: _Scale, name: str) -> ScalarColumn:
+        dtype, exact = _types(values.dtype, scale)
 
         def standardize(data: HostArray) -> HostArray:
-            scores: HostArray = np.subtract(data, moments[0].astype(exact), dtype=exact)
-            scores /= moments[1].astype(exact)
+            scores: HostArray = np.subtract(data, scale.mean.astype(exact), dtype=exact)
+            scores /= scale.std.astype(exact)
             return scores.astype(dtype, copy=False)
 
         try:
@@ -65,10 +121,74 @@ class Normalize(ValueOperator[Moments]):
                 f"The scores of column {name!r} are too large for {dtype}. Check mean and std."
             ) from None
 
-    def _map_on_device(
-        self, device: Device, values: ScalarColumn, moments: Moments
+    def _instructions(self, before: DType, after: DType, scale: _Scale) -> Instructions:
+        exact = _types(before, scale)[1]
+        if scale.mean.ndim or scale.std.ndim:
+            return None
+        with np.errstate(over="ignore"):
+            mean, std = (float(moment.astype(exact)) for moment in scale[:2])
+        if not (np.isfinite([mean, std]).all() and std):
+            return None
+        scaled = Instruction(SCALE, (exact == np.float32, 0), (mean, std))
+        return [*cast_instructions(before, exact), scaled, *cast_instructions(exact, after)]
+
+    def _compute_on_device(
+        self, backend: Backend, values: ScalarColumn, scale: _Scale
     ) -> ScalarColumn | None:
-        return on_device.normalize(device, values, moments, float_type(values.dtype))
+        xp, device, (dtype, exact) = backend.xp, backend.device, _types(values.dtype, scale)
+        data, valid = device.cast(values.stored, exact), backend.valid_values(values)
+        with np.errstate(all="ignore"):
+            mean, std = (device.put(moment.astype(exact)) for moment in scale[:2])
+            scores = device.cast((data - mean) / std, dtype)
+        if bool(xp.any(xp.isfinite(data) & ~xp.isfinite(scores) & valid)):
+            return None
+        scores = xp.where(valid, scores, device.cast(data, dtype))
+        return ScalarColumn.unchecked(scores, values.valid)
+
+
+class NormalizeMinMax(NumberLearner[Moments], builtin=True):
+    """Gives `(x - least) / (greatest - least)`, with the two that a `Workflow` learns.
+
+    A constant column gives 0. Later values may lie outside 0 to 1, unless `Clip` follows.
+
+    Args:
+        out_dtype: the type of floats of the result, or a dict of them by column. By default it is
+            float32 unless the column is float64.
+        columns: the names or tags of the columns to work on; by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import Dataset, Workflow, ops
+        >>> workflow = Workflow(["age"] >> ops.NormalizeMinMax()).fit(Dataset({"age": [20, 60]}))
+        >>> workflow.transform({"age": [20, 30, 60]})["age"].to_list()
+        [0.0, 0.25, 1.0]
+    """
+
+    unshown = ("out_dtype", "columns")
+    _summary = Moments
+
+    def __init__(self, *, out_dtype: OutDType = None, columns: Columns | None = None) -> None:
+        super().__init__(columns, out_dtype=out_dtype)
+        self._scaling = Normalize(out_dtype=out_dtype, columns=columns)
+        self._columns = self._scaling._columns
+
+    def fitted(self, learned: dict[str, dict[str, Any]]) -> Normalize:
+        return self._scaling.fitted(learned)
+
+    def _learn(self, summary: Moments, name: str) -> dict[str, Any]:
+        least = np.where(summary.size, summary.least, 0)
+        return _learned_scale(least, summary.most - least)
+
+
+def _learned_scale(mean: HostArray, std: HostArray) -> dict[str, Any]:
+    return {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()}
+
+
+def _types(given: DType, scale: _Scale) -> tuple[DType, DType]:
+    """The type of the scores, and that of the arithmetic."""
+    usual = float_type(given)
+    dtype = usual if scale.dtype is None else scale.dtype
+    # Integers such as timestamps have more digits than float32 until they are centred.
+    return dtype, np.promote_types(dtype, usual if given.kind == "f" else np.float64)
 
 
 def _by_name(value: Any) -> Any:

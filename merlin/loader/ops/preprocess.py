@@ -1,54 +1,97 @@
 """Routes ids to sharded tables ahead of the training step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from merlin.loader.columns import Batch, on_device
-from merlin.loader.graph import ColumnSelector, Operator
-from merlin.loader.schema import Schema
-from merlin.loader.sharded.placement import Engine
+from merlin.loader.columns import Batch
+from merlin.loader.columns.backends import to_host
+from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
+from merlin.loader.ops.categorify import CATEGORIFIED
+from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.sharded.engine import Engine, router_of
+from merlin.loader.sharded.routing.router import Router, TableRouting
 
 
-class Preprocess(Operator):
-    """Runs `sharded.preprocess` on the loader's threads; the result arrives as `features[name]`.
+class Preprocess(BuiltinOperator, builtin=True):
+    """Routes each batch's ids for sharded tables, on the loader's threads.
 
-    Each feature's ids are the column of its name, and `weights` maps features to the columns that
-    hold their weights. The columns pass through.
+    Each feature's ids are the column of its name. The columns pass through.
+
+    Args:
+        sharded: the tables, on any engine. Only their routing is kept, never their weights.
+        name: the result of `sharded.preprocess` arrives as `features[name]`.
+        weights: by feature, the column that holds a weight for each of its ids.
+        features: the names of the features to route; by default all.
+
+    Examples:
+        >>> from merlin.loader import LoaderBase, ops
+        >>> from merlin.loader.sharded import FeatureConfig, ShardedEmbedding, TableConfig
+        >>> tables = ShardedEmbedding([FeatureConfig("watched", TableConfig("video", 10, 4))])
+        >>> loader = LoaderBase({"watched": [[3, 7], []]}, 2, transforms=[ops.Preprocess(tables)])
+        >>> features, _ = loader.peek()
+        >>> tables.lookup(features["routed"])["watched"].shape
+        (2, 4)
     """
 
-    _rowwise = False
+    traits = Traits(rowwise=False)
 
     def __init__(
-        self, sharded: Engine, name: str = "routed", *, weights: Mapping[str, str] | None = None
+        self,
+        sharded: Engine | Router,
+        name: str = "routed",
+        *,
+        weights: Mapping[str, str] | None = None,
+        features: Iterable[str] | None = None,
     ) -> None:
-        if not hasattr(sharded, "_placement"):
-            raise TypeError(f"Preprocess takes a ShardedEmbedding, got {type(sharded).__name__}.")
-        weights = {} if weights is None else weights
-        if not isinstance(weights, Mapping) or not all(
-            isinstance(c, str) for c in weights.values()
-        ):
+        # The router holds no weights, so neither this operator nor its pickle carries the tables.
+        self._router = sharded if isinstance(sharded, Router) else router_of(sharded)
+        named = {} if weights is None else weights
+        if not isinstance(named, Mapping) or not all(isinstance(c, str) for c in named.values()):
             raise TypeError(f"weights must map feature names to column names, got {weights!r}.")
-        self.name, self._weights = name, dict(weights)
-        # The router holds no weights, so a pickled loader does not carry the tables.
-        self._router = sharded._placement.router
-        self.dependencies = [*self._router.feature_names, *self._weights.values()]
+        self.name, self._weights = name, dict(named)
+        self._features = self._router.select(features)
+        if unknown := [key for key in named if key not in self._features]:
+            raise ValueError(f"There are weights for {unknown}, not among {self._features}.")
+        self.dependencies = [*self._features, *self._weights.values()]
+        super().__init__(
+            sharded=self._router,
+            name=name,
+            weights=self._weights or None,
+            features=None if features is None else self._features,
+        )
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         if self.name in input_schema:
             raise ValueError(f"There is already a column {self.name!r}; choose another name.")
-        for column in input_schema.select_by_name(self._router.feature_names):
-            if column.dtype is not None and column.dtype.kind not in "iu":
-                raise TypeError(
-                    f"Column {column.name!r} is {column.dtype}, but sharded tables take integer "
-                    "row numbers. Encode or hash the ids first."
-                )
+        for table in self._router.tables:
+            names = [name for name, _ in table.features if name in self._features]
+            for column in input_schema.select_by_name(names):
+                _check_ids(column, table)
         return input_schema
+
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        return {self.name: self.dependencies}
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         if self.name in batch.extras:
             raise ValueError(f"The batch already has a result {self.name!r}; choose another name.")
-        inputs = {name: on_device.to_host(batch[name]) for name in self.dependencies}
-        routed = self._router.route(inputs, self._weights)
-        return Batch._of(batch._columns, batch.num_rows, extras={self.name: routed})
+        inputs = {name: to_host(batch[name]) for name in self.dependencies}
+        routed = self._router.route(inputs, self._weights, self._features)
+        return Batch.unchecked(batch.by_name, batch.num_rows, extras={self.name: routed})
 
     def __repr__(self) -> str:
-        return f"Preprocess({self._router.feature_names} -> {self.name!r})"
+        return f"Preprocess({self._features} -> {self.name!r})"
+
+
+def _check_ids(column: ColumnSchema, table: TableRouting) -> None:
+    if table.ids is not None:
+        if column.properties.get(CATEGORIFIED):
+            raise ValueError(
+                f"Column {column.name!r} holds the codes of Categorify, but table {table.name!r} "
+                "has ids=, so it takes the raw ids. Leave the column out of Categorify."
+            )
+        table.ids.index.check(column)
+    elif column.dtype is not None and column.dtype.kind not in "iu":
+        raise TypeError(
+            f"Column {column.name!r} is {column.dtype}, but table {table.name!r} takes integer row "
+            "numbers. Give the table its ids=, or encode or hash the ids first."
+        )

@@ -1,58 +1,148 @@
 """What the process can find out about its job and its machine."""
 
+import json
 import math
 import os
+import re
 import sys
+import warnings
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Literal, NamedTuple
 
 from merlin.loader.arguments import check_integer
+from merlin.loader.errors import UsageWarning
+
+RankArgument = int | Literal["auto", "launcher"] | None
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_BOUND_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+"""The ranks on this machine, from launchers that can bind each rank to cores of its own."""
 
 
-def resolve_ranks(global_size: Any, global_rank: Any) -> tuple[int, int]:
-    """The number of ranks and this one's number."""
-    if global_size == "auto" or (global_size is None and global_rank == "auto"):
-        global_size, found = _find_ranks()
-        global_rank = found if global_rank in (None, "auto") else global_rank
-    size = 1 if global_size is None else check_integer("global_size", global_size, 1)
-    if global_rank == "auto":
-        global_rank = _find_ranks()[1]
-    if global_rank is None and size > 1:
-        raise ValueError(f"global_size={size} needs a global_rank; or pass global_size='auto'.")
-    rank = 0 if global_rank is None else check_integer("global_rank", global_rank, 0)
-    if rank >= size:
-        raise ValueError(f"global_rank must be below global_size, {size}, got {rank}.")
-    return size, rank
+class _Job(NamedTuple):
+    size: int
+    rank: int | None  # None where only the size is set, as by Lightning before its group exists.
+    source: str
 
 
-def check_alone() -> None:
-    """For a loader that found no other ranks when it was made."""
-    if (size := _find_ranks()[0]) > 1:
-        raise RuntimeError(
-            f"This loader was made with global_size='auto' before its job of {size} ranks began, "
-            "so every rank would read all the rows. Make it once the process group has been "
-            "initialised; under Lightning, in train_dataloader()."
+class RankChoice:
+    """A loader's number of ranks and its own rank, and the check that these fit its job."""
+
+    def __init__(self, global_size: RankArgument, global_rank: RankArgument) -> None:
+        if global_size is None and isinstance(global_rank, str):
+            global_size = global_rank
+        self._asked = global_size
+        if isinstance(global_size, str):
+            global_size, found = _find_ranks("global_size", global_size)
+            global_rank = found if global_rank is None else global_rank
+        if isinstance(global_rank, str):
+            global_rank = _find_ranks("global_rank", global_rank)[1]
+        size = 1 if global_size is None else check_integer("global_size", global_size, 1)
+        if global_rank is None and size > 1:
+            raise ValueError(f"global_size={size} needs a global_rank; or pass global_size='auto'.")
+        rank = 0 if global_rank is None else check_integer("global_rank", global_rank, 0)
+        if rank >= size:
+            raise ValueError(f"global_rank must be below global_size, {size}, got {rank}.")
+        self.size, self.rank, self._warned = size, rank, False
+        self.check()
+
+    def check(self) -> None:
+        """Say so if every rank would read every row. A job can begin after its loader is made."""
+        if self.size > 1 or not isinstance(self._asked, str | None):
+            return
+        job = _framework_job()
+        if job.size > 1 and self._asked is not None:
+            raise RuntimeError(
+                f"This loader was made with global_size={self._asked!r} before its job of "
+                f"{job.size} ranks began, so every rank would read all the rows. Make it once the "
+                "process group has been initialised; under Lightning, in train_dataloader()."
+            )
+        remedy = "auto" if job.size > 1 else "launcher"
+        if job.size == 1:
+            with suppress(ValueError):  # A variable that was not asked for must not stop a job.
+                job = _launcher_job()
+        if job.size > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"This process is one of {job.size}, according to {job.source}, and each will read "
+                f"every row. Pass global_size={remedy!r} to divide the rows among them, or "
+                "global_size=1 if each is meant to read them all.",
+                UsageWarning,
+                stacklevel=4,
+            )
+
+
+def _find_ranks(argument: str, word: str) -> tuple[int, int]:
+    if word not in ("auto", "launcher"):
+        raise TypeError(f"{argument} must be an integer, 'auto' or 'launcher', got {word!r}.")
+    job = _framework_job()
+    if job.size == 1 and word == "launcher":
+        job = _launcher_job()
+    if job.rank is None:
+        raise ValueError(
+            f"{argument}={word!r} found {job.source}. Set both to numbers, or make the loader "
+            "once the process group has been initialised."
         )
+    return job.size, job.rank
 
 
-def _find_ranks() -> tuple[int, int]:
+def _framework_job() -> _Job:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_world_size(), distributed.get_rank()
+        return _Job(distributed.get_world_size(), distributed.get_rank(), "torch.distributed")
     # Asking JAX for its processes starts its backends, so ask only within a distributed job.
+    # Another library may have imported a JAX that is too old to say.
     jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
-        return jax.process_count(), jax.process_index()
-    size, rank = os.environ.get("WORLD_SIZE", "1"), os.environ.get("RANK")
-    if size == "1":
-        return 1, 0
-    if not (size.isdigit() and rank and rank.isdigit()):
+    if jax and hasattr(jax.distributed, "is_initialized") and jax.distributed.is_initialized():
+        return _Job(jax.process_count(), jax.process_index(), "jax.distributed")
+    return _job_in("WORLD_SIZE", "RANK")
+
+
+def _launcher_job() -> _Job:
+    """The innermost launcher's. `mpirun` and TensorFlow's workers can run within Slurm's tasks."""
+    # A batch script has its allocation's SLURM_NTASKS too, though it is one process.
+    in_allocation = "SLURM_JOB_NODELIST" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ
+    jobs = [
+        _tensorflow_job(),
+        _job_in("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+        _job_in("PMI_SIZE", "PMI_RANK"),
+        _job_in("SLURM_STEP_NUM_TASKS" if in_allocation else "SLURM_NTASKS", "SLURM_PROCID"),
+    ]
+    return next((job for job in jobs if job.size > 1 or job.rank is None), jobs[0])
+
+
+def _job_in(size_name: str, rank_name: str) -> _Job:
+    size, rank = os.environ.get(size_name, "1"), os.environ.get(rank_name)
+    source = f"{size_name}={size!r} and {rank_name}={rank!r}"
+    if size == "1" or not size.isdecimal():
+        return _Job(1, 0 if size == "1" else None, source)
+    return _Job(int(size), int(rank) if rank and rank.isdecimal() else None, source)
+
+
+def _tensorflow_job() -> _Job:
+    """The chief and the workers train. An evaluator or a parameter server is by itself."""
+    text = os.environ.get("TF_CONFIG") or "{}"
+    try:
+        config = json.loads(text)
+        cluster = config.get("cluster", {})
+        kinds = ("chief", "master", "worker")
+        trainers = [(kind, index) for kind in kinds for index in range(len(cluster.get(kind, ())))]
+        if len(trainers) < 2 or config["task"]["type"] not in kinds:
+            return _Job(1, 0, "TF_CONFIG")
+        own = config["task"]["type"], int(config["task"]["index"])
+        return _Job(len(trainers), trainers.index(own), "TF_CONFIG")
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
-            f"global_size='auto' found WORLD_SIZE={size!r} and RANK={rank!r}. Set both to numbers, "
-            "or make the loader once the process group has been initialised."
-        )
-    return int(size), int(rank)
+            f"TF_CONFIG must be JSON with a cluster and a task that is in it, got {text!r}."
+        ) from error
 
 
 def default_threads() -> int:
@@ -60,16 +150,41 @@ def default_threads() -> int:
     machine = os.cpu_count() or 1
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else machine
-    with suppress(OSError, ValueError):  # A container's quota, which reads "max" if unlimited.
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        machine = min(machine, math.ceil(int(quota) / int(period)))
-    if ranks := _count("LOCAL_WORLD_SIZE"):  # torchrun's ranks share one set of cores.
-        return max(1, min(allowed, machine) // ranks)
-    # These launchers bind each rank to cores of its own, which must not be divided again.
-    ranks = _count("OMPI_COMM_WORLD_LOCAL_SIZE") or _count("SLURM_NTASKS_PER_NODE") or 1
-    return max(1, min(allowed, machine // ranks))
+    machine = min([machine, *_cpu_quotas()])
+    bound = next(filter(None, map(_count, _BOUND_RANKS)), 1)
+    sharing = _count("LOCAL_WORLD_SIZE") or (_unreported_local_ranks() if bound == 1 else 0)
+    if sharing:
+        return max(1, min(allowed, machine) // sharing)
+    return max(1, min(allowed, machine // bound))  # Cores of its own are not divided again.
+
+
+def _unreported_local_ranks() -> int:
+    """An estimate for launchers that give a rank its local number, but not how many there are."""
+    if "LOCAL_RANK" not in os.environ:
+        return 0
+    most = _framework_job().size // (_count("NODE_RANK") + 1)
+    torch = sys.modules.get("torch")
+    gpus = torch.cuda.device_count() if torch else 0
+    return max(_count("LOCAL_RANK") + 1, min(most, gpus or most))
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """The limits, in cores, of this process's cgroup and of those above it."""
+    folders = {_CGROUPS, _CGROUPS / "cpu"}
+    with suppress(OSError):
+        for controllers, path in re.findall(r"^\d+:(.*?):/(.*)$", _OWN_CGROUPS.read_text(), re.M):
+            if not controllers or "cpu" in controllers.split(","):  # Version 2 names none.
+                own = PurePosixPath(path)
+                folders.update(_CGROUPS / controllers / each for each in (own, *own.parents))
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # No limit is "max" in version 2, and -1 in 1.
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    yield math.ceil(int(quota) / int(period))
 
 
 def _count(variable: str) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else 0
+    """The number that a variable starts with. Slurm writes `8(x2)` for 8 on each of 2 machines."""
+    number = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(number[0]) if number else 0

@@ -2,37 +2,37 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from merlin.loader.columns import Batch
-from merlin.loader.columns.on_device import first_device
+from merlin.loader.columns.rows import concatenate, slice_batch
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.kernels.mix import mix_places
-from merlin.loader.pipeline.device_window import DeviceWindow
-from merlin.loader.pipeline.job import Job
-from merlin.loader.pipeline.stats import Stats
-from merlin.loader.pipeline.stream import GroupStream
-from merlin.loader.pipeline.window import Window
+from merlin.loader.kernels.pad import Pad
+from merlin.loader.kernels.scatter import mix_places
+from merlin.loader.pipeline.config import LEAST_STREAMED_ROWS, LoaderConfig
+from merlin.loader.pipeline.reporting import Stats
+from merlin.loader.pipeline.window import Window, new_window
 from merlin.loader.pipeline.workers import Task, Workers
-from merlin.loader.plan.epoch import Share
-from merlin.loader.plan.order import row_order
-from merlin.loader.plan.pieces import Line, Piece, split_windows
+from merlin.loader.plan import Line, Piece, RankShare, row_order, split_windows
 
 _ORDERED_WINDOWS = 8
 """Unshuffled rows need no mixing, so their windows are this much smaller and ready sooner."""
+_BUNCH_ROWS = 2**15
+_BUNCH_BYTES = 2**22
 
 
 @dataclass(frozen=True)
-class Filling:
+class PendingWindow:
     """The window that holds a rank's rows `start:stop`, and the tasks that are filling it."""
 
     start: int
     stop: int
-    window: Window | DeviceWindow
+    window: Window
     tasks: list[Task[None]]
 
     def wait(self) -> None:
@@ -41,27 +41,59 @@ class Filling:
         self.window.seal()
         self.tasks.clear()
 
-    def cut(self, start: int, stop: int) -> Batch:
+    def cut(self, start: int, stop: int, pads: Mapping[str, Pad]) -> Batch:
         """Those of the rank's rows `start:stop` that lie here."""
-        return self.window.cut(max(start - self.start, 0), min(stop, self.stop) - self.start)
+        return self.window.cut(max(start - self.start, 0), min(stop, self.stop) - self.start, pads)
+
+
+class _Slot(NamedTuple):
+    """The place of one bunch of pieces in a window."""
+
+    window: Window
+    number: int
+    all_places: Task[HostArray]  # Of the window's rows, piece after piece.
+    start: int
+    stop: int
+
+    def places(self) -> HostArray:
+        return self.all_places.result()[self.start : self.stop]
+
+
+class _GroupStream:
+    """Reads a group that is too large to hold. Ranges are asked for in order, one at a time."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self._batches = batches
+        self._batch = Batch({})
+        self._first = 0  # The row of the group at which `_batch` starts.
+
+    def rows(self, start: int, stop: int) -> Batch:
+        parts = []
+        while start < stop:
+            end = self._first + self._batch.num_rows
+            if start >= end:
+                self._first, self._batch = end, next(self._batches)
+                continue
+            end = min(end, stop)
+            parts.append(slice_batch(self._batch, start - self._first, end - self._first))
+            start = end
+        return concatenate(parts)
 
 
 class Feed:
     """Gives out the windows for a rank's rows from `first_row` on. For the caller's thread."""
 
     def __init__(
-        self, job: Job, share: Share, key: int, first_row: int, readers: Workers, stats: Stats
+        self, config: LoaderConfig, share: RankShare, first_row: int, readers: Workers, stats: Stats
     ) -> None:
-        self._job, self._readers = job, readers
-        self._filler = _Filler(job, share, key, stats)
-        self._planned = _windows(job, share, first_row)
-        self._started: deque[Filling] = deque()
-        like = job.reader.empty()
-        device = first_device(like.values())
-        self._new_window = partial(DeviceWindow, device, like) if device else partial(Window, like)
-        self._streaming: tuple[Piece, GroupStream, Task[None]] | None = None
+        self._config, self._readers = config, readers
+        self._filler = _Filler(config, share, stats)
+        self._planned = _windows(config, share, first_row)
+        self._started: deque[PendingWindow] = deque()
+        self._like = config.reader.empty()
+        self._streaming: tuple[Piece, _GroupStream, Task[None]] | None = None
 
-    def covering(self, start: int, stop: int) -> list[Filling]:
+    def covering(self, start: int, stop: int) -> list[PendingWindow]:
         """The windows that hold rows `start:stop`."""
         self._start_up_to(stop)
         return [each for each in self._started if each.start < stop and each.stop > start]
@@ -77,7 +109,7 @@ class Feed:
         while started and started[0].stop <= row:
             started.popleft()
         if started:
-            self._start_up_to(started[0].stop + max(1, self._job.plan.window_rows // 3))
+            self._start_up_to(started[0].stop + max(1, self._config.plan.window_rows // 3))
 
     def _start_up_to(self, row: int) -> None:
         while (not self._started or self._started[-1].stop < row) and self._start_next():
@@ -88,83 +120,94 @@ class Feed:
         if not pieces:
             return False
         sizes = [piece.rows for piece in pieces]
-        window = self._new_window(start, sum(sizes))
+        window = new_window(self._like, start, sum(sizes))
         places = self._readers.submit(partial(self._filler.places, sizes, start))
         tasks, first = [], 0
-        for index, piece in enumerate(pieces):
-            fill = partial(self._filler.fill, window, index, places, first)
-            tasks.append(self._submit(fill, piece))
-            first += piece.rows
-        self._started.append(Filling(start, start + first, window, tasks))
+        for number, bunch in enumerate(_bunches(self._config, pieces)):
+            stop = first + sum(piece.rows for piece in bunch)
+            tasks.append(self._submit(bunch, _Slot(window, number, places, first, stop)))
+            first = stop
+        self._started.append(PendingWindow(start, start + first, window, tasks))
         return True
 
-    def _submit(self, fill: Callable[..., None], piece: Piece) -> Task[None]:
-        job = self._job
-        if not _is_streamed(job, piece):
-            return self._readers.submit(partial(fill, partial(self._filler.read, piece)))
+    def _submit(self, bunch: list[Piece], slot: _Slot) -> Task[None]:
+        config, piece = self._config, bunch[0]
+        if not _is_streamed(config, piece):
+            return self._readers.submit(partial(self._filler.read, bunch, slot))
         last, stream, previous = self._streaming or (None, None, None)
         if not (last and stream and last.group == piece.group and last.stop <= piece.start):
-            stream, previous = GroupStream(job.reader.stream(piece.group, _ordered_rows(job))), None
-        task = self._readers.submit(partial(fill, partial(_continue, stream, previous, piece)))
+            batches = config.reader.stream(piece.group, _ordered_rows(config))
+            stream, previous = _GroupStream(batches), None
+        task = self._readers.submit(partial(self._filler.follow, stream, previous, piece, slot))
         self._streaming = piece, stream, task
         return task
-
-
-_Read = tuple[Batch, HostArray]
-"""Decoded rows, and which of them make up a piece, in order."""
 
 
 @dataclass(frozen=True)
 class _Filler:
     """The part of a feed that runs on the reading threads."""
 
-    job: Job
-    share: Share
-    key: int
+    config: LoaderConfig
+    share: RankShare
     stats: Stats
 
     def places(self, sizes: list[int], start: int) -> HostArray:
-        if not self.job.plan.shuffle:
+        if not self.config.plan.shuffle:
             return np.arange(sum(sizes), dtype=np.uint32)
         deal = self.share.deal
         return mix_places(sizes, start, deal.batch_size, self.share.given(deal.steps - 1))
 
-    def read(self, piece: Piece) -> _Read:
-        group = self.job.reader.read(piece.group)
-        if not self.job.plan.shuffle:
-            return group, np.arange(piece.start, piece.stop, dtype=np.uint32)
-        return group, row_order(group.num_rows, self.key, piece.group)[piece.start : piece.stop]
-
-    def fill(
-        self,
-        window: Window | DeviceWindow,
-        piece: int,
-        places: Task[HostArray],
-        first: int,
-        read: Callable[[], _Read],
-    ) -> None:
-        started = time.perf_counter()
-        group, rows = read()
+    def read(self, bunch: list[Piece], slot: _Slot) -> None:
+        started, reader = time.perf_counter(), self.config.reader
+        rows, places = self._rows(bunch), slot.places()
+        if len(bunch) > 1:  # A small piece's places are far apart, but near its neighbours'.
+            order = np.argsort(places)
+            rows, places = rows[order], places[order]
+        groups = [piece.group for piece in bunch]
+        batch, valid = reader.read_into(groups, slot.window.destination(rows, places))
         decoded = time.perf_counter()
-        window.fill(piece, group, rows, places.result()[first : first + len(rows)])
+        slot.window.fill(slot.number, batch, valid, rows, places)
+        self._count(started, decoded)
+
+    def follow(
+        self, stream: _GroupStream, previous: Task[None] | None, piece: Piece, slot: _Slot
+    ) -> None:
+        """Take the next piece of a stream, once the `previous` one has been taken."""
+        started = time.perf_counter()
+        if previous:
+            previous.result()
+        batch, rows = stream.rows(piece.start, piece.stop), np.arange(piece.rows, dtype=np.uint32)
+        decoded = time.perf_counter()
+        slot.window.fill(slot.number, batch, {}, rows, slot.places())
+        self._count(started, decoded)
+
+    def _rows(self, bunch: list[Piece]) -> HostArray:
+        """The rows of the pieces, in order, among those of their groups laid end to end."""
+        plan, parts, first = self.config.plan, [], 0
+        for group, start, stop in bunch:
+            if plan.shuffle:
+                rows = row_order(plan.group_rows[group], self.share.key, group)[start:stop]
+            else:
+                rows = np.arange(start, stop, dtype=np.uint32)
+            parts.append(rows + first if first else rows)
+            first += plan.group_rows[group]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def _count(self, started: float, decoded: float) -> None:
         self.stats.add("read", decoded - started)
         self.stats.add("mix", time.perf_counter() - decoded)
 
 
-def _continue(stream: GroupStream, previous: Task[None] | None, piece: Piece) -> _Read:
-    if previous:
-        previous.result()
-    return stream.rows(piece.start, piece.stop), np.arange(piece.rows, dtype=np.uint32)
-
-
-def _windows(job: Job, share: Share, first_row: int) -> Iterator[tuple[int, Sequence[Piece]]]:
+def _windows(
+    config: LoaderConfig, share: RankShare, first_row: int
+) -> Iterator[tuple[int, Sequence[Piece]]]:
     """The windows from the one that holds `first_row` on, each with the row at which it starts."""
-    if job.plan.shuffle:
-        start, windows = 0, job.plan.windows(share.pieces)
+    if config.plan.shuffle:
+        start, windows = 0, config.plan.windows(share.pieces)
     else:
         line = Line(share.pieces)
-        pieces = [part for piece in line.cut(first_row, line.rows) for part in _chop(job, piece)]
-        start, windows = first_row, split_windows(pieces, _ordered_rows(job), 1)
+        pieces = [part for piece in line.cut(first_row, line.rows) for part in _chop(config, piece)]
+        start, windows = first_row, split_windows(pieces, _ordered_rows(config), 1)
     for window in windows:
         stop = start + sum(piece.rows for piece in window)
         if stop > first_row:
@@ -172,18 +215,32 @@ def _windows(job: Job, share: Share, first_row: int) -> Iterator[tuple[int, Sequ
         start = stop
 
 
-def _chop(job: Job, piece: Piece) -> list[Piece]:
-    if not _is_streamed(job, piece):
+def _bunches(config: LoaderConfig, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """The pieces that each task reads. Small groups share one, or Python would cost the most."""
+    reader, bunch, rows = config.reader, list[Piece](), 0
+    most = min(_BUNCH_ROWS, _BUNCH_BYTES // reader.row_bytes) if reader.joins_groups else 0
+    for piece in pieces:
+        size = most + 1 if _is_streamed(config, piece) else reader.decoded_rows(piece.group)
+        if bunch and rows + size > most:
+            yield bunch
+            bunch, rows = [], 0
+        bunch.append(piece)
+        rows += size
+    yield bunch
+
+
+def _chop(config: LoaderConfig, piece: Piece) -> list[Piece]:
+    if not _is_streamed(config, piece):
         return [piece]
-    size = _ordered_rows(job)
+    size = _ordered_rows(config)
     starts = range(piece.start, piece.stop, size)
     return [Piece(piece.group, start, min(start + size, piece.stop)) for start in starts]
 
 
-def _is_streamed(job: Job, piece: Piece) -> bool:
-    plan = job.plan
-    return not plan.shuffle and plan.group_rows[piece.group] > 4 * _ordered_rows(job)
+def _is_streamed(config: LoaderConfig, piece: Piece) -> bool:
+    plan = config.plan
+    return not plan.shuffle and plan.group_rows[piece.group] > 4 * _ordered_rows(config)
 
 
-def _ordered_rows(job: Job) -> int:
-    return max(job.plan.window_rows // _ORDERED_WINDOWS, 1024)
+def _ordered_rows(config: LoaderConfig) -> int:
+    return max(config.plan.window_rows // _ORDERED_WINDOWS, LEAST_STREAMED_ROWS)

@@ -5,11 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from merlin.loader.schema.shapes import Shape as Shape
 from merlin.loader.schema.shapes import ShapeLike, checked_shape, implied_shape
 from merlin.loader.schema.tags import Tag, TagsLike, tag_set, with_overrides
+
+TIME_UNIT = "time_unit"
+"""The property of a column of times that says what its integers count: D, s, ms, us or ns."""
+
+_PANDAS_NAMES = {"boolean": "bool", "string": "object"} | {
+    f"{kind}{bits}": f"{kind.lower()}{bits}"
+    for kind in ("Int", "UInt", "Float")
+    for bits in (8, 16, 32, 64)
+}
 
 
 class Domain(NamedTuple):
@@ -24,10 +34,28 @@ class Domain(NamedTuple):
 class ColumnSchema:
     """A column's name, tags, value type and shape.
 
-    `dtype` is a NumPy dtype (`object` for strings), or None when it is left to the data.
-    `shape` has the rows first and None where a size varies: `(None,)` is one value per row,
-    `(None, 8)` eight, and `(None, None)` a ragged list. `dims`, `is_list`, `is_ragged` and
-    `properties["value_count"]` are Merlin's ways to state it.
+    It is immutable: the `with_` methods return changed copies.
+
+    Args:
+        name: The column's name.
+        tags: One tag or several, each a member of `Tags` or a string of your own.
+        properties: Anything else. `"domain"` and `"value_count"` map `"min"` and `"max"` to the
+            range of the values and of the lists' lengths.
+        dtype: The type of the innermost values, as NumPy, pandas or Arrow names it. It is kept as
+            a NumPy dtype, `object` for strings. None leaves it to the data.
+        shape: The rows first, and None where a size varies: `(None,)` is one value per row,
+            `(None, 8)` eight, and `(None, None)` a ragged list.
+        dims: Merlin's name for `shape`.
+        is_list: Merlin's way to say that each row is a list.
+        is_ragged: Merlin's way to say that the lists vary in length.
+
+    Examples:
+        >>> from merlin.loader import ColumnSchema
+        >>> history = ColumnSchema("history", dtype="int32", shape=(None, None))
+        >>> history.is_ragged
+        True
+        >>> history.with_shape((None, 8))
+        ColumnSchema('history', dtype=int32, shape=(None, 8))
     """
 
     name: str
@@ -67,10 +95,12 @@ class ColumnSchema:
 
     @property
     def is_list(self) -> bool:
+        """Whether the shape has an axis after the rows."""
         return len(self.shape) > 1
 
     @property
     def is_ragged(self) -> bool:
+        """Whether an axis after the rows varies in size."""
         return None in self.shape[1:]
 
     @property
@@ -92,14 +122,27 @@ class ColumnSchema:
         return Domain(count.get("min"), count.get("max")) if count else None
 
     def with_name(self, name: str) -> Self:
+        """A copy with another name.
+
+        Args:
+            name: The new name.
+        """
         return replace(self, name=name)
 
     def with_tags(self, tags: TagsLike) -> Self:
-        """A copy that has `tags` as well as those of its own that do not contradict them."""
+        """A copy that has `tags` as well as those of its own that do not contradict them.
+
+        Args:
+            tags: One tag or several.
+        """
         return replace(self, tags=with_overrides(self.tags, tags))
 
     def with_properties(self, properties: Mapping[str, Any]) -> Self:
-        """A copy that has `properties` as well as its own."""
+        """A copy that has `properties` as well as its own.
+
+        Args:
+            properties: They replace any of the same name.
+        """
         shape = self.shape
         if count := properties.get("value_count"):
             implied = implied_shape(self.name, count, None, None)
@@ -110,6 +153,13 @@ class ColumnSchema:
     def with_dtype(
         self, dtype: DTypeLike | None, is_list: bool | None = None, is_ragged: bool | None = None
     ) -> Self:
+        """A copy of another type.
+
+        Args:
+            dtype: The new type, or None to leave it to the data.
+            is_list: Merlin's way to change the shape too: whether each row is a list.
+            is_ragged: Likewise, whether the lists vary in length.
+        """
         column = replace(self, dtype=None if dtype is None else value_dtype(dtype))
         if is_list in (None, self.is_list) and is_ragged in (None, self.is_ragged):
             return column
@@ -117,7 +167,11 @@ class ColumnSchema:
         return column.with_shape(flagged.shape)
 
     def with_shape(self, shape: ShapeLike) -> Self:
-        """A copy of another shape. `value_count` goes if it no longer describes the lists."""
+        """A copy of another shape. `value_count` goes if it no longer describes the lists.
+
+        Args:
+            shape: The rows first, then a size or None for each axis.
+        """
         sizes, count = checked_shape(self.name, shape)
         properties = dict(self.properties)
         if sizes[1:2] != self.shape[1:2]:
@@ -156,10 +210,19 @@ class ColumnSchema:
         return text + ")"
 
 
-def value_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """`dtype` as columns report it: every kind of string is `object`."""
+def value_dtype(dtype: Any) -> np.dtype[Any]:
+    """A type as NumPy, pandas, Arrow or merlin-core names it, as columns report it.
+
+    Every kind of string is `object`. This is the one parser of arguments that name a type.
+    """
+    if isinstance(dtype, pa.DataType):
+        dtype = dtype.to_pandas_dtype()
     dtype = getattr(dtype, "to_numpy", dtype)  # merlin-core's DType.
-    resolved = np.dtype(object if isinstance(dtype, str) and dtype == "string" else dtype)
+    if isinstance(dtype, str) or type(dtype).__module__.startswith("pandas"):
+        dtype = _PANDAS_NAMES.get(str(dtype), str(dtype))
+    if dtype is None:
+        raise TypeError("None names no type.")  # NumPy would take it for float64.
+    resolved: np.dtype[Any] = np.dtype(dtype)
     return np.dtype(object) if resolved.kind in "UST" else resolved
 
 

@@ -12,7 +12,7 @@ from merlin.loader.schema.tags import Tags
 
 OWN_KEY = "merlinLoader"
 VERSION = 1
-MAX_NESTING = 24  # Protobuf, which merlin-core reads with, gives up a little beyond this.
+MAX_PROPERTY_DEPTH = 24  # Protobuf, which merlin-core reads with, gives up a little deeper.
 LAYOUT_KEYS = ("_dims", "is_list", "is_ragged", "dtype_item_size")
 
 _TYPES = ("TYPE_UNKNOWN", "BYTES", "INT", "FLOAT", "STRUCT")
@@ -72,13 +72,13 @@ def plain_properties(properties: Any) -> Json:
     for key in ("domain", "value_count"):
         if not isinstance(properties.get(key) or {}, dict):
             raise ValueError(f"the property {key!r} must map 'min' and 'max' to numbers")
-    plain: Json = _plain(properties, MAX_NESTING)
+    plain: Json = _plain(properties, MAX_PROPERTY_DEPTH)
     return plain
 
 
 def _plain(value: Any, room: int) -> Any:
     if room < 0:
-        raise ValueError(f"properties are nested more than {MAX_NESTING} deep")
+        raise ValueError(f"properties are nested more than {MAX_PROPERTY_DEPTH} deep")
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
         value = value.tolist()
     if isinstance(value, list | tuple):

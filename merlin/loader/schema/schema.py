@@ -2,11 +2,16 @@
 
 import difflib
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
+import fsspec
+
+from merlin.loader.errors import IgnoredDataWarning
 from merlin.loader.schema import storage
 from merlin.loader.schema.column_schema import ColumnSchema
+from merlin.loader.schema.decode import NotASchemaError
 from merlin.loader.schema.tags import Tags, TagsLike, each_tag, parts_of
 
 Names = str | Iterable[str]
@@ -14,7 +19,21 @@ Quantifier = Callable[[Iterable[bool]], bool]
 
 
 class Schema:
-    """Columns by name, in order. Selections return new schemas; only `[name] =` changes one."""
+    """Columns by name, in order. Selections return new schemas; only `[name] =` changes one.
+
+    `schema[name]` is a column and `schema[names]` a schema. `left + right` has the columns of both,
+    and `left - right` those that `right` lacks.
+
+    Args:
+        column_schemas: `ColumnSchema`s or plain names, in order, or a dict of the former.
+
+    Examples:
+        >>> from merlin.loader import ColumnSchema, Schema, Tags
+        >>> schema = Schema([ColumnSchema("item", Tags.ITEM_ID), "clicked"])
+        >>> schema["clicked"] = schema["clicked"].with_tags(Tags.TARGET)
+        >>> schema.excluding_by_tag(Tags.TARGET).column_names
+        ['item']
+    """
 
     def __init__(
         self,
@@ -34,49 +53,89 @@ class Schema:
     def load(
         cls, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
     ) -> "Schema":
-        """Read a JSON or pbtxt schema file, or the one in a folder. `path` may be a URL."""
+        """Read a JSON or pbtxt schema file.
+
+        Args:
+            path: The file, or a folder that holds one. It may be a URL.
+            storage_options: Passed to the fsspec file system.
+        """
         return cls(storage.load(path, storage_options))
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        """Write JSON that merlin-core reads too. A path without a suffix is a folder."""
+        """Write JSON that merlin-core reads too.
+
+        Args:
+            path: The file, or a folder if it has no suffix. It may be a URL.
+            storage_options: Passed to the fsspec file system.
+        """
         storage.save(self, path, storage_options)
 
     @property
     def column_schemas(self) -> Mapping[str, ColumnSchema]:
+        """The columns by name."""
         return self._columns
 
     @property
     def column_names(self) -> list[str]:
+        """The names, in order."""
         return list(self._columns)
 
     @property
     def first(self) -> ColumnSchema:
+        """The first column."""
         if not self._columns:
             raise ValueError("The schema has no columns, so it has no first one.")
         return next(iter(self))
 
     def select_by_name(self, names: Names) -> "Schema":
-        """The named columns, in the order of `names`. An unknown name is an error."""
+        """The named columns, in the order of `names`.
+
+        Args:
+            names: One name or several. An unknown one is an error.
+        """
         return Schema(self[name] for name in each_name(names))
 
     def excluding_by_name(self, names: Names) -> "Schema":
+        """The columns other than the named ones.
+
+        Args:
+            names: One name or several. Unknown ones are ignored.
+        """
         excluded = set(each_name(names))
         return Schema(column for column in self if column.name not in excluded)
 
     def select_by_tag(self, tags: TagsLike, pred_fn: Quantifier = any) -> "Schema":
-        """The columns that have any of `tags`, or with `pred_fn=all` every one."""
+        """The columns that match `tags`.
+
+        Args:
+            tags: One tag or several.
+            pred_fn: `any` to match one of `tags`, `all` to match every one.
+        """
         wanted = [parts_of(tag) for tag in each_tag(tags)]
         return Schema(each for each in self if pred_fn(parts <= each.tags for parts in wanted))
 
     def excluding_by_tag(self, tags: TagsLike, pred_fn: Quantifier = any) -> "Schema":
+        """The columns that do not match `tags`.
+
+        Args:
+            tags: One tag or several.
+            pred_fn: `any` to match one of `tags`, `all` to match every one.
+        """
         return self - self.select_by_tag(tags, pred_fn)
 
     def get(self, name: str, default: ColumnSchema | None = None) -> ColumnSchema | None:
+        """The column of this name, if there is one.
+
+        Args:
+            name: The column's name.
+            default: What to return if there is none.
+        """
         return self._columns.get(name, default)
 
     def copy(self) -> "Schema":
+        """A schema that can be changed separately."""
         return Schema(self)
 
     # Merlin's other names for the same things.
@@ -141,6 +200,19 @@ class UnknownColumnError(KeyError, ValueError):
         hint = f" Did you mean {close[0]!r}?" if close else ""
         more = f" and {len(known) - 30} more" if len(known) > 30 else ""
         return f"There is no column {name!r}.{hint} The columns are {known[:30]}{more}."
+
+
+def find_schema(filesystem: fsspec.AbstractFileSystem, folder: str) -> Schema | None:
+    """The first of `.merlin/schema.json`, `schema.json` and `schema.pbtxt` in `folder`.
+
+    Other tools write files named `schema.json` too. Those are passed over, with a warning.
+    """
+    for path in storage.files_in(filesystem, folder):
+        try:
+            return Schema(storage.read(filesystem, path)) or None
+        except NotASchemaError as error:
+            warnings.warn(f"{error} It is ignored.", IgnoredDataWarning, stacklevel=2)
+    return None
 
 
 def each_name(names: Names) -> list[str]:

@@ -39,6 +39,12 @@ def implied_shape(
     return checked_shape(name, (None, (least or 0, most or None)))[0]
 
 
+def held_shape(shape: Shape) -> Shape:
+    """`shape` as columns hold it: only the axes after the last ragged one can be dense."""
+    last = max(axis for axis, size in enumerate(shape) if size is None)
+    return (None,) * last + shape[last:]
+
+
 def _bounds(axis: Any) -> tuple[int, int | None]:
     if axis is None:
         return 0, None

@@ -1,26 +1,25 @@
 """Reads and writes schema files on any file system."""
 
-import contextlib
 import json
-import os
 import posixpath
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
 from merlin.loader.schema.column_schema import ColumnSchema
 from merlin.loader.schema.decode import NotASchemaError, decode_columns
 from merlin.loader.schema.encode import encode_columns
+from merlin.loader.storage.atomic import write_file
+from merlin.loader.storage.file import File, Location, locate
+from merlin.loader.storage.text import TextFile
 
 FILE_NAMES = (".merlin/schema.json", "schema.json", "schema.pbtxt")
 MAX_BYTES = 256 * 2**20
 
 
-def load(path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> list[ColumnSchema]:
-    filesystem, place = fsspec.core.url_to_fs(os.fspath(path), **(options or {}))
+def load(path: Location, options: Mapping[str, Any] | None) -> list[ColumnSchema]:
+    filesystem, place = locate(path, options)
     if filesystem.isfile(place):
         return read(filesystem, place)
     for found in files_in(filesystem, place):
@@ -31,9 +30,9 @@ def load(path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> lis
 
 
 def save(
-    columns: Iterable[ColumnSchema], path: str | os.PathLike[str], options: Mapping[str, Any] | None
+    columns: Iterable[ColumnSchema], path: Location, options: Mapping[str, Any] | None
 ) -> None:
-    filesystem, place = fsspec.core.url_to_fs(os.fspath(path), **(options or {}))
+    filesystem, place = locate(path, options)
     suffix = posixpath.splitext(place)[1].lower()
     if filesystem.isdir(place) or not (suffix or filesystem.isfile(place)):
         # The hidden file comes first when loading, so it must not outlive a newer schema.
@@ -41,11 +40,7 @@ def save(
         place = hidden if filesystem.isfile(hidden) else plain
     elif suffix == ".pbtxt":
         raise ValueError(f"Schemas are saved as JSON; give a name that ends in .json, not {path}.")
-    content = (json.dumps(encode_columns(columns), indent=2) + "\n").encode()
-    if isinstance(filesystem, LocalFileSystem):
-        _replace_file(os.path.realpath(place), content)
-    else:
-        filesystem.pipe_file(place, content)  # An object store shows an upload once it is whole.
+    write_file(filesystem, place, (json.dumps(encode_columns(columns), indent=2) + "\n").encode())
 
 
 def files_in(filesystem: fsspec.AbstractFileSystem, folder: str) -> Iterator[str]:
@@ -54,9 +49,7 @@ def files_in(filesystem: fsspec.AbstractFileSystem, folder: str) -> Iterator[str
 
 def read(filesystem: fsspec.AbstractFileSystem, path: str) -> list[ColumnSchema]:
     try:
-        if filesystem.size(path) > MAX_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-        return decode_columns(_parse(filesystem.cat_file(path), path))
+        return decode_columns(_parse(TextFile(File.at(filesystem, path)).read(MAX_BYTES), path))
     except NotASchemaError as error:
         raise NotASchemaError(f"{path} is not a Merlin schema: {error}.") from None
     except (ValueError, RecursionError) as error:
@@ -67,11 +60,7 @@ def read(filesystem: fsspec.AbstractFileSystem, path: str) -> list[ColumnSchema]
         ) from None
 
 
-def _parse(content: bytes, path: str) -> Any:
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"it is not UTF-8 text (byte {error.start})") from None
+def _parse(text: str, path: str) -> Any:
     if not text.strip():
         raise ValueError("it is empty")
     if not (path.lower().endswith(".json") or text.lstrip().startswith(("{", "["))):
@@ -105,18 +94,3 @@ def _parse_pbtxt(text: str, path: str) -> Any:
         raise
     except Exception as error:  # Protobuf's errors share no base class.
         raise ValueError(f"it is not a valid pbtxt schema ({error})") from None
-
-
-def _replace_file(path: str, content: bytes) -> None:
-    folder, name = os.path.split(path)
-    os.makedirs(folder, exist_ok=True)
-    draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.partial")
-    try:
-        with open(draft, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(draft)

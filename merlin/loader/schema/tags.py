@@ -5,7 +5,16 @@ from enum import Enum
 
 
 class Tags(Enum):
-    """The well-known tags. Any other string is a tag too."""
+    """The well-known tags. Any other string is a tag too.
+
+    Loaders return the columns tagged `TARGET` as the targets. `USER_ID` stands for `USER` and `ID`
+    together, and likewise `ITEM_ID`, `SESSION_ID` and `TEXT_TOKENIZED`.
+
+    Examples:
+        >>> from merlin.loader import ColumnSchema, Tags
+        >>> sorted(ColumnSchema("item", [Tags.ITEM_ID, "categorical"]).tags, key=str)
+        [Tags.CATEGORICAL, Tags.ID, Tags.ITEM, Tags.ITEM_ID]
+    """
 
     CATEGORICAL = "categorical"
     CONTINUOUS = "continuous"

@@ -1,5 +1,6 @@
 """Which rows each shard holds. Pure arithmetic, shared by every engine."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -62,6 +63,31 @@ class Layout:
         else:
             owners[:], rows[:] = self.owner, ids
         return owners, rows
+
+    def held_by(self, shard: int, rows: HostArray) -> tuple[HostArray, HostArray]:
+        """The positions in `rows` of those that `shard` holds, and its own numbers for them.
+
+        No shard holds a negative row.
+        """
+        owners, places = self.locate(np.maximum(rows, 0, dtype=np.int64))
+        chosen = np.flatnonzero((owners == shard) & (rows >= 0))
+        return chosen, places[chosen]
+
+
+def intersect(first: range, second: range) -> range:
+    """The rows in both. They repeat with the least common multiple of the two steps."""
+    later = first[max(0, -((first.start - second.start) // first.step)) :]
+    start = next((row for row in later[: second.step] if row in second), None)
+    if start is None:
+        return range(0)
+    return range(start, min(first.stop, second.stop), math.lcm(first.step, second.step))
+
+
+def positions(part: range, whole: range) -> slice:
+    """Where the rows of `part` are in `whole`, which has them all."""
+    if not part:
+        return slice(0)
+    return slice(whole.index(part[0]), whole.index(part[-1]) + 1, part.step // whole.step)
 
 
 def lay_out(tables: Sequence[TableConfig], row_bytes: Sequence[int], shards: int) -> list[Layout]:

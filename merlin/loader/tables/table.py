@@ -1,5 +1,6 @@
-"""What `EmbeddingOperator` needs from any kind of table."""
+"""What a lookup needs from any kind of table, and the bags of rows that it asks one to pool."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +9,25 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from merlin.loader.arrays import Array
+from merlin.loader.columns import Column
+from merlin.loader.columns.backends import Backend, backend_of
+from merlin.loader.columns.leaves import leaf, valid_values
 from merlin.loader.kernels.lookup import ABSENT
 from merlin.loader.kernels.memory import HostArray
 
 
 @dataclass(frozen=True)
 class Bags:
-    """Lists of rows to pool, on the host. Bag `b` is `rows[offsets[b]:offsets[b + 1]]`."""
+    """Lists of rows to pool. Bag `b` is `rows[offsets[b]:offsets[b + 1]]`.
 
-    rows: HostArray  # (n,) int64, as for `Table.gather`.
-    offsets: HostArray  # (prod(shape) + 1,) int64.
+    The arrays are on the table's backend. The methods are for those on the host.
+    """
+
+    rows: Array  # (n,) int64, as for `Table.gather`.
+    offsets: Array  # (prod(shape) + 1,) int64.
     shape: tuple[int, ...]  # How the bags are arranged in the result.
-    weights: HostArray | None  # (n,) floats, 0 where a row is absent. None means all ones.
-    divisors: HostArray | None  # One for each bag, infinite where the result must be zeros.
+    weights: Array | None  # (n,) numbers, 0 where a row is absent. None means all ones.
+    divisors: Array | None  # One for each bag, infinite where the result must be zeros.
 
     def only(self, kept: HostArray) -> "Bags":
         """The rows where `kept` is true, in one line of bags that have no divisors."""
@@ -54,10 +61,14 @@ class Table(Protocol):
         """The type of what `gather` returns. `pool` returns `pooled_dtype` of it."""
 
     @property
+    def backend(self) -> Backend:
+        """Where it wants its rows, and where later operators get the vectors."""
+
+    @property
     def live(self) -> bool:
         """Whether it may be trained. If so it is read at the hand-over, on the caller's thread."""
 
-    def gather(self, rows: HostArray, unknown: HostArray) -> Array:
+    def gather(self, rows: Array, unknown: HostArray) -> Array:
         """`(*rows.shape, dim)`: each int64 row's vector, zeros for `ABSENT` and `unknown` for
         `UNKNOWN`. Rows are below `shape[0]`, and `unknown` is a `(dim,)` array of `dtype`."""
 
@@ -80,17 +91,48 @@ def pooled_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.result_type(dtype, np.float32)
 
 
-def bag_divisors(
-    combiner: str, rows: HostArray, offsets: HostArray, weights: HostArray | None
-) -> HostArray | None:
+def as_bags(
+    backend: Backend, rows: Array, levels: list[Array], weights: Array | None, combiner: str
+) -> Bags:
+    """Bags along the last axis of the ids, be it ragged or dense. A scalar is a bag of one."""
+    with backend.active() as xp:
+        if rows.ndim == 1 and levels:
+            offsets, axes = levels[-1], [levels[-1].shape[0] - 1]
+        else:
+            *axes, size = rows.shape if rows.ndim > 1 else (rows.size, 1)
+            offsets = backend.device.arange(math.prod(axes) + 1) * size
+            rows = xp.reshape(rows, (rows.size,))
+            weights = None if weights is None else xp.reshape(weights, rows.shape)
+        divisors = _divisors(backend, combiner, rows, offsets, weights)
+    return Bags(rows, offsets, tuple(axes), weights, divisors)
+
+
+def weights_of(rows: Column, column: Column, name: str) -> Array:
+    """The weight of each of `rows`, from `column`: 0 where either is not valid."""
+    backend = backend_of(rows)
+    column = backend.move(column)
+    if not backend.same_lists(rows, column):
+        raise ValueError(
+            f"The lists in column {name!r} and the lists of ids differ in length. "
+            "Each id needs one weight."
+        )
+    with backend.active() as xp:
+        counted, valid = leaf(rows).numbers != ABSENT, valid_values(column)
+        zero = backend.device.scalar(0, column.dtype)
+        return xp.where(counted if valid is None else counted & valid, leaf(column).values, zero)
+
+
+def _divisors(
+    backend: Backend, combiner: str, rows: Array, offsets: Array, weights: Array | None
+) -> Array | None:
     """What each bag's weighted sum is divided by. Absent rows do not count."""
     if combiner == "sum":
         return None
-    if weights is None and rows.min(initial=0) != ABSENT:
-        totals = np.diff(offsets).astype(np.float64)
+    xp, cast = backend.xp, backend.device.cast
+    if weights is None and not (rows.size and backend.device.least(rows) == ABSENT):
+        totals = cast(offsets[1:] - offsets[:-1], np.float64)
     else:
-        terms = (rows != ABSENT if weights is None else weights).astype(np.float64)
-        terms = np.append(terms**2 if combiner == "sqrtn" else terms, 0)
-        totals = np.where(np.diff(offsets), np.add.reduceat(terms, offsets)[:-1], 0)
-    totals[totals == 0] = np.inf
-    return np.sqrt(totals) if combiner == "sqrtn" else totals
+        terms = cast(rows != ABSENT if weights is None else weights, np.float64)
+        totals = backend.sum_lists(terms * terms if combiner == "sqrtn" else terms, offsets)
+    totals = backend.fill(totals, totals == 0.0, math.inf)
+    return xp.sqrt(totals) if combiner == "sqrtn" else totals

@@ -2,7 +2,9 @@ import fsspec
 import pyarrow.parquet as pq
 import pytest
 
-from merlin.loader.io.text import TextOptions, convert_text, text_format
+from merlin.loader.io.text import TextOptions, convert_text
+from merlin.loader.storage.file import File
+from tests.io.text.formats import text_format
 
 
 @pytest.fixture
@@ -14,8 +16,8 @@ def convert(tmp_path):
             (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
         paths = [str(tmp_path / name) for name in files]
         format = text_format(paths[0])
-        local = fsspec.filesystem("file")
-        return convert_text(local, paths, format, TextOptions(**options), tmp_path / "cache")
+        found = [File.at(fsspec.filesystem("file"), path) for path in paths]
+        return convert_text(found, format, TextOptions(**options), tmp_path / "cache")
 
     return convert
 
@@ -33,7 +35,7 @@ def read(convert):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make a few hundred bytes span many blocks."""
-    monkeypatch.setattr("merlin.loader.io.text.compression._CHUNK_BYTES", 16)
+    monkeypatch.setattr("merlin.loader.storage.text._CHUNK_BYTES", 16)
     monkeypatch.setattr("merlin.loader.io.text.delimited.BLOCK_BYTES", 32)
     monkeypatch.setattr("merlin.loader.io.text.delimited._BLOCK_BYTES_A_COLUMN", 1)
     monkeypatch.setattr("merlin.loader.io.text.jsonl.BLOCK_BYTES", 32)

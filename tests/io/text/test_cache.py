@@ -1,8 +1,11 @@
+import threading
+
 import fsspec
 import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader.io.text import TextOptions, convert_text
+from merlin.loader.storage.file import File
 
 
 def group_sizes(path):
@@ -11,8 +14,8 @@ def group_sizes(path):
 
 
 def convert_path(path, cache_dir, protocol="file", **options):
-    filesystem = fsspec.filesystem(protocol)
-    return convert_text(filesystem, [str(path)], "csv", TextOptions(**options), cache_dir)[0]
+    file = File.at(fsspec.filesystem(protocol), str(path))
+    return convert_text([file], "csv", TextOptions(**options), cache_dir)[0]
 
 
 def test_a_file_is_converted_once_for_each_set_of_options(tmp_path, monkeypatch):
@@ -51,21 +54,27 @@ def test_row_groups_have_a_fixed_size_and_keep_the_order(convert, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_threads_change_no_byte(convert, monkeypatch):
-    data = "a,b,c\n" + "".join(f"{n},w{n},{n / 4}\n" for n in range(100))
-    alone = convert({"a.csv": data})[0].read_bytes()
-    monkeypatch.setattr("merlin.loader.io.text.passes._THREAD_BYTES", 0)
-    assert convert({"b.csv": data})[0].read_bytes() == alone
+def test_a_full_disk_ends_the_thread_that_writes(convert, small_blocks, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("merlin.loader.io.parquet.writer.TEXT_GROUP_ROWS", 10)
+    monkeypatch.setattr(pq.ParquetWriter, "write_table", fail)
+    before = set(threading.enumerate())
+    with pytest.raises((OSError, ValueError), match="No space") as held:
+        convert({"a.csv": "x\n" + "1\n" * 1000})
+    started = set(threading.enumerate()) - before
+    assert not [thread for thread in started if thread.name.startswith("merlin")], held
 
 
 def test_long_rows_make_smaller_groups(convert, small_blocks, monkeypatch):
-    monkeypatch.setattr("merlin.loader.io.text.writer.GROUP_BYTES", 1000)
+    monkeypatch.setattr("merlin.loader.io.parquet.writer.TEXT_GROUP_BYTES", 1000)
     (path,) = convert({"a.csv": "x\n" + ("w" * 127 + "\n") * 20})
     assert group_sizes(path) == [8, 8, 4]
 
 
 def test_a_large_file_shows_progress(convert, capsys, monkeypatch):
-    monkeypatch.setattr("merlin.loader.io.text.convert._QUIET_BYTES", 1)
+    monkeypatch.setattr("merlin.loader.storage.cache.QUIET_BYTES", 1)
     convert({"a.csv": "x\n1\n"})
     assert "Converting a.csv: 100%" in capsys.readouterr().err
 
@@ -74,3 +83,19 @@ def test_a_type_that_changes_and_changes_back_loses_no_rows(read, small_blocks):
     # Without values a column is float64, then int64, then float64 again.
     data = "id,x\n" + "1,\n" * 40 + "1,7\n" * 40 + "1,2.5\n"
     assert read(data)["x"].to_pylist() == [None] * 40 + [7] * 40 + [2.5]
+
+
+def test_strings_are_stored_as_pyarrow_stores_them_by_default(convert, tmp_path):
+    # Their sizes decide a loader's windows, and so the rows under a saved state.
+    lines = (f'{{"n": {n}, "id": "w{n}", "seen": [{{"a.b": "w{n}"}}]}}\n' for n in range(500))
+    (path,) = convert({"a.jsonl": "".join(lines)})
+    pq.write_table(pq.ParquetFile(path).read(), tmp_path / "default.parquet")
+    ours, default = (
+        pq.read_metadata(one).row_group(0) for one in (path, tmp_path / "default.parquet")
+    )
+    for column in 1, 2:
+        assert (
+            ours.column(column).total_uncompressed_size
+            == default.column(column).total_uncompressed_size
+        )
+    assert not ours.column(0).has_dictionary_page

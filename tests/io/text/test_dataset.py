@@ -3,6 +3,8 @@ import gzip
 import pytest
 
 from merlin.loader import Dataset, LoaderBase
+from merlin.loader.io.dataset import contents_of
+from merlin.loader.io.text import CellRules
 
 
 def columns(dataset):
@@ -33,3 +35,47 @@ def test_a_column_that_a_later_header_lacks_is_an_error_naming_the_text_file(tmp
     (tmp_path / "b.csv").write_text("x\n3\n")
     with pytest.raises(ValueError, match=r"b\.csv"):
         columns(Dataset(str(tmp_path / "*.csv"), columns=["y"], cache_dir=tmp_path))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_key_that_changes_shape_can_be_left_out_or_kept_as_text(tmp_path):
+    (path := tmp_path / "meta.jsonl").write_text(
+        '{"id": 1, "place": [], "price": "$3"}\n{"id": 2, "place": "third", "price": "$4"}\n'
+    )
+    assert columns(Dataset(path, columns="id", cache_dir=tmp_path)) == {"id": [1, 2]}
+    for options in {}, {"columns": "id", "targets": "place"}:  # These find it in the cache.
+        with pytest.raises(ValueError, match=r"meta\.jsonl: on line 2, .*columns=.*'place': str"):
+            Dataset(path, cache_dir=tmp_path, **options)
+    kept = Dataset(path, columns="place", dtypes={"place": str}, cache_dir=tmp_path)
+    assert columns(kept) == {"place": ["[]", "third"]}
+
+
+def test_an_option_that_only_text_has_says_that_a_file_is_text(tmp_path):
+    (path := tmp_path / "day_0.gz").write_bytes(gzip.compress(b"1\t000000ff\n0\t00000010\n"))
+    with pytest.raises(ValueError, match="engine="):
+        Dataset(path)
+    for source in path, tmp_path:
+        days = Dataset(source, names=["y", "C1"], dtypes={"C1": "hex"}, cache_dir=tmp_path / ".c")
+        assert columns(days) == {"y": [1, 0], "C1": [255, 16]}
+
+
+@pytest.mark.parametrize("options", [{"dtypes": {"a": "hex"}}, {"null_values": ["-"]}])
+def test_options_for_text_are_refused_for_other_sources(options):
+    with pytest.raises(ValueError, match="is for CSV and JSON Lines files"):
+        Dataset({"a": ["ff"]}, **options)
+
+
+def test_a_data_set_tells_how_its_cells_were_read(tmp_path):
+    (path := tmp_path / "a.csv").write_text("price;tags\n2,5;a|b\n")
+    dataset = Dataset(path, list_sep={"tags": "|"}, null_values="-", cache_dir=tmp_path)
+    assert contents_of(dataset).cell_rules("tags") == CellRules("|", ("-",), decimal=",")
+    assert contents_of(Dataset({"a": [1]})).cell_rules("a") is None
+
+
+def test_a_number_too_large_for_its_float_is_an_error(tmp_path):
+    options = {"dtypes": {"x": "float32"}, "cache_dir": tmp_path}
+    (tmp_path / "a.csv").write_text("id,x\n1,inf\n2,\n3,0.5\n")
+    assert Dataset(tmp_path / "a.csv", **options).num_rows == 3
+    (tmp_path / "b.csv").write_text("id,x\n1,inf\n2,\n3,1e99\n")
+    with pytest.raises(ValueError, match=r"b\.csv.*'x' holds 1e\+99"):
+        Dataset(tmp_path / "b.csv", **options)

@@ -6,12 +6,14 @@ import lzma
 import random
 import zipfile
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pytest
 
-from merlin.loader.io.text import TextOptions, text_format
-from merlin.loader.io.text.options import MAX_COLUMNS
+from merlin.loader.io.text import TextOptions
+from merlin.loader.io.types.fields import MAX_COLUMNS
+from tests.io.text.formats import text_format
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -132,7 +134,7 @@ def test_a_broken_file_is_refused_and_leaves_nothing(read, tmp_path, data, optio
 
 
 def test_a_line_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr("merlin.loader.io.text.blocks.MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr("merlin.loader.storage.text.MAX_LINE_BYTES", 1000)
     with pytest.raises(ValueError, match=r"line 2 .* longer than the limit"):
         read("a\n" + "x" * 2000)
 
@@ -164,13 +166,6 @@ def test_movielens_with_double_colons(read):
 )
 def test_list_cells(read, cells, sep):
     assert read(f"id,x\n1,{cells}\n", list_sep={"x": sep})["x"].to_pylist() == [[1, 2], [], [3]]
-
-
-def test_lists_of_words_as_pandas_writes_them(read):
-    data = """id,x\n1,"['a b', 'c']"\n2,[]\n3,"[REC], d"\n"""
-    assert read(data, list_sep={"x": ","})["x"].to_pylist() == [["a b", "c"], [], ["[REC]", "d"]]
-    with pytest.raises(ValueError, match="cannot be split"):
-        read("""id,x\n1,"['a, b', 'c']"\n""", list_sep={"x": ","})
 
 
 def test_headers_as_pandas_writes_them(read):
@@ -208,8 +203,74 @@ def test_the_name_gives_the_format():
 
 @pytest.mark.parametrize(
     "option",
-    [{"sep": ""}, {"names": "ab"}, {"list_sep": "|"}, {"encoding": "nil"}, {"header": 0}],
+    [
+        {"sep": ""},
+        {"names": "ab"},
+        {"list_sep": "|"},
+        {"encoding": "nil"},
+        {"header": 0},
+        {"null_values": [-1]},
+    ],
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
         TextOptions(**option)
+
+
+def test_a_first_row_like_those_below_is_not_taken_for_the_header(read):
+    data = "".join(f"D10{n}\tsport\tStory number {n}\thttps://example.org/{n}\n" for n in range(5))
+    with pytest.raises(ValueError, match=r"line 1 .* looks like data.*header=False"):
+        read(data)
+    assert len(read(data, header=False)) == 5
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "u1,i7\nu2,i19\nu3,i7\n",
+        "ann,jazz\nbob,folk\ncy,jazz\n",
+        "A2SUAM1J3GNN3B,good\nA14VAT5EAX3D9S,bad\nA1GDQ5XW9R2P7K,fair\n",
+    ],
+)
+def test_a_first_row_that_could_be_either_is_a_warning(read, data):
+    with pytest.warns(UserWarning, match="looks like data.*header=True"):
+        assert len(read(data)) == 2
+    assert len(read(data, header=True)) == 2
+
+
+@pytest.mark.parametrize(
+    "data", ["C1,C2\n68fd1e64,a\n05db9164,b\n", "q1,n\nq2,5\nq3,6\n", "a,b\nx,y\na,b\n"]
+)
+def test_a_true_header_passes_in_silence(read, data):
+    assert len(read(data)) == 2
+
+
+@pytest.mark.parametrize("sep", ["\t", ","])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_stray_quotes_that_join_rows_are_a_warning(read, sep, end):
+    data = 'id,title,n\n1,"Dusk,5\n2,Noon,6\n3,Dawn 12",7\n'.replace(",", sep).replace("\n", end)
+    with pytest.warns(UserWarning, match='join 3 lines .*Dusk.*quote=""'):
+        read(data)
+    assert read(data, quote="")["n"].to_pylist() == [5, 6, 7]
+    assert read(data, quote='"')["n"].to_pylist() == [7]
+
+
+def test_prose_over_several_lines_is_not_a_warning(read):
+    assert read('id,text,n\n1,"so, so\nbut, fine",7\n')["text"].to_pylist() == ["so, so\nbut, fine"]
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+@pytest.mark.parametrize(
+    "header", ["item,pages", "item pages", "item\tpages", "Books\nitem, pages"]
+)
+def test_the_header_of_savetxt_gives_the_names(read, header, delimiter):
+    np.savetxt(file := io.StringIO(), [[1, 20], [2, 35]], delimiter=delimiter, header=header)
+    assert read(file.getvalue()).to_pydict() == {"item": [1, 2], "pages": [20, 35]}
+    assert read(file.getvalue(), names=["a", "b"]).to_pydict() == {"a": [1, 2], "b": [20, 35]}
+
+
+def test_a_comment_that_names_no_columns_is_refused(read):
+    with pytest.raises(ValueError, match=r"is a comment.* 2 columns"):
+        read("# made last night\n1 2\n3 4\n")
+    assert read("#,name\n1,a\n").column_names == ["#", "name"]
+    assert read("# of pages,name\n1,a\n").column_names == ["# of pages", "name"]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from merlin.loader.io.text.options import MAX_COLUMNS, MAX_NESTING
+from merlin.loader.io.types.fields import MAX_COLUMNS, MAX_NESTING
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -64,7 +64,7 @@ def test_options_reach_nested_and_delimited_values(rows):
         ('{"a":\n2}', "line 3 .* one JSON object"),
         ("null", "line 3 .* not an object"),
         ('[{"a": 1}]', "line 3 .* not an object"),
-        ('{"a": [1]}', "line 3 .*changed from a single value to array"),
+        ('{"a": [1]}', "line 3, column 'a' holds a list, but before that a single value"),
         ('{"a": 1, "a": 2}', "line 3 .*twice"),
         ('{"b":' + "[" * 10_000 + "]" * 10_000 + "}", "line 3 is nested deeper"),
         (json.dumps(dict.fromkeys(range(MAX_COLUMNS + 1))), "more than 20,000 columns"),
@@ -77,7 +77,7 @@ def test_a_bad_line_is_named(rows, line, message):
 
 
 def test_a_shape_that_changes_between_blocks_is_named(rows, small_blocks):
-    with pytest.raises(ValueError, match="'a' holds a list in one row and a single value"):
+    with pytest.raises(ValueError, match="line 42, column 'a' holds a list, but before that a"):
         rows('{"a": 1}\n' + "{}\n" * 40 + '{"a": [1]}')
 
 
@@ -94,3 +94,27 @@ def test_nesting_up_to_the_limit_is_read(rows):
 def test_otto_gives_what_json_gives(rows, shared_data):
     data = (shared_data / "otto/train.jsonl").read_text()
     assert rows(data) == [json.loads(line) for line in data.splitlines()]
+
+
+@pytest.mark.parametrize("gap", [0, 40])
+def test_keys_that_change_shape_are_kept_as_their_text(rows, small_blocks, gap):
+    values = [[], {"a": ['x"\\', 1.5, None]}, "third", 3, None, [[True]]]
+    lines = [json.dumps({"place": value, "more": [{"é": value}]}) for value in values]
+    data = ("\n" + "{}\n" * gap).join(lines)
+    found = rows(data, dtypes={"place": str, "more.é": str})[:: gap + 1]
+    texts = [value if isinstance(value, str | None) else json.dumps(value) for value in values]
+    assert found == [{"place": text, "more": [{"é": text}]} for text in texts]
+
+
+def test_list_sep_reads_a_key_that_is_sometimes_a_list(rows):
+    data = '{"tags": ["a", "b"]}\n{"tags": "c|d"}'
+    assert rows(data, list_sep={"tags": "|"}) == [{"tags": ["a", "b"]}, {"tags": ["c", "d"]}]
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["01", "1.", ".5", "+1", "1e", "-", "1e5x", "nul", "-NaN", "True", "[1 2]", "[1}", r'"\udc00"'],
+)
+def test_what_is_not_json_is_refused(rows, value):
+    with pytest.raises(ValueError, match=r"data\.jsonl: .*line [12]"):
+        rows(f'{{"b": 1}}\n{{"a": {value}}}')

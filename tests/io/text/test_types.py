@@ -126,3 +126,58 @@ def test_types_are_settled_over_all_files(convert):
         {"x": [4.0]},
     ]
     assert {pq.read_schema(path).field("x").type for path in paths} == {pa.float64()}
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "type"),
+    [
+        ("17", "07", "string"),
+        ("-17", "-07", "string"),
+        (str(2**63 - 1), str(2**63), "uint64"),
+        (str(2**64 - 1), str(2**64), "string"),
+        ("1.5e100", "1.5e400", "string"),
+        ("2024-02-28", "2024-02-30", "string"),
+        ("10000000000000000.01", "10000000000000000.00", "string"),
+    ],
+)
+def test_one_odd_cell_among_many_of_its_form_counts(column, usual, odd, type):
+    warnings.simplefilter("ignore")
+    assert str(column([usual] * 5000).type) != type
+    assert str(column([usual] * 5000 + [odd]).type) == type
+
+
+def test_one_integer_that_a_float_would_round_counts_among_many(column):
+    cells = ["0.5"] + [str(2**53)] * 500
+    assert column(cells).type == pa.float64()
+    with pytest.warns(UserWarning, match="would round"):
+        assert column([*cells, str(2**53 + 1)]).type == pa.string()
+
+
+def test_null_values_are_null_in_every_type(column):
+    with pytest.warns(UserWarning, match="'—' .*null_values="):
+        column(["2.5", "—", "4"])
+    assert column(["2.5", "—", "4", "NA"], null_values=["—"]).to_pylist() == [2.5, None, 4, None]
+    assert column(["a", "?", "NA"], null_values="?").to_pylist() == ["a", None, "NA"]
+    assert column(["-998", "-999"] * 200, null_values="-999").to_pylist() == [-998, None] * 200
+
+
+def test_null_values_can_differ_by_column(read):
+    assert read("a,b\n0,0\n", null_values={"b": "0"}).to_pydict() == {"a": [0], "b": [None]}
+    with pytest.raises(ValueError, match=r"null_values names \['c'\]"):
+        read("a,b\n0,0\n", null_values={"c": "0"})
+
+
+@pytest.mark.parametrize(
+    ("cells", "type"),
+    [(["68fd1e64", "00000010", "12345678", "1e5", "0xFF"], "int64"), (["1", "f" * 16], "uint64")],
+)
+def test_hexadecimal_ids_become_integers(column, cells, type):
+    result = column([*cells, "", "NA"], hex_columns=("x",))
+    assert result.to_pylist() == [*(int(cell, 16) for cell in cells), None, None]
+    assert str(result.type) == type
+
+
+@pytest.mark.parametrize("cell", ["-1", "xyz", "1" * 17])
+def test_a_cell_that_is_not_hexadecimal_is_named(column, cell):
+    with pytest.raises(ValueError, match=f"holds '{cell}', which is not a hexadecimal"):
+        column(["ff", cell], hex_columns=("x",))

@@ -5,27 +5,27 @@ Only numbers and lists of numbers are taken on the GPU. The reader asks the host
 
 import glob
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.arrays import standard
-from merlin.loader.arrays.device import Device
-from merlin.loader.columns import Column, ScalarColumn, on_device
+from merlin.loader.arrays.device import CupyDevice, Device
+from merlin.loader.columns import Column, ScalarColumn
+from merlin.loader.columns.backends.device import DeviceBackend
 from merlin.loader.columns.leaves import nest
-from merlin.loader.io.files.file import File
-from merlin.loader.io.sources.footers import Footers
-from merlin.loader.io.sources.memory import MemorySource
-from merlin.loader.io.sources.parquet import ParquetSource
+from merlin.loader.io.parquet.footers import Footers
+from merlin.loader.io.parquet.source import ParquetSource
+from merlin.loader.io.sources.memory import HostSlices, MemorySource
+from merlin.loader.storage.file import File
 
 try:
     import cudf
     import cupy
     import pylibcudf
 except ModuleNotFoundError as error:
-    error.add_note("Install cuDF with: pip install cudf-cu12. Or leave out engine='cudf'.")
+    error.add_note("Install cuDF with: pip install cudf-cu13 (or -cu12). Or omit engine='cudf'.")
     raise
 
 
@@ -35,10 +35,12 @@ def current_gpu() -> Device:
             "cuDF needs a GPU, but none is visible. Check the driver and CUDA_VISIBLE_DEVICES, "
             "or leave out engine='cudf'."
         )
-    return standard.gpu(cupy.cuda.Device().id)
+    return CupyDevice(cupy.cuda.Device().id)
 
 
 class CudfParquetSource(ParquetSource):
+    device: Device
+
     def __init__(self, file: File, footers: Footers, device: Device) -> None:
         super().__init__(file, footers)
         self.device = device
@@ -48,7 +50,7 @@ class CudfParquetSource(ParquetSource):
         names = [name for name in names if "." not in name and len(self.fields[name].shape) <= 2]
         if not names or not self.file.is_local or glob.has_magic(self.file.path):
             return {}
-        with self._diagnosed(group, names):
+        with self.diagnosed(group, names):
             frame = cudf.read_parquet(
                 self.file.path,
                 columns=names,
@@ -63,12 +65,14 @@ class CudfParquetSource(ParquetSource):
 class CudfFrameSource(MemorySource):
     """Has the groups and the identity that the same frame would have on the host."""
 
+    device: Device
+
     def __init__(self, frame: Any) -> None:
         self.device, columns = current_gpu(), list(frame.columns)
         if levels := [name for name in frame.index.names if name not in (None, *columns)]:
             frame = frame.reset_index(level=levels)[[*columns, *levels]]
         self._frame = frame
-        super().__init__(_HostSlices(self.device, frame))
+        super().__init__(HostSlices(len(frame), partial(_host_rows, self.device, frame)))
 
     def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
         start = group * self.rows_per_group
@@ -77,18 +81,10 @@ class CudfFrameSource(MemorySource):
             return _columns(self.device, rows, names)
 
 
-@dataclass(frozen=True)
-class _HostSlices:
-    device: Device
-    frame: Any
-
-    def __len__(self) -> int:
-        return len(self.frame)
-
-    def __getitem__(self, rows: slice) -> pa.Table:
-        with self.device.active():
-            part = self.frame.iloc[rows]
-            return pa.table({str(name): _to_arrow(part[name]) for name in part.columns})
+def _host_rows(device: Device, frame: Any, rows: slice) -> pa.Table:
+    with device.active():
+        part = frame.iloc[rows]
+        return pa.table({str(name): _to_arrow(part[name]) for name in part.columns})
 
 
 def _to_arrow(series: Any) -> pa.Array:
@@ -111,7 +107,7 @@ def _column(device: Device, series: Any) -> Column | None:
         return None
     values = _numbers(series.list.leaves)
     lengths = device.cast(series.list.len().fillna(0).values, np.int64)
-    offsets = on_device.offsets_of(device, lengths)
+    offsets = DeviceBackend(device).offsets_of(lengths)
     # The counts differ if values lie under a null list.
     return nest(values, [offsets]) if values and int(offsets[-1]) == len(values) else None
 
@@ -121,8 +117,8 @@ def _numbers(series: Any) -> ScalarColumn | None:
     if not (isinstance(dtype, np.dtype) and dtype.kind in "biuf" and len(series)):
         return None
     if not series.null_count:
-        return ScalarColumn._of(series.values)
+        return ScalarColumn.unchecked(series.values)
     # `notna` would count a NaN as a null, and `values` would make floats of integers with nulls.
     valid = cudf.Series.from_pylibcudf(pylibcudf.unary.is_valid(series.to_pylibcudf()[0]))
     filled = series if dtype.kind == "f" else series.fillna(dtype.type(0).item())
-    return ScalarColumn._of(filled.values, valid.values)
+    return ScalarColumn.unchecked(filled.values, valid.values)

@@ -4,19 +4,20 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import cloudpickle  # type: ignore[import-untyped]
 import dask
 import dask.base
 import pyarrow as pa
 
-from merlin.loader.io.fields import Field, fields_of
-from merlin.loader.io.flatten import flat_table
-from merlin.loader.io.source import Source
-from merlin.loader.io.sources.chain import Chain
-from merlin.loader.io.sources.frames import Converted, from_pandas
+from merlin.loader.io.source import Leaf, Source
+from merlin.loader.io.sources.frames import from_pandas
 from merlin.loader.io.sources.memory import MemorySource
+from merlin.loader.io.types.fields import Field, fields_of
+from merlin.loader.io.types.flatten import flat_table
+from merlin.loader.io.views.chain import Chain
 
 WORKERLESS_SECONDS = 600.0
 _MOST_IN_FLIGHT = 16
@@ -30,7 +31,7 @@ def open_dask(frame: Any) -> Source:
     client = _client()
     concurrency = min(_MOST_IN_FLIGHT, max(2, 2 * sum(client.nthreads().values()))) if client else 0
     parts = [
-        _Partition(graph, number, concurrency, *summary) for number, summary in enumerate(summaries)
+        _Partition(graph, number, concurrency, summary) for number, summary in enumerate(summaries)
     ]
     return Chain(parts, [part.locate(0) for part in parts])
 
@@ -46,58 +47,56 @@ def _unpickle_partitions(pickled: bytes) -> _Partitions:
     return _Partitions(cloudpickle.loads(pickled))
 
 
-class _Partition(Source):
+class _Summary(NamedTuple):
+    rows: int
+    fields: Mapping[str, Field]
+    stored_schema: pa.Schema
+    column_bytes: Mapping[str, float]
+    identity: Any
+
+
+class _Partition(Leaf):
     def __init__(
-        self,
-        graph: _Partitions,
-        number: int,
-        concurrency: int,
-        rows: int,
-        fields: Mapping[str, Field],
-        sizes: Mapping[str, float],
-        identity: Any,
+        self, graph: _Partitions, number: int, concurrency: int, summary: _Summary
     ) -> None:
-        self._graph, self._number, self._sizes, self._identity = graph, number, sizes, identity
-        self.fields, self.group_rows, self.concurrency = fields, [rows], concurrency
+        self._graph, self._number, self._summary = graph, number, summary
+        self.fields, self.stored_schema = summary.fields, summary.stored_schema
+        self.group_rows, self.concurrency = [summary.rows], concurrency
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
-        stored = frozenset(self.fields[name].path[0] for name in names)
-        select = dask.delayed(_Selection(stored, list(names)), name="merlin-read", pure=False)
-        return _compute([select(self._graph[self._number])])[0]
+        return self._compute(self.stored_names(names), list(names))
+
+    def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
+        return self._compute(self.stored_names(names), None)
 
     def row_bytes(self, names: Sequence[str]) -> float:
-        return sum(self._sizes[name] for name in names)
+        return sum(self._summary.column_bytes[name] for name in names)
 
     def identity(self) -> Any:
-        return self._identity
+        return self._summary.identity
 
     def locate(self, group: int) -> str:
         return f"partition {self._number} of the Dask frame"
 
-
-class _Selection:
-    """Runs on a worker, so that only the wanted columns cross the network."""
-
-    def __init__(self, stored: frozenset[str], names: list[str]) -> None:
-        self._stored, self._names = stored, names
-
-    def __call__(self, partition: Any) -> pa.Table:
-        table, problems = _to_arrow(
-            partition[[c for c in partition.columns if str(c) in self._stored]]
-        )
-        for name in self._stored & problems.keys():
-            raise ValueError(f"Column {name!r} cannot be read: {problems[name]}.")
-        return flat_table(table, fields_of(table.schema), self._names)
+    def _compute(self, stored: list[str], flat: list[str] | None) -> pa.Table:
+        select = dask.delayed(partial(_project, stored, flat), name="merlin-read", pure=False)
+        return _compute([select(self._graph[self._number])])[0]
 
 
-def _summarise(partition: Any) -> tuple[Any, ...]:
-    source = MemorySource(*_to_arrow(partition))
-    return len(partition), source.fields, source.column_bytes, source.identity()
+def _project(stored: list[str], flat: list[str] | None, partition: Any) -> pa.Table:
+    """Runs on a worker, so that only the wanted columns cross the network: the `stored` ones, or
+    their members that `flat` names."""
+    wanted = set(stored)
+    table, problems = from_pandas(partition[[c for c in partition.columns if str(c) in wanted]])
+    for name in wanted & problems.keys():
+        raise ValueError(f"Column {name!r} cannot be read: {problems[name]}.")
+    return flat_table(table, fields_of(table.schema), flat) if flat else table
 
 
-def _to_arrow(partition: Any) -> Converted:
-    is_cudf = hasattr(type(partition), "to_arrow")
-    return (partition.to_arrow(), {}) if is_cudf else from_pandas(partition)
+def _summarise(partition: Any) -> _Summary:
+    source = MemorySource(*from_pandas(partition))
+    facts = source.fields, source.stored_schema, source.column_bytes, source.identity()
+    return _Summary(len(partition), *facts)
 
 
 def _client() -> Any:
@@ -112,7 +111,7 @@ def _compute(tasks: list[Any]) -> list[Any]:
     if client := _client():
         futures = client.compute(tasks)
         try:
-            return [_result(client, future) for future in futures]
+            return [result_of(client, future) for future in futures]
         finally:
             for future in futures:
                 future.release()
@@ -121,7 +120,7 @@ def _compute(tasks: list[Any]) -> list[Any]:
     return list(dask.compute(*tasks, scheduler="synchronous" if alone else None))
 
 
-def _result(client: Any, future: Any) -> Any:
+def result_of(client: Any, future: Any) -> Any:
     """Dask recomputes what a dead worker held, but would wait for ever if none were left."""
     staffed = time.monotonic()
     while True:

@@ -13,14 +13,17 @@ from merlin.loader.arrays import Strings
 from merlin.loader.columns import Column
 from merlin.loader.columns.flat import unflatten
 from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
-from merlin.loader.io.flatten import nested_array
+from merlin.loader.io.types.flatten import nested_array
 
 Converted = tuple[pa.Table, dict[str, str]]
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 def from_pandas(frame: Any) -> Converted:
-    """The table, and why any other columns are not in it. A named index counts as columns."""
+    """The table, and why any other columns are not in it. A named index counts as columns.
+
+    A cuDF frame will do too. Its own `to_arrow` would make a column of an index without a name.
+    """
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     indexes = [(name, frame.index.get_level_values(name)) for name in levels]
     return _convert([*frame.items(), *indexes], len(frame))
@@ -56,7 +59,7 @@ def _convert(columns: Iterable[tuple[Any, Any]], rows: int) -> Converted:
     names, converted, problems = [], [], {}
     for name, values in columns:
         try:
-            converted.append(_to_arrow(values))
+            converted.append(to_arrow(values))
             names.append(str(name))
         except _REFUSALS as error:
             problems[str(name)] = f"its values are not all numbers, strings or lists ({error})"
@@ -65,7 +68,7 @@ def _convert(columns: Iterable[tuple[Any, Any]], rows: int) -> Converted:
     return pa.Table.from_arrays(converted, names), problems
 
 
-def _to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
+def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, Column):
@@ -119,7 +122,7 @@ def _unsigned(kind: pa.DataType) -> pa.DataType:
 
 
 def _from_column(column: Column) -> pa.Array:
-    data, valid = leaf(column)._data, valid_values(column)
+    data, valid = leaf(column).stored, valid_values(column)
     items = data.to_arrow() if isinstance(data, Strings) else pa.array(data.reshape(-1))
     if valid is not None:
         items = items.take(pa.array(np.arange(len(items)), mask=~valid.reshape(-1)))

@@ -1,21 +1,26 @@
 """One Arrow IPC file, in the file format (Feather) or the stream format (Hugging Face)."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.fields import fields_of
-from merlin.loader.io.files.file import File
-from merlin.loader.io.files.remote import CONCURRENCY, Span, is_damage
-from merlin.loader.io.flatten import flat_table
-from merlin.loader.io.source import Source
-from merlin.loader.io.sources.ipc_footer import check_accounted_for
+from merlin.loader.io.source import FileSource
 from merlin.loader.io.sources.memory import MemorySource
+from merlin.loader.io.types.fields import fields_of
+from merlin.loader.storage.file import File
+from merlin.loader.storage.remote import CONCURRENCY, ByteRange, is_damage
+
+_TRAILER_BYTES = 10  # The footer's length, and "ARROW1".
+_GAP_BYTES = 72  # Padding, and the mark that ends a stream.
+_BLOCK = np.dtype([("offset", "<i8"), ("header", "<i4"), ("padding", "<i4"), ("body", "<i8")])
+_BLOCK_FIELDS = (2, 3)  # The dictionaries and the record batches.
 
 
-class IpcSource(Source):
+class IpcSource(FileSource):
     """Writers often make record batches of a thousand rows, so a group is several of them."""
 
     def __init__(self, file: File) -> None:
@@ -42,13 +47,12 @@ class IpcSource(Source):
         self._cuts = list(_cuts(rows, sample.rows_per_group))
         self.group_rows = [sum(rows[start:stop]) for start, stop in pairwise(self._cuts)]
 
-    def read(self, group: int, names: Sequence[str]) -> pa.Table:
-        return flat_table(self._read_stored(group, names), self.fields, names)
-
-    def stream_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        """As `stream`, but with the structs and maps that hold `names` left whole."""
-        table = self._read_stored(group, names)
-        return (table.slice(start, rows) for start in range(0, table.num_rows, rows))
+    def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
+        batches = range(*self._cuts[group : group + 2])
+        try:
+            return self._batches.read(batches, self.stored_names(names))
+        finally:
+            self.file.check_unchanged()
 
     def row_bytes(self, names: Sequence[str]) -> float:
         return sum(self._sizes[name] for name in names)
@@ -58,13 +62,6 @@ class IpcSource(Source):
 
     def locate(self, group: int) -> str:
         return f"the record batches from {self._cuts[group]} of {self.file.name}"
-
-    def _read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
-        stored = list(dict.fromkeys(self.fields[name].path[0] for name in names))
-        try:
-            return self._batches.read(range(*self._cuts[group : group + 2]), stored)
-        finally:
-            self.file.check_unchanged()
 
 
 def _cuts(rows: Sequence[int], most: int) -> Iterator[int]:
@@ -89,7 +86,7 @@ class _Indexed:
             narrowest = min(self.schema, key=lambda field: not pa.types.is_primitive(field.type))
             reader = self._reader(opened, [narrowest.name])
             self.rows = [reader.get_batch(i).num_rows for i in range(reader.num_record_batches)]
-        check_accounted_for(file)
+        _check_accounted_for(file)
 
     def read(self, batches: Sequence[int], stored: Sequence[str] | None) -> pa.Table:
         with self._file.open() as opened:
@@ -109,13 +106,13 @@ class _Streamed:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._headers: list[Span] = []
-        self._spans: list[Span] = []
+        self._headers: list[ByteRange] = []
+        self._ranges: list[ByteRange] = []
         with pa.memory_map(file.path) if file.is_local else file.open() as opened:
             start = 0
             for message in pa.ipc.MessageReader.open_stream(opened):
-                spans = self._spans if message.type == "record batch" else self._headers
-                spans.append((start, start := opened.tell()))
+                ranges = self._ranges if message.type == "record batch" else self._headers
+                ranges.append((start, start := opened.tell()))
             if opened.tell() - start not in (4, 8):
                 raise OSError("it does not end with the mark that ends a stream")
             if opened.tell() < file.size:
@@ -126,10 +123,10 @@ class _Streamed:
 
     def read(self, batches: Sequence[int], stored: Sequence[str] | None) -> pa.Table:
         start, stop = (
-            (self._spans[batches[0]][0], self._spans[batches[-1]][1]) if batches else (1, 1)
+            (self._ranges[batches[0]][0], self._ranges[batches[-1]][1]) if batches else (1, 1)
         )
-        spans = [*(span for span in self._headers if span[0] < start), (start, stop)]
-        content = b"".join(self._file.read(*span) for span in spans)
+        ranges = [*(one for one in self._headers if one[0] < start), (start, stop)]
+        content = b"".join(self._file.read(*one) for one in ranges)
         options = pa.ipc.IpcReadOptions(use_threads=False)
         return _validated(pa.ipc.open_stream(content, options=options).read_all(), stored)
 
@@ -139,3 +136,36 @@ def _validated(table: pa.Table, stored: Sequence[str] | None) -> pa.Table:
     table = table if stored is None else table.select(stored)
     table.validate(full=True)
     return table
+
+
+def _check_accounted_for(file: File) -> None:
+    """pyarrow reads what the footer lists, ignores the rest in silence, and shows no offsets.
+
+    It must have opened the file already, which verifies the footer's structure.
+    """
+    stop = file.size - _TRAILER_BYTES
+    start = stop - int.from_bytes(file.read(stop, stop + 4), "little")
+    footer = file.read(start, stop)
+    # Without blocks there is only the schema, which is about as long as its copy in the footer.
+    end = max(_blocks_end(footer, field) for field in _BLOCK_FIELDS) or 2 * len(footer)
+    if start - end > _GAP_BYTES:
+        raise OSError(
+            "its footer leaves out part of it, as when files are joined end to end; "
+            "pass them separately"
+        )
+
+
+def _blocks_end(footer: bytes, field: int) -> int:
+    """Where the blocks that one field of the footer, a FlatBuffers table, lists come to an end."""
+
+    def number(code: str, position: int) -> int:
+        return int(struct.unpack_from(code, footer, position)[0])
+
+    table = number("<I", 0)
+    index = table - number("<i", table)
+    entry = 4 + 2 * field
+    if entry >= number("<H", index) or not (within := number("<H", index + entry)):
+        return 0
+    vector = table + within + number("<I", table + within)
+    blocks = np.frombuffer(footer, _BLOCK, number("<I", vector), vector + 4)
+    return int((blocks["offset"] + blocks["header"] + blocks["body"]).max(initial=0))

@@ -1,20 +1,26 @@
-"""A table that is already in memory, or mapped into it."""
+"""Rows that are already in memory: the host's, mapped or not, or a device's."""
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from merlin.loader.arrays import Strings
+from merlin.loader.arrays.device import is_device_array
+from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.arrow import from_arrow
+from merlin.loader.columns.backends import backend_of
 from merlin.loader.columns.leaves import leaf
-from merlin.loader.io.fields import Field, fields_of
-from merlin.loader.io.flatten import flat_table
-from merlin.loader.io.sizes import decoded_bytes, spread
-from merlin.loader.io.source import Source
+from merlin.loader.io.source import Leaf
+from merlin.loader.io.sources.frames import from_mapping
+from merlin.loader.io.types.fields import Field, fields_of
+from merlin.loader.io.types.flatten import flat_table
+from merlin.loader.io.types.sizes import decoded_bytes, spread
 
 # Saved loader states and splits depend on where groups are cut, so these never change.
 _GROUP_ROWS = 65_536
@@ -22,7 +28,7 @@ _GROUP_BYTES = 32 * 2**20
 _SAMPLES, _SAMPLE_ROWS = 16, 64
 
 
-class MemorySource(Source):
+class MemorySource(Leaf):
     """Cuts `table`, or anything whose slices are Arrow tables, into views of equal size.
 
     `problems` says, by name, why other columns of the user's data could not be converted.
@@ -30,7 +36,8 @@ class MemorySource(Source):
 
     def __init__(self, table: Any, problems: Mapping[str, str] | None = None) -> None:
         self._table, rows = table, len(table)
-        readable = fields_of(table[0:0].schema)
+        self.stored_schema = table[0:0].schema
+        readable = fields_of(self.stored_schema)
         self._names = [name for name, field in readable.items() if not field.problem]
         refused = {name: Field(pa.null(), problem=why) for name, why in (problems or {}).items()}
         self.fields = readable | refused
@@ -41,8 +48,9 @@ class MemorySource(Source):
         self.rows_per_group = step
         self.group_rows = [min(step, rows - start) for start in range(0, rows, step)]
 
-    def read(self, group: int, names: Sequence[str]) -> pa.Table:
-        return self._slice(group * self.rows_per_group, self.rows_per_group, names)
+    def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
+        start = group * self.rows_per_group
+        return self._table[start : start + self.rows_per_group].select(self.stored_names(names))
 
     def row_bytes(self, names: Sequence[str]) -> float:
         return sum(self.column_bytes[name] for name in names)
@@ -50,7 +58,7 @@ class MemorySource(Source):
     def identity(self) -> Any:
         names = sorted(self._names)[:64]
         rows = [self._slice(row, 1, names) for row in spread(len(self._table), 8)]
-        return [sample_checksum(row) for row in rows]
+        return [_sample_checksum(row) for row in rows]
 
     def locate(self, group: int) -> str:
         return f"the rows from {group * self.rows_per_group} of the table"
@@ -73,7 +81,53 @@ class MemorySource(Source):
         return sizes
 
 
-def sample_checksum(table: pa.Table) -> int:
+@dataclass(frozen=True)
+class HostSlices:
+    """Rows on a device, as `MemorySource` takes them: each slice is copied when it is asked for."""
+
+    rows: int
+    copy: Callable[[slice], pa.Table]
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, rows: slice) -> pa.Table:
+        return self.copy(rows)
+
+
+def are_on_device(columns: Mapping[Any, Any]) -> bool:
+    return bool(columns) and all(
+        not backend_of(each).on_host if isinstance(each, Column) else is_device_array(each)
+        for each in columns.values()
+    )
+
+
+class DeviceArraySource(MemorySource):
+    """Has the groups and the identity that the same arrays would have on the host."""
+
+    def __init__(self, columns: Mapping[Any, Any]) -> None:
+        batch = Batch({str(name): values for name, values in columns.items()})
+        backend = backend_of(*batch.values())
+        self.device = backend.device
+        self._columns: dict[str, Column] = {}
+        for name, column in batch.items():
+            try:
+                self._columns[name] = backend.adopt(column)
+            except ValueError as error:
+                error.add_note(f"In column {name!r}.")
+                raise
+        super().__init__(HostSlices(batch.num_rows, partial(_host_rows, self._columns)))
+
+    def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
+        start = group * self.rows_per_group
+        return {name: self._columns[name][start : start + self.rows_per_group] for name in names}
+
+
+def _host_rows(columns: Mapping[str, Column], rows: slice) -> pa.Table:
+    return from_mapping({name: column[rows] for name, column in columns.items()})[0]
+
+
+def _sample_checksum(table: pa.Table) -> int:
     """A checksum of a few rows that ignores whatever differs between versions of pandas:
     the widths of numbers, the layout of text and the units of times."""
     checksum = 0
@@ -83,7 +137,7 @@ def sample_checksum(table: pa.Table) -> int:
             kind = kind.value_type
         if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
             continue
-        values = leaf(from_arrow(array))._data
+        values = leaf(from_arrow(array)).stored
         if isinstance(values, Strings):
             content = values.data[values.offsets[0] : values.offsets[-1]].tobytes()
         elif values.dtype.kind == "f":

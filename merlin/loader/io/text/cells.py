@@ -1,6 +1,6 @@
-"""Turn cells of text into values."""
+"""Turn cells of text into values of a given type."""
 
-import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,60 +8,90 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin.loader.io.text.kinds import MISSING, first_invalid
-from merlin.loader.io.text.marking import LITERAL_MARK, STRING_MARK
-from merlin.loader.io.text.options import TextError, excerpt
+from merlin.loader.errors import TextError
+from merlin.loader.io.text.lists import split_cells
+from merlin.loader.schema.column_schema import value_dtype
+from merlin.loader.storage.text import excerpt
 
 _SPACES = " \t\xa0"
 
+# These mean "no value" among numbers, dates and booleans. Among words they are words.
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", "NULL", "null", "None", "\\N")
+
 
 @dataclass(frozen=True)
-class Spelling:
-    """How values are written. Cells from JSON are marked as strings or literals."""
+class CellRules:
+    """How the cells of one column are written. Every field can be saved as JSON."""
 
+    list_sep: str | None = None
+    null_values: tuple[str, ...] = ()
     decimal: str | None = None
-    is_marked: bool = False
+    is_hex: bool = False
+    is_json: bool = False  # There, "" is a string and not an empty cell.
 
-    def text(self, cells: pa.Array) -> pa.Array:
-        """Return the cells as they were written."""
-        if not self.is_marked:
+    def convert(self, cells: pa.Array, type: pa.DataType, name: str) -> pa.Array:
+        """Return what a file's `cells` in column `name` give: values of `type`, or lists of it."""
+        cells = cells.cast(pa.string())
+        if self.list_sep or not self.is_json:
+            cells = pc.if_else(pc.equal(cells, ""), None, cells)
+        if self.list_sep is None:
+            return self.parse(cells, type, name)
+        lists = self.without_missing(self.split(cells, name), type)
+        return pa.ListArray.from_arrays(lists.offsets, self.parse(lists.values, type, name))
+
+    def blanked(self, cells: pa.Array) -> pa.Array:
+        """Return the cells, null where they are among `null_values`."""
+        if not self.null_values:
             return cells
-        return pc.binary_replace_slice(cells, 0, 1, "")
-
-    def strings(self, cells: pa.Array, plain: pa.Array) -> int:
-        """Count the cells that the file declares to be strings, apart from missing values."""
-        if not self.is_marked:
-            return 0
-        return int(pc.and_(pc.starts_with(cells, STRING_MARK), plain.is_valid()).true_count)
+        nulls = pa.array([value.strip(_SPACES) for value in self.null_values])
+        return pc.if_else(pc.is_in(pc.utf8_trim(cells, _SPACES), nulls), None, cells)
 
     def plain(self, cells: pa.Array) -> pa.Array:
         """Return the cells trimmed, null where missing, and with numbers written as 1234.5."""
-        cells = self.text(cells)
-        if pc.ascii_is_decimal(cells).false_count == 0:
-            return cells
         cells = pc.utf8_trim(cells, _SPACES)
         is_missing = pc.is_in(cells, pa.array(MISSING))
         if is_missing.true_count:
             cells = pc.if_else(is_missing, None, cells)
-        return cells if self.decimal is None else _with_point(cells, self.decimal)
+        return cells if self.decimal is None or self.is_hex else _with_point(cells, self.decimal)
 
-    def split(self, cells: pa.Array, sep: str, name: str) -> pa.ListArray:
-        """Return a list for each cell."""
-        cells = self.text(cells)
-        if pc.starts_with(cells, "[").true_count:
-            cells = _without_brackets(cells, sep, name)
-        if sep == " ":
-            cells = pc.ascii_trim_whitespace(cells)
-        cells = pc.if_else(pc.equal(cells, ""), None, cells)
-        lists = pc.ascii_split_whitespace(cells) if sep == " " else pc.split_pattern(cells, sep)
-        items = pc.ascii_trim(lists.values, " ")
-        if self.is_marked:
-            items = pc.binary_join_element_wise(LITERAL_MARK, items, "")
-        return pa.ListArray.from_arrays(lists.offsets, items)
+    def split(self, cells: pa.Array, name: str) -> pa.ListArray:
+        assert self.list_sep
+        return split_cells(self.blanked(cells), self.list_sep, self.decimal, name)
+
+    def without_missing(self, lists: pa.ListArray, type: pa.DataType) -> pa.ListArray:
+        """Make the lists of cells such as NA empty, unless the items are words."""
+        if _is_text(type):
+            return lists
+        offsets = lists.offsets.to_numpy()
+        alone = np.flatnonzero(np.diff(offsets) == 1)
+        is_missing = pc.is_in(lists.values.take(offsets[alone]), pa.array(MISSING))
+        if not is_missing.true_count:
+            return lists
+        dropped = offsets[alone[is_missing.to_numpy(zero_copy_only=False)]]
+        items = lists.values.take(np.delete(np.arange(len(lists.values)), dropped))
+        return pa.ListArray.from_arrays(offsets - np.searchsorted(dropped, offsets), items)
 
     def parse(self, cells: pa.Array, type: pa.DataType, name: str) -> pa.Array:
-        if type == pa.string():
-            return self.text(cells)
+        """Return single values, or the items of lists, as `type`."""
+        values = self._parse(cells, type, name)
+        if type == pa.float32() and (infinite := pc.is_inf(values)).true_count:
+            wide = self._parse(cells.filter(infinite), pa.float64(), name)
+            if len(finite := wide.filter(pc.is_finite(wide))):  # Arrow overflows in silence.
+                raise TextError(
+                    f"column {name!r} holds {finite[0]}, which is too large for float32. Mend that "
+                    f"value, or pass dtypes={{{name!r}: 'float64'}}."
+                )
+        return values
+
+    def _parse(self, cells: pa.Array, type: pa.DataType, name: str) -> pa.Array:
+        cells = self.blanked(cells)
+        if _is_text(type):
+            return cells.cast(type)
+        if self.is_hex:
+            return self._parse_hex(cells, name).cast(type)
+        if self.decimal is None:
+            with suppress(pa.ArrowInvalid):
+                return cells.cast(type)
         cells = self.plain(cells)
         try:
             return cells.cast(type)
@@ -73,42 +103,45 @@ class Spelling:
         if (invalid := first_invalid(cells, type)) is not None:
             raise TextError(
                 f"column {name!r} holds {excerpt(invalid)}, which is not {type}. Mend that value, "
-                f"or pass dtypes={{{name!r}: 'string'}}."
+                f"list it in null_values=, or pass dtypes={{{name!r}: 'string'}}."
             )
         return cells.cast(type)
+
+    def _parse_hex(self, cells: pa.Array, name: str) -> pa.Array:
+        with suppress(pa.ArrowInvalid):
+            return pc.binary_replace_slice(cells, 0, 0, "0x").cast(pa.uint64())
+        cells = pc.replace_substring_regex(self.plain(cells), "^(?:0[xX])?", "0x")
+        if (invalid := first_invalid(cells, pa.uint64())) is not None:
+            raise TextError(
+                f"column {name!r} holds {excerpt(invalid[2:])}, which is not a hexadecimal number "
+                f"of up to 16 digits. Mend that value, or pass dtypes={{{name!r}: 'string'}}."
+            )
+        return cells.cast(pa.uint64())
+
+
+def first_invalid(cells: pa.Array, type: pa.DataType) -> str | None:
+    """Return the first cell that Arrow cannot read as `type`, found by halving."""
+    try:
+        cells.cast(type)
+    except pa.ArrowInvalid:
+        if len(cells) == 1:
+            return str(cells[0].as_py())
+        middle = len(cells) // 2
+        return first_invalid(cells[:middle], type) or first_invalid(cells[middle:], type)
+    return None
 
 
 def requested_type(dtype: Any) -> pa.DataType | None:
     """Return the Arrow type of the values that `dtype` asks for, or None if it is unknown here."""
-    if isinstance(dtype, pa.DataType):
-        while hasattr(dtype, "value_type"):
-            dtype = dtype.value_type
-        return pa.string() if dtype == pa.large_string() else dtype
-    if str(dtype) in ("string", "large_string", "utf8"):
-        return pa.string()
     try:
-        dtype = np.dtype(dtype)
-        return pa.string() if dtype.kind in "OSTU" else pa.from_numpy_dtype(dtype)
+        dtype = value_dtype(dtype)
+        return pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
     except (TypeError, pa.ArrowNotImplementedError):
         return None
 
 
-def _without_brackets(cells: pa.Array, sep: str, name: str) -> pa.Array:
-    """Rewrite `[1, 2]` and `['a', 'b']`, as pandas saves lists, without brackets and quotes."""
-    cells = pc.replace_substring_regex(cells, r"^\[\s*((?:[-+.,\deE\s]|nan|None)*?)\s*\]$", r"\1")
-    is_quoted = pc.match_substring_regex(cells, r"""(?s)^\[['"].*['"]\]$""")
-    if not is_quoted.true_count:
-        return cells
-    word = rf"""['"][^'"\\{re.escape(sep)}]*['"]"""
-    is_simple = pc.match_substring_regex(cells, rf"^\[{word}({re.escape(sep)}\s*{word})*\]$")
-    if len(others := cells.filter(pc.and_not(is_quoted, is_simple))):
-        raise TextError(
-            f"column {name!r} holds {excerpt(others[0].as_py())}, which cannot be split at {sep!r} "
-            "safely. Save such lists as Parquet or JSON Lines."
-        )
-    return pc.if_else(
-        is_simple, pc.replace_substring_regex(cells, r"""^\[|['"]\]$|['"]""", ""), cells
-    )
+def _is_text(type: pa.DataType) -> bool:
+    return type in (pa.string(), pa.large_string())
 
 
 def _with_point(cells: pa.Array, decimal: str) -> pa.Array:

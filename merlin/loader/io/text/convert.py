@@ -1,93 +1,242 @@
-"""Keep the Parquet form of text files in a cache, so that they are converted once."""
+"""Convert text files to Parquet in the cache, once, with types that are settled over all of them.
 
-import contextlib
-import hashlib
+Each file is written while it is surveyed, with the types known after its first block. Only a file
+whose types turn out differently is read a second time.
+"""
+
+import itertools
 import json
-import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-import fsspec
 import pyarrow as pa
 from tqdm import tqdm
 
-from merlin.loader.io.atomic import build_once, cache_folder
+from merlin.loader.errors import AmbiguousDataWarning, TextError
+from merlin.loader.io.parquet.writer import by_text_size, text_group_rows, write_converted_text
 from merlin.loader.io.text.cells import requested_type
-from merlin.loader.io.text.options import TextOptions
-from merlin.loader.io.text.passes import convert_files
-from merlin.loader.io.text.source import Source
+from merlin.loader.io.text.delimited import DelimitedFile
+from merlin.loader.io.text.jsonl import JsonLinesFile, Shapes
+from merlin.loader.io.text.options import TextOptions, too_many_columns
+from merlin.loader.io.text.survey import ShapeChangeError, Survey, dotted
+from merlin.loader.io.types.fields import MAX_COLUMNS
+from merlin.loader.storage.cache import convert_once, progress_bar
+from merlin.loader.storage.file import File, Location
+from merlin.loader.storage.remote import without_query
+from merlin.loader.storage.text import TextFile
 
 # Raise this whenever the same text would be converted differently.
-_VERSION = 1
+_VERSION = 2
 _NOTES = "_notes.json"
-_QUIET_BYTES = 2**24
+_MAX_NOTES = 10
+
+_RowFile = DelimitedFile | JsonLinesFile
+_SizedRows = tuple[pa.StructArray, int]  # With their size as text.
+_Note = tuple[str | None, str]  # A message, after the column that it is about.
 
 
 def convert_text(
-    filesystem: fsspec.AbstractFileSystem,
-    paths: Sequence[str],
+    files: Sequence[File],
     format: str,
     options: TextOptions,
-    cache_dir: str | os.PathLike[str] | None,
+    cache_dir: Location | None,
+    columns: Sequence[str] | None = None,
 ) -> list[Path]:
-    """Return a local Parquet file for each of `paths`, with types settled over all of them.
+    """Return a local Parquet file for each of `files`, with types settled over all of them.
 
-    What had to be assumed is a warning, on later calls too.
+    `format` is "csv" or "jsonl". What had to be assumed is a warning, on later calls too.
+    Every column is converted, but only `columns`, if given, can cause a warning or a refusal.
     """
-    if format not in ("csv", "jsonl"):
-        raise ValueError(f'format must be "csv" or "jsonl", not {format!r}.')
-    sources = [Source(filesystem, path, options.encoding) for path in paths]
-    identities = [source.identity() for source in sources]
-    names = [f"{index:05}-{_safe_name(path)}.parquet" for index, path in enumerate(paths)]
+    names = [f"{index:05}-{_safe_name(file.path)}.parquet" for index, file in enumerate(files)]
 
     def build(folder: Path) -> None:
-        folder.mkdir()
-        size = sum(int(identity["size"]) for identity in identities)
-        with _progress(paths, size) as advance, ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
-            targets = [folder / name for name in names]
-            notes = convert_files(sources, targets, format, options, advance, pool)
-        for source, identity in zip(sources, identities, strict=True):
-            if source.identity() != identity:
-                raise ValueError(f"{source.path} changed while it was read. Try again.")
-        (folder / _NOTES).write_text(json.dumps(notes))
+        shapes = Shapes()
+        texts = [TextFile(file, options.encoding) for file in files]
+        readers = [_examine(text, format, options, shapes) for text in texts]
+        settled, targets = _with_decimal(readers, options), [folder / name for name in names]
+        with progress_bar("Converting", files) as bar:
 
-    folder = cache_folder(cache_dir).absolute() / "text" / _key(identities, format, options)
-    try:
-        build_once(folder, build)
-    except OSError as error:
-        error.add_note(f"Text is converted into {folder.parent}; cache_dir= chooses another place.")
-        raise
-    for note in json.loads((folder / _NOTES).read_text()):
-        warnings.warn(note, stacklevel=2)
+            def attempt() -> list[_Note]:
+                shapes.literals.clear()
+                converter = _TextConverter(Survey(settled, shapes.literals), settled, bar)
+                return converter.run(readers, targets)
+
+            try:
+                notes = attempt()
+            except ShapeChangeError:  # Find all such keys at once, and start again.
+                for reader in readers:
+                    with reader.text.named_in_errors():
+                        deque(reader.tables(int), 0)
+                bar.reset()
+                notes = attempt()
+        found = {"notes": notes, "refusals": _refusals(shapes, options), "decimal": settled.decimal}
+        (folder / _NOTES).write_text(json.dumps(found))
+
+    dtypes = {name: str(requested_type(dtype)) for name, dtype in options.dtypes.items()}
+    settings = vars(options) | {"dtypes": dtypes, "list_sep": dict(options.list_sep)}
+    folder = convert_once("text", [_VERSION, format, settings], build, cache_dir, files)
+    found = json.loads((folder / _NOTES).read_text())
+    for refusal in _about(found["refusals"], columns):
+        raise ValueError(refusal)
+    notes = _about(found["notes"], columns)
+    if (more := len(notes) - _MAX_NOTES) > 0:
+        notes[_MAX_NOTES:] = [f"{more:,} more warnings like these are left out."]
+    for note in notes:
+        warnings.warn(note, AmbiguousDataWarning, stacklevel=2)
     return [folder / name for name in names]
 
 
-def _key(identities: list[dict[str, str]], format: str, options: TextOptions) -> str:
-    dtypes = {name: str(requested_type(dtype)) for name, dtype in options.dtypes.items()}
-    settings = vars(options) | {"dtypes": dtypes, "list_sep": dict(options.list_sep)}
-    description = json.dumps([_VERSION, identities, format, settings], sort_keys=True)
-    return hashlib.sha256(description.encode()).hexdigest()[:32]
+def as_detected(options: TextOptions, converted: File) -> TextOptions:
+    """Return `options` with the decimal mark that was used for a converted file."""
+    found = json.loads(Path(converted.path).with_name(_NOTES).read_text())
+    return replace(options, decimal=found["decimal"])
+
+
+@dataclass(frozen=True)
+class _FileForm:
+    """How a file is written."""
+
+    columns: pa.StructType
+    group_rows: int
+
+
+@dataclass(frozen=True)
+class _TextConverter:
+    survey: Survey
+    options: TextOptions
+    bar: tqdm
+
+    def run(self, files: list[_RowFile], targets: list[Path]) -> list[_Note]:
+        """Write each file to its target, and return the warnings."""
+        written = []
+        for file, target in zip(files, targets, strict=True):
+            with file.text.named_in_errors():
+                written.append(self.survey_and_write(file, target))
+        with files[0].text.named_in_errors():
+            _check_columns(self.survey, self.options)
+        notes: list[_Note] = [(None, note) for file in files for note in file.text.notes]
+        columns = self.survey.settle(lambda name, note: notes.append((name, note)))
+        for file, target, guess in zip(files, targets, written, strict=True):
+            if guess != (form := self.form(file, columns)):
+                self.bar.set_description("Widening the types", refresh=False)
+                self.bar.reset(file.text.file.size)
+                with file.text.named_in_errors():
+                    self.write(self.rows(file), target, form)
+        return notes
+
+    def survey_and_write(self, file: _RowFile, target: Path) -> _FileForm | None:
+        """Survey the whole file. Return the form that it was written in, if one lasted."""
+        blocks = self._surveyed(file)
+        first = list(itertools.islice(blocks, 2))  # The first can be a header without rows.
+        guess = self._guess(file)
+        if guess is not None:
+            fitting = itertools.takewhile(lambda _: self._guess(file) == guess, blocks)
+            self.write(itertools.chain(first, fitting), target, guess)
+        lasted = self._guess(file) == guess
+        deque(blocks, 0)
+        return guess if lasted else None
+
+    def rows(self, file: _RowFile) -> Iterator[_SizedRows]:
+        """Yield blocks of rows, with their delimited cells split into lists."""
+        for table, size in file.tables(self.bar.update):
+            arrays = {name: _one_array(table[name]) for name in table.column_names}
+            for name in self.options.list_sep.keys() & arrays.keys():
+                if arrays[name].type == pa.string():
+                    arrays[name] = self.options.rules(name).split(arrays[name], name)
+            if arrays:
+                yield pa.StructArray.from_arrays(list(arrays.values()), list(arrays)), size
+            else:
+                yield pa.repeat(pa.scalar({}, pa.struct([])), len(table)), size
+
+    def form(self, file: _RowFile, columns: pa.StructType) -> _FileForm:
+        """JSON may leave a key out, but a column that a header lacks must not appear as nulls."""
+        if isinstance(file, DelimitedFile) and file.header:
+            # A separator at the end of each line leaves a column with neither name nor values.
+            names = zip(file.names, file.header, strict=True)
+            kept = (name for name, given in names if given or self.survey.children[name].cells)
+            columns = pa.struct([columns.field(name) for name in kept])
+        return _FileForm(columns, text_group_rows(self.survey.width))
+
+    def write(self, blocks: Iterable[_SizedRows], target: Path, form: _FileForm) -> None:
+        def pieces() -> Iterator[tuple[pa.RecordBatch, int]]:
+            for rows, size in blocks:
+                for start in range(0, len(rows), form.group_rows):
+                    piece = rows[start : start + form.group_rows]
+                    values = self.survey.convert(piece, form.columns)
+                    yield pa.RecordBatch.from_struct_array(values), size * len(piece) // len(rows)
+
+        groups = by_text_size(pieces(), form.group_rows)
+        write_converted_text(target, pa.schema(list(form.columns)), groups)
+
+    def _surveyed(self, file: _RowFile) -> Iterator[_SizedRows]:
+        for rows, size in self.rows(file):
+            self.survey.add(rows, file.text.file.name)
+            if self.survey.width > MAX_COLUMNS:
+                raise too_many_columns()
+            yield rows, size
+
+    def _guess(self, file: _RowFile) -> _FileForm | None:
+        if not self.survey.children:
+            return None
+        return self.form(file, self.survey.settle(lambda *_: None))
+
+
+def _examine(text: TextFile, format: str, options: TextOptions, shapes: Shapes) -> _RowFile:
+    with text.named_in_errors():
+        if format == "csv":
+            return DelimitedFile.examine(text, options)
+        for name in ("sep", "names", "header", "quote", "escape", "decimal"):
+            if getattr(options, name) is not None:
+                raise TextError(f"{name}= is for delimited files, not JSON Lines.")
+    return JsonLinesFile(text, shapes, options.skip_rows or 0)
+
+
+def _one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # That copies.
+
+
+def _with_decimal(files: list[_RowFile], options: TextOptions) -> TextOptions:
+    delimited = [file for file in files if isinstance(file, DelimitedFile)]
+    marks = {mark for file in delimited for mark in file.decimal_marks}
+    return replace(options, decimal=options.decimal or ("," if marks == {","} else None))
+
+
+def _refusals(shapes: Shapes, options: TextOptions) -> list[_Note]:
+    """For each key that changes shape, unless an option says how to read its text."""
+    return [
+        (
+            name,
+            f"Cannot read {change}. Leave it out with columns=, or pass dtypes={{{name!r}: str}} "
+            "to keep it as text.",
+        )
+        for keys, change in shapes.changing.items()
+        if (name := dotted(keys)) not in {*options.dtypes, *options.list_sep}
+        and not any(keys[:length] in shapes.changing for length in range(len(keys)))
+    ]
+
+
+def _about(notes: list[_Note], columns: Sequence[str] | None) -> list[str]:
+    """The messages about whole files, or about `columns` and their members."""
+    starts = ("",) if columns is None else tuple(f"{column}." for column in columns)
+    return [note for name, note in notes if name is None or f"{name}.".startswith(starts)]
+
+
+def _check_columns(survey: Survey, options: TextOptions) -> None:
+    if not survey.children:
+        raise TextError("it is empty.")
+    nulls = options.null_values if isinstance(options.null_values, Mapping) else {}
+    for option, named, known in [
+        ("list_sep", options.list_sep, list(survey.children)),
+        ("null_values", nulls, survey.leaves()),
+        ("dtypes", options.hex_columns, survey.leaves()),
+    ]:
+        if unknown := [name for name in named if name not in known]:
+            raise TextError(f"{option} names {unknown}, but the columns are {known}.")
 
 
 def _safe_name(path: str) -> str:
-    return re.sub(r"[^-.\w]", "_", PurePosixPath(path).name, flags=re.ASCII)[:100]
-
-
-@contextlib.contextmanager
-def _progress(paths: Sequence[str], total: int) -> Iterator[Callable[[int], None]]:
-    name = PurePosixPath(paths[0]).name if len(paths) == 1 else f"{len(paths)} files"
-    quiet = total < _QUIET_BYTES
-    with tqdm(
-        desc=f"Converting {name}", total=total, unit="B", unit_scale=True, disable=quiet
-    ) as bar:
-
-        def advance(count: int) -> None:
-            if count and bar.n == bar.total:
-                bar.set_description(f"Widening the types of {name}", refresh=False)
-                bar.reset()
-            bar.update(count)
-
-        yield advance
+    return re.sub(r"[^-.\w]", "_", PurePosixPath(without_query(path)).name, flags=re.ASCII)[:100]

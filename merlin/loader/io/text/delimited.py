@@ -9,12 +9,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from merlin.loader.io.text.blocks import BLOCK_BYTES, Block, arrow_input, from_line
-from merlin.loader.io.text.dialect import Dialect, Row, detect_dialect, make_dialect
-from merlin.loader.io.text.header import find_header
-from merlin.loader.io.text.options import MAX_LINE_BYTES, TextError, TextOptions
-from merlin.loader.io.text.quotes import unescaped, whole_rows
-from merlin.loader.io.text.source import Source
+from merlin.loader.errors import TextError
+from merlin.loader.io.text.cells import MISSING
+from merlin.loader.io.text.dialect import (
+    Dialect,
+    Row,
+    detect_dialect,
+    make_dialect,
+    unescaped,
+    whole_rows,
+)
+from merlin.loader.io.text.header import find_header, is_number
+from merlin.loader.io.text.options import TextOptions
+from merlin.loader.storage.text import (
+    BLOCK_BYTES,
+    MAX_LINE_BYTES,
+    Block,
+    TextFile,
+    arrow_input,
+    excerpt,
+    from_line,
+)
 
 # Arrow splits on one byte, so this control character stands in for a longer separator.
 _UNIT_SEPARATOR = b"\x1f"
@@ -30,7 +45,7 @@ class DelimitedFile:
     every separator.
     """
 
-    source: Source
+    text: TextFile
     options: TextOptions
     dialect: Dialect
     header: tuple[str, ...] = ()
@@ -39,8 +54,8 @@ class DelimitedFile:
     decimal_marks: frozenset[str] = frozenset()
 
     @classmethod
-    def examine(cls, source: Source, options: TextOptions) -> "DelimitedFile":
-        blocks = from_line(unescaped(source.blocks(2**20), options), 1 + (options.skip_rows or 0))
+    def examine(cls, text: TextFile, options: TextOptions) -> "DelimitedFile":
+        blocks = from_line(unescaped(text.blocks(2**20), options), 1 + (options.skip_rows or 0))
         block = next((block for block in blocks if block.data.strip()), Block(b"", 1))
         block = block.after(block.match_end(rb"(?:[ \t]*+[\r\n])*"))
         if re.match(rb'\{\s*"[^"]*"\s*:', block.data):
@@ -54,18 +69,18 @@ class DelimitedFile:
         if not any(row.filled for row in sample):
             if block.data.translate(None, b'" \t\r\n' + dialect.sep):
                 raise TextError("it begins with many empty rows. Pass skip_rows=.")
-            return cls(source, options, dialect)
-        header = find_header(block, sample, options, source.note)
-        rows = [row for row in sample if row.stop >= header.stop and row.filled]
+            return cls(text, options, dialect)
+        header, start = find_header(block, sample, options, text.note)
+        rows = [row for row in sample if row.stop >= start and row.filled]
         commas_are_free = dialect.sep == b";" and "," not in options.list_sep.values()
         return cls(
-            source,
+            text,
             options,
             dialect,
-            header.names,
-            block.line_at(header.stop),
+            header,
+            block.line_at(start),
             _is_padded(block, rows, dialect),
-            _decimal_marks(rows) if commas_are_free and len(header.names) > 1 else frozenset(),
+            _decimal_marks(rows) if commas_are_free and len(header) > 1 else frozenset(),
         )
 
     @property
@@ -82,12 +97,18 @@ class DelimitedFile:
         """Yield blocks of rows, each with its size. Cells are text, or null when empty."""
         if not self.header:
             return
-        names, empty_rows = self.names, 0
+        names, empty_rows, has_warned = self.names, 0, False
         yield pa.table([pa.array([], pa.string())] * len(names), names), 0  # If no row follows.
         size = min(max(BLOCK_BYTES, len(names) * _BLOCK_BYTES_A_COLUMN), MAX_LINE_BYTES)
-        blocks = unescaped(self.source.blocks(size, advance), self.options)
-        for block in whole_rows(from_line(blocks, self.first_line), self.dialect):
-            table = self._parse(block, names)
+        blocks = unescaped(self.text.blocks(size, advance), self.options)
+        for block, is_untidy in whole_rows(from_line(blocks, self.first_line), self.dialect):
+            table = self._parse(block, names, is_untidy)
+            if (
+                self.options.quote is None
+                and self.dialect.quote
+                and self.dialect.quote in block.data
+            ):
+                has_warned = has_warned or self._warn_of_joined_rows(block, table)
             if self.is_padded:
                 table = pa.table([_trim(column) for column in table.columns], names)
             if len(names) > 1 and all(column.null_count for column in table.columns):
@@ -96,12 +117,34 @@ class DelimitedFile:
                 table = table.filter(filled)
             yield table, len(block.data)
         if empty_rows:
-            self.source.note(f"rows that hold only separators are left out: {empty_rows:,}.")
+            self.text.note(f"rows that hold only separators are left out: {empty_rows:,}.")
 
-    def _parse(self, block: Block, names: list[str]) -> pa.Table:
+    def _warn_of_joined_rows(self, block: Block, table: pa.Table) -> bool:
+        """Two stray quotes make one valid cell of the lines between them, which look like rows."""
+        sep, gaps = self.dialect.sep.decode(), table.num_columns - 1
+        if not gaps or len(table) == block.next_line - block.first_line:
+            return False
+        for column in table.columns:
+            if column.null_count == len(column):
+                continue
+            breaks = pc.count_substring_regex(column, r"[\r\n]+")
+            fits = pc.equal(pc.count_substring(column, sep), pc.multiply(breaks, gaps))
+            for row in table.filter(pc.and_(fits, pc.greater(breaks, 0)))[:100].to_pylist():
+                cells = [cell or "" for cell in row.values()]
+                lines = [line.split(sep) for line in re.split(r"[\r\n]+", sep.join(cells))]
+                if _look_like_rows(lines, cells, sep):
+                    self.text.note(
+                        f"quotes join {len(lines):,} lines that look like rows into one, from "
+                        f'{excerpt(sep.join(lines[0]))} on. Pass quote="" if quotes are ordinary '
+                        "characters in this file, or quote='\"' to confirm it."
+                    )
+                    return True
+        return False
+
+    def _parse(self, block: Block, names: list[str], is_untidy: bool) -> pa.Table:
         data, sep, quote = block.data, self.dialect.sep, self.dialect.quote
         quoted, padding = self.dialect.quoted, self.dialect.padding
-        if quote and padding and _may_pad_quotes(data, self.dialect):
+        if is_untidy and padding and _may_pad_quotes(data, self.dialect):
             start = rb"(?:\A|(?<=[\r\n])|(?<=%b))" % re.escape(sep)
             data = re.sub(rb"%b *+(%b) *+" % (start, quoted), rb"\1", data)
         if len(sep) > 1:
@@ -152,8 +195,19 @@ def _read_csv(data: bytes, dialect: Dialect, names: list[str]) -> pa.Table:
     )
 
 
+def _look_like_rows(lines: list[list[str]], joined: list[str], sep: str) -> bool:
+    """Whether the lines are as wide as the row that they make up, and have numbers where it has."""
+    if any(len(line) != len(joined) for line in lines):
+        return False
+    numbers = [index for index, cell in enumerate(joined) if is_number(cell)]
+    if not numbers:
+        return sep != ","  # Prose has commas too.
+    values = [[line[index] for index in numbers if line[index] not in MISSING] for line in lines]
+    return all(cells and all(map(is_number, cells)) for cells in values)
+
+
 def _may_pad_quotes(data: bytes, dialect: Dialect) -> bool:
-    return dialect.quote in data and (b" " + dialect.quote in data or dialect.quote + b" " in data)
+    return b" " + dialect.quote in data or dialect.quote + b" " in data
 
 
 def _trim(cells: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,17 +1,29 @@
-"""Separators and quotes: how a delimited file marks its cells, and how to tell."""
+"""Separators and quotes: how a delimited file marks its cells, how to tell, and where rows end."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
-from merlin.loader.io.text.options import MAX_COLUMNS, TextError, TextOptions
+import numpy as np
 
+from merlin.loader.errors import TextError
+from merlin.loader.io.text.options import TextOptions
+from merlin.loader.io.types.fields import MAX_COLUMNS
+from merlin.loader.kernels.memory import empty
+from merlin.loader.storage.text import MAX_LINE_BYTES, Block
+
+COMMENT = re.compile(rb"# (?!of )[^\r\n]*[\r\n]+")  # "# of clicks" is a name.
 # On a tie the earlier wins: the later ones are common inside cells.
 _SEPARATORS = ("\t", "\x01", "::", ";", ",", "|")
 _SAMPLE_ROWS = 200
 _SAMPLE_BYTES = 2**17
+_QUOTE_ADVICE = (
+    'Pass quote="" if quotes are ordinary characters in this file, or escape="\\\\" if it writes '
+    'them as \\", as Spark does.'
+)
 
 
 @dataclass(frozen=True)
@@ -22,9 +34,9 @@ class Row:
     start: int
     stop: int
 
-    @property
+    @cached_property
     def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell.strip()]
+        return list(filter(str.strip, self.cells))
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,23 @@ class Dialect:
                     return
                 cells, start = [], match.end()
 
+    def tidy_rows(self, data: bytes) -> int | None:
+        """Return the size of the whole rows, if each quote is doubled or at the edge of a cell."""
+        if not self.quote or self.quote not in data:
+            return len(data)
+        text = np.frombuffer(data, np.uint8)
+        quotes = np.flatnonzero(np.equal(text, ord(self.quote), empty(text.shape, bool)))
+        is_edge = np.zeros(256, bool)
+        is_edge[list(b"\r\n" + self.quote + self.sep)] = len(self.sep) == 1
+        # The last byte is a line end, so it serves for the one before the first too.
+        quotes_and_sides = (quotes[::2], -1), (quotes[1::2], 1)
+        if not all(is_edge.take(text.take(at + side)).all() for at, side in quotes_and_sides):
+            return None
+        if len(quotes) % 2 == 0:
+            return len(data)
+        ends = np.flatnonzero((text == ord("\n")) | (text == ord("\r")))
+        return int(ends[np.searchsorted(quotes, ends) % 2 == 0].max(initial=-1)) + 1
+
     def sample(self, data: bytes) -> list[Row]:
         """Return the first rows, blank ones included."""
         rows: list[Row] = []
@@ -90,31 +119,73 @@ def detect_dialect(data: bytes, options: TextOptions) -> Dialect:
         if len(options.sep) > 1 and options.sep.encode() not in data:
             raise TextError(f"it has no sep={options.sep!r}. Give the very text, not a pattern.")
         return make_dialect(options.sep, options.quote)
+    data = re.sub(rb"\A(?:%b)+(?=[-+.\d])" % COMMENT.pattern, b"", data)
     present = [sep for sep in _SEPARATORS if sep.encode() in data]
     scores = {sep: _score(data, sep, options) for sep in present}
     best = max(scores, key=scores.__getitem__, default=",")
-    if best in scores and scores[best].share:
+    if best in scores and any(scores[best]):
         if best == ";" and scores.get(",") == scores[";"]:
             raise TextError('both ";" and "," could be its separator. Pass sep=";" or sep=",".')
         return make_dialect(best, options.quote)
     return make_dialect(_unproven_separator(data, options), options.quote)
 
 
-@dataclass(frozen=True, order=True)
-class _Score:
-    fits_names: bool = False
-    share: float = 0
-    is_not_for_lists: bool = False
+def unescaped(blocks: Iterable[Block], options: TextOptions) -> Iterator[Block]:
+    """Rewrite quotes that follow the escape character as doubled quotes."""
+    if options.escape is None:
+        yield from blocks
+        return
+    escape, quote = options.escape.encode(), (options.quote or '"').encode()
+    for block in blocks:
+        # UTF-8 has no byte 0xff, so that can stand for an escaped escape meanwhile.
+        data = block.data.replace(2 * escape, b"\xff").replace(escape + quote, 2 * quote)
+        yield Block(data.replace(b"\xff", escape), block.first_line)
 
 
-def _score(data: bytes, sep: str, options: TextOptions) -> _Score:
+def whole_rows(blocks: Iterable[Block], dialect: Dialect) -> Iterator[tuple[Block, bool]]:
+    """Cut the blocks outside quotes, and refuse a stray quote, with which Arrow would eat rows.
+
+    With each block comes whether spaces might surround a value in quotes.
+    """
+    sep, padding = re.escape(dialect.sep), dialect.padding
+    bare = rb"[^%b\r\n]*+" % sep if len(dialect.sep) == 1 else rb"(?:(?!%b)[^\r\n])*" % sep
+    opening = padding + dialect.quote
+    cell = rb"(?>%b%b%b|(?!%b)%b)" % (padding, dialect.quoted, padding, opening, bare)
+    rows = rb"(?:(?>(?:%b%b)*%b[\r\n]))*" % (cell, sep, cell)
+    unfinished = rb"(?:%b%b)*%b(?>[^Q]*(?:QQ[^Q]*)*)\Z".replace(b"Q", dialect.quote or b'"')
+    rest = Block(b"", 0)
+    for block in blocks:
+        if rest.data:
+            block = Block(rest.data + block.data, rest.first_line)
+        tidy = dialect.tidy_rows(block.data)
+        if tidy == len(block.data):
+            rest = Block(b"", 0)
+            yield block, False
+            continue
+        end = block.match_end(rows) if tidy is None else tidy
+        rest = block.after(end)
+        if rest.data and not re.match(unfinished % (cell, sep, opening), rest.data):
+            raise TextError(f"{rest.describe(0)} has text after a closing quote. {_QUOTE_ADVICE}")
+        if end:
+            yield Block(block.data[:end], block.first_line), tidy is None
+        if len(rest.data) > MAX_LINE_BYTES:
+            break
+    if rest.data:
+        raise TextError(
+            f"{rest.describe(0)} opens a quote that does not close within the file or the limit "
+            f"of {MAX_LINE_BYTES >> 20} MB a row. {_QUOTE_ADVICE}"
+        )
+
+
+def _score(data: bytes, sep: str, options: TextOptions) -> tuple[bool, float, bool]:
+    """Whether the width fits `names`, the share of rows that have it, and if `sep` is free."""
     rows = [row for row in make_dialect(sep, options.quote).sample(data) if row.filled]
     width = usual_width(rows)
     is_for_lists = sep in options.list_sep.values()
     if width < 2 or len(options.names or ()) == 1 or (is_for_lists and len(rows[0].cells) == 1):
-        return _Score()
+        return False, 0, False
     share = sum(len(row.cells) == width for row in rows) / len(rows)
-    return _Score(width == len(options.names or ()), share, not is_for_lists)
+    return width == len(options.names or ()), share, not is_for_lists
 
 
 def _unproven_separator(data: bytes, options: TextOptions) -> str:

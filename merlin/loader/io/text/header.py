@@ -3,30 +3,29 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
-from merlin.loader.io.text.blocks import Block
-from merlin.loader.io.text.dialect import Row, usual_width
-from merlin.loader.io.text.kinds import MISSING
-from merlin.loader.io.text.options import MAX_COLUMNS, TextError, TextOptions, too_many_columns
+from merlin.loader.errors import TextError
+from merlin.loader.io.text.cells import MISSING
+from merlin.loader.io.text.dialect import COMMENT, Row, usual_width
+from merlin.loader.io.text.options import TextOptions, too_many_columns
+from merlin.loader.io.types.fields import MAX_COLUMNS
+from merlin.loader.storage.text import Block
 
 _NUMBER_OR_DATE = re.compile(r"[-+]?[.,]?\d[-+\d.,:/ ]*(?:[eET][-+\d:.]+Z?)?")
 
-
-@dataclass(frozen=True)
-class Header:
-    """`names` has "" for a column without a name. The data begins at byte `stop`."""
-
-    names: tuple[str, ...]
-    stop: int
+_Header = tuple[tuple[str, ...], int]
 
 
 def find_header(
     block: Block, sample: list[Row], options: TextOptions, note: Callable[[str], None]
-) -> Header:
+) -> _Header:
+    """The names, with "" for a column that has none, and the byte at which the data begins."""
     if any(len(row.cells) > MAX_COLUMNS for row in sample):
         raise too_many_columns()
     rows = [row for row in sample if row.filled]
+    if comments := _comments_above_numbers(block, rows):
+        return _commented_header(block, rows[:comments], rows[comments:], options)
     if options.names is not None or options.header is False:
         return _given_names(block, rows, options)
     if len(rows) > 1 and all(row.cells[len(rows[0].cells) :] == [""] for row in rows[1:]):
@@ -34,13 +33,22 @@ def find_header(
     index = _below_title(block, sample, rows) if options.skip_rows is None else 0
     row, where = rows[index], block.describe(rows[index].start)
     if options.header is None:
-        _check_is_header(block, rows[index:])
+        _check_is_header(block, rows[index:], note)
     if index:
         note(
             f"{block.describe(rows[0].start)} is taken for a title and {where} for the header. "
             f"Pass skip_rows={block.line_at(row.start) - 1} to confirm it."
         )
-    names = tuple(cell.strip() for cell in row.cells)
+    return _checked_names(row.cells, where), row.stop
+
+
+def is_number(cell: str) -> bool:
+    """Dates count too."""
+    return _NUMBER_OR_DATE.fullmatch(cell.strip()) is not None
+
+
+def _checked_names(cells: list[str], where: str) -> tuple[str, ...]:
+    names = tuple(cell.strip() for cell in cells)
     if any("\0" in name for name in names):
         raise TextError(f"{where} is not text. If the file is UTF-16 or UTF-32, pass encoding=.")
     for name, count in Counter(filter(None, names)).items():
@@ -49,10 +57,34 @@ def find_header(
                 f"{where} names {count} columns {name!r}. Pass names=[...], and header=True if "
                 "that line is a header."
             )
-    return Header(names, row.stop)
+    return names
 
 
-def _given_names(block: Block, rows: list[Row], options: TextOptions) -> Header:
+def _comments_above_numbers(block: Block, rows: list[Row]) -> int:
+    """Count the lines that begin with "# ", as `np.savetxt` writes its header."""
+    count = next((at for at, row in enumerate(rows) if not COMMENT.match(block.data, row.start)), 0)
+    return count if _has_numbers(rows[count]) else 0
+
+
+def _commented_header(
+    block: Block, comments: list[Row], rows: list[Row], options: TextOptions
+) -> _Header:
+    """The last comment holds the names, though not always between the file's own separators."""
+    last = comments[-1]
+    if options.names is not None or options.header is False:
+        return _given_names(block, rows, replace(options, header=False))[0], last.stop
+    text, where = block.data[last.start + 2 : last.stop].decode(), block.describe(last.start)
+    own = [last.cells[0][2:], *last.cells[1:]] if last.cells[0] != "#" else last.cells[1:]
+    for cells in text.split(","), own, text.split():
+        if len(cells) == usual_width(rows):
+            return _checked_names(cells, where), last.stop
+    raise TextError(
+        f"{where} is a comment, and does not name its {usual_width(rows)} columns. Pass "
+        "names=[...], or header=False to number them."
+    )
+
+
+def _given_names(block: Block, rows: list[Row], options: TextOptions) -> _Header:
     width = usual_width(rows)
     names = options.names or tuple(f"column_{index}" for index in range(width))
     if len(names) != width and len(names) != len(rows[0].cells):
@@ -60,15 +92,15 @@ def _given_names(block: Block, rows: list[Row], options: TextOptions) -> Header:
             raise TextError(f"it has {width} columns but names= has {len(names)}. Check sep= too.")
         names += ("",) * (width - len(names))
     if options.header is not None:
-        return Header(names, rows[0].stop if options.header else 0)
+        return names, rows[0].stop if options.header else 0
     if _folded(rows[0].filled) == _folded([name for name in names if name]):
-        return Header(names, rows[0].stop)
+        return names, rows[0].stop
     if not _has_numbers(rows[0]) and (_words_above_numbers(rows) or _has_names(rows[0], names)):
         raise TextError(
             f"{block.describe(rows[0].start)} looks like a header. Pass header=True to replace it "
             "with names=, or header=False if it is data."
         )
-    return Header(names, 0)
+    return names, 0
 
 
 def _below_title(block: Block, sample: list[Row], rows: list[Row]) -> int:
@@ -96,12 +128,17 @@ def _below_title(block: Block, sample: list[Row], rows: list[Row]) -> int:
     )
 
 
-def _check_is_header(block: Block, rows: list[Row]) -> None:
+def _check_is_header(block: Block, rows: list[Row], note: Callable[[str], None]) -> None:
+    doubt = (
+        f"{block.describe(rows[0].start)} looks like data, not a header. Pass names=[...], or "
+        "header=False to number the columns, or header=True if it is the header."
+    )
     if _has_numbers(rows[0]) and not _is_index_and_labels(rows):
-        raise TextError(
-            f"{block.describe(rows[0].start)} looks like data, not a header. Pass names=[...], or "
-            "header=False to number the columns, or header=True if it is the header."
-        )
+        raise TextError(doubt)
+    if not _words_above_numbers(rows) and (alike := _like_cells_below(rows)):
+        if any(re.search(r"\d", cell) and not cell.isidentifier() for cell in alike):
+            raise TextError(doubt)
+        note(doubt)  # Such cells could be names all the same.
     if len(rows) > 3 and not _has_numbers(rows[1]) and _words_above_numbers(rows[1:]) > 1:
         line = block.line_at(rows[1].start)
         raise TextError(
@@ -111,9 +148,30 @@ def _check_is_header(block: Block, rows: list[Row]) -> None:
         )
 
 
+def _like_cells_below(rows: list[Row]) -> list[str]:
+    """Return the first row's cells that recur in their columns, or have the form of most there."""
+    first = rows[0].cells
+    below = [row.cells for row in rows[1:] if len(row.cells) == len(first) and row.cells != first]
+    return [
+        cell
+        for cell, *rest in zip(first, *below, strict=True)
+        if cell.strip()
+        and (cell in rest or 2 * list(map(_form, rest)).count(_form(cell)) > len(rest))
+    ]
+
+
+def _form(cell: str) -> str | int:
+    """What the ids, links or labels of one column have in common."""
+    if mark := re.search(r"://|@", cell):
+        return mark[0]
+    if re.fullmatch(r"(?=.*\d\D+\d|.*\d{4})[-\w]{8,}", cell[:64]):
+        return len(cell)
+    return re.sub(r"\d+", "0", cell)
+
+
 def _is_index_and_labels(rows: list[Row]) -> bool:
     """Whether the first row is like `id,0,1,2`, as pandas heads the columns of an array."""
-    numbers = [cell for cell in rows[0].cells if _is_number(cell)]
+    numbers = [cell for cell in rows[0].cells if is_number(cell)]
     return numbers == [str(n) for n in range(len(numbers))] and _words_above_numbers(rows) > 0
 
 
@@ -123,8 +181,8 @@ def _words_above_numbers(rows: list[Row]) -> int:
     count = 0
     for first, *rest in zip(rows[0].cells, *below, strict=True):
         values = [cell for cell in rest if cell.strip() not in MISSING]
-        is_word = first.strip() not in MISSING and not _is_number(first)
-        count += is_word and bool(values) and all(map(_is_number, values))
+        is_word = first.strip() not in MISSING and not is_number(first)
+        count += is_word and bool(values) and all(map(is_number, values))
     return count
 
 
@@ -133,11 +191,7 @@ def _has_names(row: Row, names: tuple[str, ...]) -> bool:
 
 
 def _has_numbers(row: Row) -> bool:
-    return any(map(_is_number, row.cells))
-
-
-def _is_number(cell: str) -> bool:
-    return _NUMBER_OR_DATE.fullmatch(cell.strip()) is not None
+    return any(map(is_number, row.cells))
 
 
 def _folded(cells: list[str]) -> list[str]:

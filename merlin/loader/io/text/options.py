@@ -1,17 +1,13 @@
-"""What a user can say about text files, and the limits on them."""
+"""What a user can say about text files."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-MAX_LINE_BYTES = 32 * 2**20
-MAX_COLUMNS = 20_000
-MAX_NESTING = 32
-
-
-class TextError(ValueError):
-    """A fault in a text file. The converter puts the file's name in front."""
+from merlin.loader.errors import TextError
+from merlin.loader.io.text.cells import CellRules
+from merlin.loader.io.types.fields import MAX_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,8 @@ class TextOptions:
     skip_rows: int | None = None
     quote: str | None = None
     escape: str | None = None
+    null_values: tuple[str, ...] | Mapping[str, tuple[str, ...]] | None = None
+    hex_columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.names is not None:
@@ -49,6 +47,23 @@ class TextOptions:
         skipped = self.skip_rows or 0
         self._require("skip_rows", isinstance(skipped, int) and skipped >= 0, "a number of lines")
         self._require("encoding", _is_encoding(self.encoding or "utf-8"), 'a name such as "cp1252"')
+        if isinstance(nulls := self.null_values, Mapping):
+            object.__setattr__(self, "null_values", {key: _words(nulls[key]) for key in nulls})
+        elif nulls is not None:
+            object.__setattr__(self, "null_values", _words(nulls))
+
+    @property
+    def given(self) -> list[str]:
+        """The arguments that were given and that only text has, as a user writes them."""
+        names = [name for name, value in vars(self).items() if value not in (None, {}, ())]
+        spelled = {"hex_columns": 'The type "hex"'}
+        return [spelled.get(name, f"{name}=") for name in names if name != "dtypes"]
+
+    def rules(self, name: str) -> CellRules:
+        """How the cells of column `name` are written."""
+        nulls = self.null_values or ()
+        own = nulls.get(name, ()) if isinstance(nulls, Mapping) else nulls
+        return CellRules(self.list_sep.get(name), own, self.decimal, name in self.hex_columns)
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
@@ -62,10 +77,14 @@ def too_many_columns() -> TextError:
     )
 
 
-def excerpt(text: str | bytes) -> str:
-    """Quote the start of a line or value for a message."""
-    start = text[:240].decode(errors="replace") if isinstance(text, bytes) else text
-    return repr(start if len(start) <= 60 else start[:57] + "...")
+def _words(given: Any) -> tuple[str, ...]:
+    words = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(word, str) for word in words):
+        raise ValueError(
+            'null_values must be text as the file has it, such as ["-", "-999"], or a dict of '
+            f"that by column, not {given!r}."
+        )
+    return tuple(sorted(words))
 
 
 def _are_names(names: Any) -> bool:

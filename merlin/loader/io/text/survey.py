@@ -1,81 +1,100 @@
 """Settle each column's type over all the files, then convert the column to it."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from merlin.loader.io.text.cells import Spelling, requested_type
+from merlin.loader.io.text.cells import CellRules, requested_type
 from merlin.loader.io.text.kinds import Kinds
-from merlin.loader.io.text.options import TextError
+from merlin.loader.io.text.options import TextOptions
 
-_VALUE, _LIST, _OBJECT = "a single value", "a list", "an object"
+_VALUE, _LIST, _OBJECT = range(3)
 
-_Map = Callable[..., Iterator[Any]]
+
+class ShapeChangeError(Exception):
+    """A column that was surveyed as one of a value, a list and an object has become another."""
 
 
 @dataclass
 class Survey:
     """What has been seen of a column, or of a whole table, which is an object without a name.
 
-    A list has one child, under "". `name` is the dotted name that `dtypes` knows the column by.
-    `cells` counts all but nulls, `values` leaves out words such as NA too, and `strings` counts
-    the values that JSON has in quotes.
+    A list has one child, under "". `keys` lead from the table to the column. `literals` counts, by
+    their keys, the values that JSON has without quotes. `cells` counts all but nulls.
     """
 
-    spelling: Spelling
-    name: str = ""
-    shape: str | None = None
+    options: TextOptions
+    literals: Mapping[tuple[str, ...], int]
+    keys: tuple[str, ...] = ()
+    shape: int | None = None
     children: dict[str, "Survey"] = field(default_factory=dict)
     kinds: Kinds = field(default_factory=Kinds)
     cells: int = 0
-    values: int = 0
-    strings: int = 0
 
-    def add(self, array: pa.Array, path: str, map_members: _Map = map) -> None:
-        """Take note of `array`. `map_members` can spread an object's members over threads."""
+    @cached_property
+    def name(self) -> str:
+        return dotted(self.keys)
+
+    @cached_property
+    def rules(self) -> CellRules:
+        return self.options.rules(self.name)
+
+    def add(self, array: pa.Array, path: str) -> None:
         if pa.types.is_struct(array.type):
             self._take_shape(_OBJECT)
-            members = [self._child(member.name) for member in array.type]
-            list(map_members(Survey.add, members, array.flatten(), itertools.repeat(path)))
+            for member, values in zip(array.type, array.flatten(), strict=True):
+                self._child(member.name).add(values, path)
         elif pa.types.is_list(array.type):
             self._take_shape(_LIST)
             self._child("").add(array.flatten(), path)
         elif array.null_count < len(array):
             self._take_shape(_VALUE)
+            array = self.rules.blanked(array)
             self.cells += len(array) - array.null_count
-            plain = self.spelling.plain(array)
-            self.values += len(plain) - plain.null_count
-            self.strings += self.spelling.strings(array, plain)
-            self.kinds.add(plain.drop_null(), path)
+            if self.rules.is_hex:
+                self._add_hex(array)
+            elif self._wanted != pa.string():
+                self.kinds.add(array, self.rules, path)
 
     @property
     def width(self) -> int:
         """The number of columns once objects are flattened."""
         return sum(child.width for child in self.children.values()) or 1
 
-    def settle(self, dtypes: Mapping[str, Any], note: Callable[[str], None]) -> pa.DataType:
-        """Return the type that holds every value, or the one that `dtypes` asks for."""
-        types = {key: child.settle(dtypes, note) for key, child in self.children.items()}
+    def leaves(self) -> list[str]:
+        """The names of those columns."""
+        return [name for child in self.children.values() for name in child.leaves()] or [self.name]
+
+    def settle(self, note: Callable[[str, str], object]) -> pa.DataType:
+        """Return the type that holds every value, or the one that `dtypes` asks for.
+
+        `note` is given the name of each column that stays text against expectation, and a warning.
+        """
+        types = {key: child.settle(note) for key, child in self.children.items()}
         if types:
             return pa.list_(types[""]) if self.shape == _LIST else pa.struct(types.items())
+        if self.rules.is_hex:
+            return pa.int64() if self.kinds.highest < 2**63 else pa.uint64()
         found, surprise = self._found_type()
-        wanted = requested_type(dtypes[self.name]) if self.name in dtypes else None
-        if wanted is not None:
-            return _type_to_parse(found, wanted)
+        if self._wanted is not None:
+            return _type_to_parse(found, self._wanted)
         if surprise:
             note(
+                self.name,
                 f"Column {self.name!r} is read as text: {surprise}. Pass "
-                f"dtypes={{{self.name!r}: 'string'}} to confirm it, or another type."
+                f"dtypes={{{self.name!r}: 'string'}} to confirm it, or another type.",
             )
         return pa.float64() if found is None else found
 
-    def convert(self, array: pa.Array, type: pa.DataType, map_members: _Map = map) -> pa.Array:
+    def convert(self, array: pa.Array, type: pa.DataType) -> pa.Array:
         if array.null_count == len(array) or (self.shape == _OBJECT and not self.children):
             return pa.nulls(len(array), type)
         if self.shape == _LIST:
+            if self.rules.list_sep and not array.null_count and array.type == pa.list_(pa.string()):
+                array = self.rules.without_missing(array, type.value_type)
             items = self.children[""].convert(array.flatten(), type.value_type)
             offsets = array.offsets.to_numpy()
             return pa.ListArray.from_arrays(offsets - offsets[0], items, mask=array.is_null())
@@ -83,22 +102,32 @@ class Survey:
             keys = (member.name for member in array.type)
             present = dict(zip(keys, array.flatten(), strict=True))
             absent = pa.nulls(len(array))
-
-            def convert_member(member: pa.Field) -> pa.Array:
-                values = present.get(member.name, absent)
-                return self.children[member.name].convert(values, member.type)
-
-            members = list(map_members(convert_member, type))
+            members = [
+                self.children[member.name].convert(present.get(member.name, absent), member.type)
+                for member in type
+            ]
             return pa.StructArray.from_arrays(members, fields=list(type), mask=array.is_null())
-        return self.spelling.parse(array, type, self.name)
+        return self.rules.parse(array, type, self.name)
+
+    @cached_property
+    def _wanted(self) -> pa.DataType | None:
+        dtypes = self.options.dtypes
+        return requested_type(dtypes[self.name]) if self.name in dtypes else None
+
+    def _add_hex(self, cells: pa.Array) -> None:
+        if (pc.max(pc.binary_length(cells)).as_py() or 0) >= 16:
+            highest = pc.max(self.rules.parse(cells, pa.uint64(), self.name)).as_py()
+            self.kinds.highest = max(self.kinds.highest, highest or 0)
 
     def _found_type(self) -> tuple[pa.DataType | None, str]:
         found, surprise = self.kinds.settle()
         if found is None:  # At most words such as NA, which are missing values only among others.
             return pa.string() if self.cells else None, ""
-        if not self.strings or pa.types.is_temporal(found):
+        values = self.kinds.counts.total()
+        literals = self.literals.get(self.keys, values)
+        if literals >= values or pa.types.is_temporal(found):
             return found, surprise
-        if self.strings < self.values:
+        if literals:
             return pa.string(), surprise or "some of its values are in quotes and some are not"
         if found == pa.float64():
             return pa.string(), f"numbers such as {self.kinds.examples['real']} are in quotes"
@@ -106,16 +135,18 @@ class Survey:
 
     def _child(self, key: str) -> "Survey":
         if key not in self.children:
-            self.children[key] = Survey(self.spelling, ".".join(filter(None, [self.name, key])))
+            self.children[key] = Survey(self.options, self.literals, (*self.keys, key))
         return self.children[key]
 
-    def _take_shape(self, shape: str) -> None:
+    def _take_shape(self, shape: int) -> None:
         if self.shape not in (None, shape):
-            raise TextError(
-                f"column {self.name!r} holds {shape} in one row and {self.shape} in an earlier "
-                "one. Write it the same way in every row."
-            )
+            raise ShapeChangeError
         self.shape = shape
+
+
+def dotted(keys: tuple[str, ...]) -> str:
+    """The name that `dtypes` knows a column by."""
+    return ".".join(filter(None, keys))
 
 
 def _type_to_parse(found: pa.DataType | None, wanted: pa.DataType) -> pa.DataType:

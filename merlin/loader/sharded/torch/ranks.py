@@ -1,4 +1,4 @@
-"""The exchange between ranks. It succeeds on all of them or raises on all of them."""
+"""What the ranks must agree on, and their exchange, which succeeds on all or raises on all."""
 
 import math
 import zlib
@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from merlin.loader.arguments import check_integer
+from merlin.loader.sharded.placement import Placement
+
 _FAILED = -1
 
 Result = TypeVar("Result")
-Field = Mapping[int, Tensor]
+Outgoing = Mapping[int, Tensor]
 """One kind of tensor, with a piece for some ranks. Only their first axes differ, on any rank."""
 
 
@@ -29,7 +32,7 @@ class Received:
 class Exchange:
     """The fields that this rank sends, and afterwards what it has received of each."""
 
-    fields: list[Field]
+    fields: list[Outgoing]
     received: list[Received]
 
 
@@ -43,6 +46,9 @@ class Ranks:
         found = group or distributed.group.WORLD
         self.rank, self.size = (found.rank(), found.size()) if found else (0, 1)
         self.needs_cuda = found is not None and found.name() == "nccl"
+        # A group of gloo and NCCL has that name too, and PyTorch has no public way to tell.
+        devices = found._device_types if found and self.needs_cuda and self.size > 1 else None
+        self.sends_from_cpu = devices is None or torch.device("cpu") in devices
 
     def gather(self, operation: str, action: Callable[[], Result]) -> list[Result]:
         """What `action` returns on each rank."""
@@ -75,7 +81,7 @@ class Ranks:
         exchange.received.extend(self._send(operation, exchange.fields, width, device))
 
     def _send(
-        self, operation: str, fields: list[Field], width: int, device: torch.device
+        self, operation: str, fields: list[Outgoing], width: int, device: torch.device
     ) -> list[Received]:
         code = zlib.crc32(operation.encode())
         pieces = [[_as_bytes(f.get(rank)) for f in fields] for rank in range(self.size)]
@@ -129,11 +135,51 @@ class Ranks:
             )
 
 
+def count_shards(model_parallel_size: int | None, ranks: int) -> int:
+    if model_parallel_size is None:
+        return ranks
+    shards = check_integer("model_parallel_size", model_parallel_size, 1)
+    if ranks % shards:
+        raise ValueError(
+            f"model_parallel_size must divide the number of ranks, {ranks}; got {shards}."
+        )
+    return shards
+
+
+def settings_of(placement: Placement) -> list[object]:
+    """All that ranks can compare of their tables: a schedule is only known to be one."""
+    settings: list[object] = [repr(placement.router)]  # It has a digest in place of the ids.
+    for table in placement.tables.values():
+        values = vars(table.optimizer).values() if table.optimizer else ()
+        numbers = [None if callable(each) else float(each or 0) for each in values]
+        settings.append((table.dim, table.seed, type(table.optimizer).__name__, numbers))
+    return settings
+
+
+def check_alike(built: list[tuple[Any, int]], shards: int) -> None:
+    """Given each rank's arguments and the checksum of its initial values."""
+    for rank, (arguments, _) in enumerate(built):
+        if arguments != built[0][0]:
+            raise ValueError(
+                f"Ranks 0 and {rank} describe different tables. Give all ranks the same features, "
+                "in the same order, and the same optimizer, model_parallel_size and seed."
+            )
+    fault = "their initial values differ. Seed the tables' initializers alike on all ranks."
+    check_replicas([checksum for _, checksum in built], shards, fault)
+
+
+def check_replicas(checksums: list[int], shards: int, fault: str) -> None:
+    """Given each rank's checksum. Replicas that differ once never come together again."""
+    for rank, checksum in enumerate(checksums):
+        if checksum != checksums[rank % shards]:
+            raise ValueError(f"Ranks {rank % shards} and {rank} hold the same rows, but {fault}")
+
+
 def _as_bytes(piece: Tensor | None) -> Tensor | None:
     return None if piece is None or not len(piece) else piece.reshape(-1).view(torch.uint8)
 
 
-def _join(parts: Sequence[Tensor], field: Field) -> Received:
+def _join(parts: Sequence[Tensor], field: Outgoing) -> Received:
     model = next(iter(field.values()))
     row_bytes = model.element_size() * math.prod(model.shape[1:])
     counts = [part.numel() // row_bytes for part in parts]

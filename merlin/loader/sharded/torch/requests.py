@@ -9,14 +9,14 @@ from torch import Tensor
 from merlin.loader.kernels.update import update_rows
 from merlin.loader.sharded.layouts import Layout
 from merlin.loader.sharded.optimizers import Optimizer
-from merlin.loader.sharded.routed import Routes
+from merlin.loader.sharded.routing.partitions import Routes
 
 Runs = tuple[Tensor, Tensor, Tensor]
-"""Rows, weights and lengths, as in a `Request`."""
+"""Rows, weights and lengths, as in a `ShardRuns`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class ShardRuns:
     """One table's ids as *runs*: the ids of one bag that one shard holds.
 
     A vector travels for each run, so a shard sends nothing for the bags that it has no part in.
@@ -35,7 +35,7 @@ class Request:
     bags: Tensor
 
     @classmethod
-    def of(cls, routes: Routes, device: torch.device) -> "Request":
+    def of(cls, routes: Routes, device: torch.device) -> "ShardRuns":
         [counts], entries = routes.counts, [routes.rows, routes.weights, routes.bags]
         if routes.rows.ndim > 1:  # Unused capacity need not travel.
             used = np.arange(routes.rows.shape[-1]) < counts[:, None]
@@ -55,7 +55,7 @@ class Request:
         return cls(rows, weights, lengths, torch.as_tensor(bags[edges[:-1]], device=device))
 
     @classmethod
-    def empty(cls, layout: Layout, device: torch.device) -> "Request":
+    def empty(cls, layout: Layout, device: torch.device) -> "ShardRuns":
         buffers = (np.empty(0, dtype) for dtype in (layout.row_dtype, np.int32, np.float32))
         rows, bags, weights = buffers
         return cls.of(Routes(rows, bags, weights, np.zeros((1, layout.shards), int), ()), device)
@@ -100,6 +100,7 @@ def _update(
     touched, repeats = rows.long().unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
     run_of_id = torch.repeat_interleave(lengths, output_size=len(rows))
     totals = add_up(gradients, run_of_id[order], weights[order], repeats)
-    updated = optimizer.update([array.index_select(0, touched) for array in arrays], totals, step)
+    old = [array.index_select(0, touched) for array in arrays]
+    updated = optimizer.update(old, totals, step, xp=torch)
     for array, values in zip(arrays, updated, strict=True):
         array.index_copy_(0, touched, values)

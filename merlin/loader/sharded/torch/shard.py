@@ -1,13 +1,22 @@
 """The rows that one rank holds."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from merlin.loader.sharded.checkpoint import Piece
-from merlin.loader.sharded.placement import Placement, Source
+from merlin.loader.sharded.checkpoint import ShardArray
+from merlin.loader.sharded.placement import PlacedTable, Placement, Rows, RowValues
+
+
+def checksum_of(blocks: Iterable[Rows], checksum: int = 0) -> int:
+    """Of values and of the rows that they go to."""
+    for places, values in blocks:
+        for part in (values,) if isinstance(places, slice) else (places, values):
+            checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
+    return checksum
 
 
 class Shard:
@@ -21,28 +30,30 @@ class Shard:
         self._tables, self.index, self.device = placement.tables, index, device
         self.arrays = {
             table.name: {
-                name: torch.empty(
-                    (len(table.layout.rows(index)), table.dim), dtype=torch.float32, device=device
-                )
+                name: torch.empty(table.shape_of(index, name), dtype=torch.float32, device=device)
                 for name in table.array_names
             }
             for table in placement.tables.values()
         }
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[ShardArray]:
         for name, arrays in self.arrays.items():
             for array_name, array in arrays.items():
                 yield self._tables[name], array_name, self.index, array
 
-    def fill(self, source: Source) -> int:
+    def fill(self, source: RowValues) -> int:
         """Set every value, a block at a time, and return their checksum."""
-        checksum = 0
-        for table, array_name, index, array in self.pieces():
-            rows = table.layout.rows(index)
-            for block in table.blocks(rows):
-                values = torch.from_numpy(source(table, array_name, rows[block])).contiguous()
-                checksum = zlib.crc32(values.numpy().data, checksum)
-                array[block] = values
+        return zlib.crc32(
+            repr([self.write(*piece[:2], source) for piece in self.pieces()]).encode()
+        )
+
+    def write(self, table: PlacedTable, array_name: str, source: RowValues) -> int:
+        """Set the rows of one array that `source` has, and return their checksum."""
+        array, checksum = self.arrays[table.name][array_name], 0
+        for places, values in source(table, array_name, self.index):
+            values = np.require(values, requirements=["C", "W"])  # Not a read-only mapping.
+            checksum = checksum_of([(places, values)], checksum)
+            array[places] = torch.from_numpy(values).to(self.device)
         return checksum
 
     def move(self, device: torch.device) -> None:

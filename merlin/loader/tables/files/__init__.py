@@ -1,6 +1,7 @@
-"""Reads a table, with its ids, from Parquet, `.npz`, or word2vec and GloVe text."""
+"""Reads embedding tables, and lists of ids, from files."""
 
+from merlin.loader.tables.files.ids import read_ids
 from merlin.loader.tables.files.load import load_table
-from merlin.loader.tables.files.request import Request
+from merlin.loader.tables.files.request import TableRequest
 
-__all__ = ["Request", "load_table"]
+__all__ = ["TableRequest", "load_table", "read_ids"]

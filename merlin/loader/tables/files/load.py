@@ -1,54 +1,63 @@
 """Streams a file's vectors into memory, or once into a `.npy` file in the cache."""
 
-import hashlib
-import json
-import os
-import posixpath
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from tqdm import tqdm
 
-from merlin.loader.io.atomic import build_once, cache_folder
-from merlin.loader.io.files.file import File
-from merlin.loader.io.files.listing import list_files
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.tables.files import npz, parquet, text
-from merlin.loader.tables.files.request import Advance, Part, Request
+from merlin.loader.storage.cache import convert_once, progress_bar
+from merlin.loader.storage.file import File
+from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of
+from merlin.loader.storage.listing import list_files
+from merlin.loader.storage.npy import write_npy
+from merlin.loader.tables.files import csv, npz, parquet, tensors, text
+from merlin.loader.tables.files.request import Advance, TableRequest, VectorBlock
 
-Read = Callable[[Request, list[File], Advance], Iterator[Part]]
+_ReadVectors = Callable[[TableRequest, list[File], Advance], Iterator[VectorBlock]]
+_Ids: TypeAlias = pa.ChunkedArray | None
 
 # Raise this whenever the same file would be converted differently.
-_VERSION = 1
+_VERSION = 2
 _VECTORS, _IDS = "vectors.npy", "ids.parquet"
-_QUIET_BYTES = 2**24
+_BY_SUFFIX: dict[str, _ReadVectors] = {
+    ".npz": npz.read,
+    ".safetensors": tensors.read_safetensors,
+    ".pt": tensors.read_torch,
+    ".pth": tensors.read_torch,
+}
 
 
-def load_table(request: Request, mapped: bool) -> tuple[Any, Any]:
+def load_table(request: TableRequest) -> tuple[HostArray | Path | str, _Ids]:
     """The vectors, as an array or the path of a `.npy` file, and their ids or None."""
-    files = list_files([request.path], "parquet", request.storage_options).files
+    files = list_files([request.path], PARQUET.name, request.storage_options).files
     try:
-        if files[0].read(0, 6) == b"\x93NUMPY":
+        format = format_by_start(files[0], [NPY, PARQUET])
+        if format is NPY:
             return _npy_path(request, files), None
-        read = _reader(files)
-        vectors: Path | HostArray
-        if mapped:
-            vectors, ids = _convert(request, files, read)
-        else:
-            with _progress("Reading", files) as advance:
-                vectors, ids = _collect(read(request, files, advance))
+        read = _BY_SUFFIX.get(suffix_of(files[0].path), text.read)
+        if format is PARQUET or len(files) > 1 or PARQUET.has_suffix(files[0].path):
+            read = parquet.read
+        elif read is text.read and csv.has_header(request, files[0]):
+            read = csv.read
+        elif read is tensors.read_safetensors and request.mapped:
+            in_place, found, is_bfloat16 = tensors.map_safetensors(request, files[0])
+            if in_place.flags.aligned and not is_bfloat16:
+                return in_place, None if found is None else pa.chunked_array([found])
+        vectors, ids = (_convert if request.mapped else _collect)(request, files, read)
         return vectors, text.typed_ids(ids) if read is text.read else ids
     except Exception as error:
-        error.add_note(f"While reading the table {request.path}.")
+        error.add_note(
+            f"While reading the table {files[0].name if len(files) == 1 else request.path}."
+        )
         raise
 
 
-def _npy_path(request: Request, files: list[File]) -> str:
+def _npy_path(request: TableRequest, files: list[File]) -> str:
     if len(files) > 1 or not files[0].is_local or request.id_column or request.vector_columns:
         raise ValueError(
             "A .npy table is one local file, without columns. Pass its ids as id_lookup_table=, "
@@ -57,75 +66,47 @@ def _npy_path(request: Request, files: list[File]) -> str:
     return files[0].path
 
 
-def _reader(files: list[File]) -> Read:
-    path, start = files[0].path.lower(), files[0].read(0, 4)
-    if len(files) > 1 or start == b"PAR1" or path.endswith((".parquet", ".parq", ".pq")):
-        return parquet.read
-    return npz.read if path.endswith(".npz") else text.read
+def _collect(
+    request: TableRequest, files: list[File], read: _ReadVectors
+) -> tuple[HostArray, _Ids]:
+    ids: list[pa.Array] = []
+    buffer = bytearray()  # It grows in place, where joining the blocks would hold them twice.
+    for block in _vectors("Reading", request, files, read, ids):
+        buffer.extend(block.data)
+    vectors = np.frombuffer(buffer, block.dtype).reshape(-1, block.shape[1])
+    return vectors, pa.chunked_array(ids) if ids else None
 
 
-def _collect(parts: Iterable[Part]) -> tuple[HostArray, Any]:
-    buffer = bytearray()  # It grows in place, where joining the parts would hold them twice.
-    header, ids = _drain(parts, buffer.extend)
-    return np.frombuffer(buffer, header["descr"]).reshape(header["shape"]), ids
-
-
-def _convert(request: Request, files: list[File], read: Read) -> tuple[Path, Any]:
+def _convert(request: TableRequest, files: list[File], read: _ReadVectors) -> tuple[Path, _Ids]:
     def build(folder: Path) -> None:
-        folder.mkdir()
-        with open(folder / _VECTORS, "wb") as sink, _progress("Converting", files) as advance:
-            ids = _write_npy(read(request, files, advance), sink)
-        if ids is not None:
-            pq.write_table(pa.table({"id": ids}), folder / _IDS)
-        for file in files:
-            file.check_unchanged()
+        ids: list[pa.Array] = []
+        blocks = _vectors("Converting", request, files, read, ids)
+        first = next(blocks)
+        write_npy(folder / _VECTORS, itertools.chain([first], blocks), first.dtype, first.shape[1])
+        if ids:
+            pq.write_table(pa.table({"id": pa.chunked_array(ids)}), folder / _IDS)
 
-    folder = cache_folder(request.cache_dir).absolute() / "tables" / _key(request, files)
-    try:
-        build_once(folder, build)
-    except OSError as error:
-        error.add_note(f"It is converted into {folder.parent}; cache_dir= chooses another place.")
-        raise
-    if _IDS not in os.listdir(folder):
+    choices = request.id_column, request.vector_columns, request.wants_ids, request.encoding
+    folder = convert_once("tables", [_VERSION, choices], build, request.cache_dir, files)
+    if not (folder / _IDS).exists():
         return folder / _VECTORS, None
     with pq.ParquetFile(folder / _IDS) as stored:
         return folder / _VECTORS, stored.read()["id"]
 
 
-def _write_npy(parts: Iterable[Part], sink: IO[bytes]) -> Any:
-    start = 128  # The size of the header of any 2-D array of numbers.
-    sink.seek(start)
-    header, ids = _drain(parts, sink.write)
-    sink.seek(0)
-    np.lib.format.write_array_header_1_0(sink, header)
-    assert sink.tell() == start
-    return ids
+def _vectors(
+    verb: str, request: TableRequest, files: list[File], read: _ReadVectors, ids: list[pa.Array]
+) -> Iterator[HostArray]:
+    """Yield at least one block of contiguous vectors, and append each block's ids to `ids`."""
+    count = 0
+    with progress_bar(verb, files) as bar:
 
+        def advance(share: float) -> None:
+            bar.update(min(round(share * bar.total), bar.total - bar.n))
 
-def _drain(parts: Iterable[Part], write: Callable[[Any], object]) -> tuple[dict[str, Any], Any]:
-    """Write the bytes of every vector. Gives the `.npy` header for them, and all the ids."""
-    rows, ids = 0, []
-    for part in parts:
-        vectors = np.ascontiguousarray(part.vectors, part.vectors.dtype.newbyteorder("="))
-        write(vectors.reshape(-1).view(np.uint8).data)
-        rows += len(vectors)
-        ids += [] if part.ids is None else [part.ids]
-    if not rows or not vectors.shape[1]:
+        for block in read(request, files, advance):
+            count += block.vectors.size
+            ids += [] if block.ids is None else [block.ids]
+            yield np.ascontiguousarray(block.vectors, block.vectors.dtype.newbyteorder("="))
+    if not count:
         raise ValueError("The file holds no vectors.")
-    header = {"descr": vectors.dtype.str, "fortran_order": False, "shape": (rows, vectors.shape[1])}
-    return header, pa.chunked_array(ids) if ids else None
-
-
-def _key(request: Request, files: list[File]) -> str:
-    versions = [(file.name, file.size, file.version) for file in files]
-    choices = request.id_column, request.vector_columns, request.wants_ids, request.encoding
-    return hashlib.sha256(json.dumps([_VERSION, versions, choices]).encode()).hexdigest()[:32]
-
-
-@contextmanager
-def _progress(verb: str, files: list[File]) -> Iterator[Advance]:
-    size = sum(file.size for file in files)
-    name = posixpath.basename(files[0].path) if len(files) == 1 else f"{len(files)} files"
-    quiet = size < _QUIET_BYTES
-    with tqdm(desc=f"{verb} {name}", total=size, unit="B", unit_scale=True, disable=quiet) as bar:
-        yield lambda share: bar.update(min(round(share * size), size - bar.n))

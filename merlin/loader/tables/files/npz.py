@@ -2,7 +2,6 @@
 
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -10,59 +9,52 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib import format as npy
 
-from merlin.loader.io.files.file import File
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.tables.files.request import PART_BYTES, Advance, Part, Request
+from merlin.loader.storage.file import File
+from merlin.loader.storage.remote import is_damage
+from merlin.loader.tables.files.request import PART_BYTES, Advance, TableRequest, VectorBlock
 from merlin.loader.tables.table import describe
 
 
-class _Header(NamedTuple):
+class _ArrayHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
 
 
-def read(request: Request, files: list[File], advance: Advance) -> Iterator[Part]:
+def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator[VectorBlock]:
     try:
-        with files[0].filesystem.open(files[0].path) as file, zipfile.ZipFile(file) as archive:
-            yield from _parts(request, archive, advance)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        with files[0].stream() as file, zipfile.ZipFile(file) as archive:
+            yield from _read_archive(request, archive, advance)
+    except Exception as error:
+        if not is_damage(error):
+            raise
         raise ValueError(f"It is not a whole .npz file ({error}). Fetch it again.") from error
 
 
-def _parts(request: Request, archive: zipfile.ZipFile, advance: Advance) -> Iterator[Part]:
+def _read_archive(
+    request: TableRequest, archive: zipfile.ZipFile, advance: Advance
+) -> Iterator[VectorBlock]:
     headers = {}
     for member in archive.namelist():
         if member.endswith(".npy"):
             with archive.open(member) as file:
                 headers[member.removesuffix(".npy")] = _header(file)
-    name, id_name = _choose(request, headers)
+    shapes = {name: header.shape for name, header in headers.items()}
+    name, id_name = request.choose_arrays(shapes, [one for one in shapes if len(shapes[one]) == 1])
     (total, _), _ = describe(headers[name].shape, headers[name].dtype.name)
-    ids = None if id_name is None else _ids(archive, id_name, headers[id_name], total)
+    ids = None if id_name is None else _ids(archive, id_name, headers[id_name])
     with archive.open(f"{name}.npy") as file:
         row = 0
         for vectors in _blocks(file):
-            yield Part(vectors, None if ids is None else ids.slice(row, len(vectors)))
+            yield VectorBlock(vectors, None if ids is None else ids.slice(row, len(vectors)))
             row += len(vectors)
             advance(len(vectors) / max(total, 1))
 
 
-def _choose(request: Request, headers: dict[str, _Header]) -> tuple[str, str | None]:
-    shapes = {name: header.shape for name, header in headers.items()}
-    names = request.vector_columns or [name for name in shapes if len(shapes[name]) == 2]
-    if len(names) != 1 or names[0] not in shapes:
-        raise ValueError(f"Name one 2-D array with vector_columns=. The arrays are {shapes}.")
-    id_name = request.choose_ids([name for name in shapes if len(shapes[name]) == 1])
-    if id_name is not None and id_name not in shapes:
-        raise ValueError(f"id_column={id_name!r} is not one of the arrays, which are {shapes}.")
-    return names[0], id_name
-
-
-def _ids(archive: zipfile.ZipFile, name: str, header: _Header, total: int) -> pa.Array:
+def _ids(archive: zipfile.ZipFile, name: str, header: _ArrayHeader) -> pa.Array:
     if header.dtype.hasobject:
         raise ValueError(f"The ids {name!r} are pickled objects. Save them as ids.astype(str).")
-    if header.shape != (total,):
-        raise ValueError(f"There are {total} vectors, but the ids {name!r} are {header.shape}.")
     with archive.open(f"{name}.npy") as file:
         ids = npy.read_array(file, allow_pickle=False)
     if ids.dtype.kind in "US":  # Arrow would cut them at a NUL, and at 2 GiB.
@@ -82,6 +74,6 @@ def _blocks(file: IO[bytes]) -> Iterator[HostArray]:
         yield np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")
 
 
-def _header(file: IO[bytes]) -> _Header:
+def _header(file: IO[bytes]) -> _ArrayHeader:
     short = npy.read_magic(file) == (1, 0)
-    return _Header(*(npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file))
+    return _ArrayHeader(*(npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file))

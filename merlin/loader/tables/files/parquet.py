@@ -1,7 +1,7 @@
 """Vectors in Parquet: one column of lists, or a column for each dimension."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,37 +11,53 @@ import pyarrow.parquet as pq
 from merlin.loader.arrays.strings import Strings
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import leaf
+from merlin.loader.errors import PandasIndexWarning
 from merlin.loader.io import Dataset
-from merlin.loader.io.files.file import File
+from merlin.loader.io.dataset import contents_of
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import Schema
-from merlin.loader.tables.files.request import PART_BYTES, Advance, Part, Request
+from merlin.loader.storage.file import File
+from merlin.loader.tables.files.request import PART_BYTES, Advance, TableRequest, VectorBlock
 
 _UNNAMED_INDEX = "__index_level_0__"
 
 
-def read(request: Request, files: list[File], advance: Advance) -> Iterator[Part]:
-    def open_columns(columns: list[str] | None) -> Dataset:
-        options = request.storage_options
-        with warnings.catch_warnings():  # We do read such an index, in `_find_ids`.
-            warnings.filterwarnings("ignore", "pandas stored the index")
-            return Dataset(request.path, "parquet", columns=columns, storage_options=options)
-
-    schema = open_columns(None).schema
+def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator[VectorBlock]:
+    schema = open_parquet(request.path, request.storage_options).schema
     names = _vector_names(request, schema)
     id_name, index = _find_ids(request, schema.excluding_by_name(names), files)
-    dataset = open_columns(names if id_name is None else [*names, id_name])
-    reader, row, width = dataset._reader(dataset.schema), 0, None
+    wanted = names if id_name is None else [*names, id_name]
+    dataset = open_parquet(request.path, request.storage_options, wanted)
+    return blocks_of(dataset, names, id_name, index, advance)
+
+
+def blocks_of(
+    dataset: Dataset,
+    names: Sequence[str],
+    id_name: str | None,
+    index: pa.ChunkedArray | None,
+    advance: Advance,
+) -> Iterator[VectorBlock]:
+    """The vectors in the columns `names`, with ids from the column `id_name` or from `index`."""
+    reader, row, width = contents_of(dataset).reader(dataset.schema), 0, None
     for group in range(len(reader.group_rows)):
         for batch in reader.stream(group, max(1, PART_BYTES // reader.row_bytes)):
             vectors = _vectors(batch, names, row, width)
             ids = None if index is None else index.slice(row, len(vectors)).combine_chunks()
-            yield Part(vectors, ids if id_name is None else _ids(batch, id_name, row))
+            yield VectorBlock(vectors, ids if id_name is None else _ids(batch, id_name, row))
             row, width = row + len(vectors), vectors.shape[1]
             advance(len(vectors) / dataset.num_rows)
 
 
-def _vector_names(request: Request, schema: Schema) -> list[str]:
+def open_parquet(
+    path: str, storage_options: Mapping[str, Any] | None = None, columns: list[str] | None = None
+) -> Dataset:
+    with warnings.catch_warnings():  # A table's index is read in `_find_ids`.
+        warnings.simplefilter("ignore", PandasIndexWarning)
+        return Dataset(path, "parquet", columns=columns, storage_options=storage_options)
+
+
+def _vector_names(request: TableRequest, schema: Schema) -> list[str]:
     if request.vector_columns is not None:
         names = list(request.vector_columns)
     else:
@@ -61,7 +77,7 @@ def _vector_names(request: Request, schema: Schema) -> list[str]:
 
 
 def _find_ids(
-    request: Request, others: Schema, files: list[File]
+    request: TableRequest, others: Schema, files: list[File]
 ) -> tuple[str | None, pa.ChunkedArray | None]:
     """The column of the ids; or the ids themselves, from a pandas index that is not a column."""
     scalars = [one for one in others if not one.is_list]
@@ -125,4 +141,4 @@ def _complete(column: Column, name: str, row: int) -> Any:
     if inner.valid is not None and not inner.valid.all():
         row += int(inner.valid.argmin()) * len(column) // inner.valid.size
         raise ValueError(f"Column {name!r} has a null in row {row:,}. Fill it, or drop that row.")
-    return inner._data
+    return inner.stored

@@ -12,7 +12,7 @@ from merlin.loader.kernels.memory import HostArray
 PART_BYTES = 16 * 2**20
 
 
-class Part(NamedTuple):
+class VectorBlock(NamedTuple):
     """Consecutive rows of a table. `ids` is None if an id is its row."""
 
     vectors: HostArray
@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class TableRequest:
     path: str
     id_column: str | None
     vector_columns: Sequence[str] | None
@@ -28,6 +28,7 @@ class Request:
     encoding: str | None
     storage_options: Mapping[str, Any] | None
     cache_dir: str | os.PathLike[str] | None
+    mapped: bool
 
     def choose_ids(self, candidates: Sequence[str]) -> str | None:
         """The name of the ids, of those that could be."""
@@ -38,6 +39,22 @@ class Request:
         if len(candidates) > 1:
             raise ValueError(f"Say with id_column= which of {list(candidates)[:10]} holds the ids.")
         return candidates[0] if candidates else None
+
+    def choose_arrays(
+        self, shapes: Mapping[str, tuple[int, ...]], id_candidates: Sequence[str]
+    ) -> tuple[str, str | None]:
+        """Among arrays of these `shapes`, the name of the vectors and that of their ids."""
+        names = self.vector_columns or [name for name in shapes if len(shapes[name]) == 2]
+        if len(names) != 1 or len(shapes.get(names[0], ())) != 2:
+            raise ValueError(f"Name one 2-D array with vector_columns=. The arrays are {shapes}.")
+        id_name, rows = self.choose_ids(id_candidates), shapes[names[0]][0]
+        if id_name is not None and id_name not in shapes:
+            raise ValueError(f"id_column={id_name!r} is not one of the arrays, which are {shapes}.")
+        if id_name is not None and shapes[id_name] != (rows,):
+            raise ValueError(
+                f"There are {rows} vectors, but the ids {id_name!r} are {shapes[id_name]}."
+            )
+        return names[0], id_name
 
 
 Advance = Callable[[float], object]

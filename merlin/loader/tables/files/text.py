@@ -9,22 +9,23 @@ import statistics
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin.loader.io.files.file import File
-from merlin.loader.io.text.blocks import BLOCK_BYTES, Block
-from merlin.loader.io.text.options import TextError, excerpt
-from merlin.loader.io.text.source import Source
+from merlin.loader.errors import AmbiguousDataWarning, TextError
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.tables.files.request import Advance, Part, Request
+from merlin.loader.storage.file import File
+from merlin.loader.storage.text import BLOCK_BYTES, Block, TextFile, excerpt, split_lines
+from merlin.loader.tables.files.request import Advance, TableRequest, VectorBlock
 
 _NUMBER = r"(?i:[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?))"
 # An id that has swallowed a field: it has a tab, or ends in a number however that is written.
 _SWALLOWED = rf"\t| ({_NUMBER}|[^\pL ]*[0-9]([eE]?[^\pL ])*)$"
+_JOINED = re.compile(rf".+[:,;|=]{_NUMBER}")
+is_number = re.compile(_NUMBER).fullmatch
 _LAYOUT = "Each line needs an id and then its numbers, like 0.5, parted by spaces or tabs."
 
 
@@ -33,22 +34,22 @@ class _Lines(NamedTuple):
     numbers: HostArray
 
     def error(self, index: int, problem: str) -> TextError:
-        line = excerpt(self.text[index].as_py()[:240].encode())
+        line = excerpt(self.text[index].as_py())
         return TextError(f"line {self.numbers[index]:,} ({line}) {problem}")
 
 
-def read(request: Request, files: list[File], advance: Advance) -> Iterator[Part]:
+def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator[VectorBlock]:
     if request.id_column is not None or request.vector_columns is not None:
         raise ValueError("Text has no named columns; leave out id_column and vector_columns.")
     (file,) = files
-    source = Source(file.filesystem, file.path, request.encoding)
-    with source.named_in_errors():
+    text = TextFile(file, request.encoding)
+    with text.named_in_errors():
         if re.search(r"\.bin(\.\w+)?$", file.path):
             raise TextError("binary models are not supported. Export the vectors as text.")
-        blocks = source.blocks(BLOCK_BYTES, lambda size: advance(size / max(file.size, 1)))
-        yield from _parts(lines for lines in map(_split, blocks) if len(lines.text))
-    for note in source.notes:
-        warnings.warn(note, stacklevel=2)
+        blocks = text.blocks(BLOCK_BYTES, lambda size: advance(size / max(file.size, 1)))
+        yield from _blocks(lines for lines in map(_split, blocks) if len(lines.text))
+    for note in text.notes:
+        warnings.warn(note, AmbiguousDataWarning, stacklevel=2)
 
 
 def typed_ids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -62,19 +63,15 @@ def typed_ids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _split(block: Block) -> _Lines:
-    data = block.data
-    if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    lines = pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
-    lines = pc.ascii_trim(lines, " \t\x1a")  # Only ASCII: other kinds of space are words.
+    lines = pc.ascii_trim(split_lines(block.data), " \t\x1a")  # Other kinds of space are words.
     kept = np.flatnonzero(pc.binary_length(lines).to_numpy())
     return _Lines(lines.take(kept), kept + block.first_line)
 
 
-def _parts(blocks: Iterator[_Lines]) -> Iterator[Part]:
+def _blocks(blocks: Iterator[_Lines]) -> Iterator[VectorBlock]:
     if (first := next(blocks, None)) is None:
         return
-    promised, dim = _layout(first)
+    promised, dim = _count_and_size(first)
     if promised is not None:
         first = _Lines(first.text[1:], first.numbers[1:])
     found = 0
@@ -89,19 +86,26 @@ def _parts(blocks: Iterator[_Lines]) -> Iterator[Part]:
         )
 
 
-def _layout(lines: _Lines) -> tuple[int | None, int]:
+def _count_and_size(lines: _Lines) -> tuple[int | None, int]:
     """The number of vectors, if a header gives it, and their size."""
-    sample = [line.encode().split() for line in lines.text[:9].to_pylist()]
+    sample = pc.ascii_split_whitespace(lines.text[:9]).to_pylist()
     first, *rest = sample
-    if len(first) == 2 and all(field.isdigit() and len(field) < 10 for field in first):
+    if len(first) == 2 and all(
+        field.isascii() and field.isdigit() and len(field) < 10 for field in first
+    ):
         count, dim = map(int, first)
         if dim == 1 or (dim and (not rest or len(rest[0]) != 2)):  # Else it is a 1-D vector.
             return count, dim
-    is_number = re.compile(_NUMBER.encode()).fullmatch
     starts = [fields[0] for fields in sample]
-    if all(map(is_number, starts)) and any(b"." in start for start in starts):
+    if all(map(is_number, starts)) and any("." in start for start in starts):
         problem = "and the next ones begin with fractions, not ids. For vectors without ids, use "
         raise lines.error(0, problem + "EmbeddingOperator(np.loadtxt(path, np.float32)).")
+    if all(map(_JOINED.fullmatch, starts)) and any("." in start for start in starts):
+        raise lines.error(
+            0,
+            "and the next ones seem to join the id to its first number. Part them with a space. "
+            "If the ids do look so, begin with a line of the vectors' count and size.",
+        )
     # By a vote, so that a fault in the first line is not blamed on the second.
     sizes = (len(list(itertools.takewhile(is_number, fields[:0:-1]))) for fields in sample)
     if not (dim := statistics.mode(sizes)):
@@ -109,7 +113,7 @@ def _layout(lines: _Lines) -> tuple[int | None, int]:
     return None, dim
 
 
-def _parse(lines: _Lines, dim: int) -> Part:
+def _parse(lines: _Lines, dim: int) -> VectorBlock:
     # From the right, because a few of GloVe's words have spaces in them.
     fields = pc.ascii_split_whitespace(lines.text, max_splits=dim, reverse=True)
     counts = pc.list_value_length(fields).to_numpy() - 1
@@ -124,14 +128,14 @@ def _parse(lines: _Lines, dim: int) -> Part:
         values = cells.cast(pa.float32()).to_numpy()
     except pa.ArrowInvalid:
         at = _first(pc.invert(pc.match_substring_regex(cells, f"^{_NUMBER}$")))
-        cell = excerpt(cells[at].as_py()[:240].encode())
+        cell = excerpt(cells[at].as_py())
         problem = f"has {cell} in place of one of its {dim} numbers. {_LAYOUT}"
         raise lines.error(at // dim, problem) from None
     if not (finite := np.isfinite(values)).all():
         at = int(finite.argmin())
         raise lines.error(at // dim, f"has {cells[at]}, which is not a finite float32. Correct it.")
-    return Part(values.reshape(-1, dim), ids)
+    return VectorBlock(values.reshape(-1, dim), ids)
 
 
-def _first(matches: Any) -> int:
+def _first(matches: pa.Array) -> int:
     return int(pc.index(matches, True).as_py())

@@ -1,0 +1,74 @@
+"""Finds out what Keras wants a loader's batches for.
+
+Keras tells a data adapter nothing of the call, and drops `class_weight=` without a word. So we read
+the call from the stack. A guess could shuffle predictions, so where that fails the loaders refuse.
+"""
+
+import inspect
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class KerasCall:
+    training: bool
+    predicting: bool
+    probing: bool  # Taking a batch only to build the model.
+    endless: bool  # Training with `steps_per_epoch`.
+    class_weight: Any
+    replicas: int
+
+    def check_class_weight(self, pad_last: bool) -> None:
+        if self.class_weight and pad_last:
+            raise ValueError(
+                "Keras cannot combine class_weight with the weights that pad_last gives. Return "
+                "the classes' weights from loader.map() as a third item."
+            )
+
+
+def current_call() -> KerasCall | None:
+    """None outside `fit`, `evaluate` and `predict`, or if Keras is not laid out as we expect."""
+    frame, probing, iterator = inspect.currentframe(), False, None
+    while frame := frame and frame.f_back:
+        if not frame.f_globals.get("__name__", "").startswith("keras."):
+            continue
+        name = frame.f_code.co_name
+        probing |= name.endswith("symbolic_build")
+        if iterator is None and "EpochIterator." in frame.f_code.co_qualname:
+            iterator = frame.f_locals.get("self")
+        if name in ("fit", "evaluate", "predict"):
+            known = _is_known(frame, iterator, probing)
+            return _describe(name, frame.f_locals, iterator, probing) if known else None
+    return None
+
+
+def _is_known(frame: FrameType, iterator: Any, probing: bool) -> bool:
+    """Whether Keras still has the private names that we go by."""
+    code = frame.f_code
+    return (
+        (probing or hasattr(iterator, "steps_per_epoch"))  # JAX probes without an iterator.
+        and hasattr(frame.f_locals.get("self"), "_symbolic_build")
+        and (code.co_name != "fit" or "epoch_iterator" in code.co_varnames + code.co_cellvars)
+    )
+
+
+def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> KerasCall:
+    # `fit` makes a second iterator, for validation.
+    training = method == "fit" and variables.get("epoch_iterator", iterator) is iterator
+    if training or method == "evaluate":
+        for name in ("y", "sample_weight"):
+            if variables.get(name) is not None:
+                raise ValueError(
+                    f"{method}() cannot take {name}= beside a loader. Name the targets in "
+                    "Dataset(targets=), and add sample weights with loader.map()."
+                )
+    strategy = getattr(variables.get("self"), "distribute_strategy", None)
+    return KerasCall(
+        training=training,
+        predicting=method == "predict",
+        probing=probing,
+        endless=training and bool(getattr(iterator, "steps_per_epoch", None)),
+        class_weight=variables.get("class_weight") if training else None,
+        replicas=getattr(strategy, "num_replicas_in_sync", 1),
+    )

@@ -1,0 +1,137 @@
+"""Makes PyTorch tensors, and sends them to a device."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from merlin.loader import arrays
+from merlin.loader.arrays import Array, Strings
+from merlin.loader.columns import ListColumn
+from merlin.loader.kernels.memory import ALIGNMENT, HostArray
+from merlin.loader.pipeline.transfer import StepArrays, StepTensors, synchronize
+
+
+def find_device(device: Any) -> torch.device:
+    """`device` with its number settled, since each thread has a current GPU of its own."""
+    if device is None:
+        return torch.device("cpu")
+    found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if found.type != "cuda":
+        return found
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (found.index or 0) >= count:
+        raise ValueError(
+            f"device={device!r} asks for a GPU, but PyTorch {torch.__version__} sees {count}. "
+            "Check the driver, CUDA_VISIBLE_DEVICES and that this build of PyTorch has CUDA."
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if found.index is None else found
+
+
+@dataclass(frozen=True)
+class TorchTensors:
+    device: torch.device
+
+    def converter(self, name: str, array: Array) -> Callable[[Array], Any]:
+        if isinstance(array, Strings):
+            return arrays.to_numpy
+        if isinstance(array, np.ndarray) and self.device.type == "cpu":
+            return torch.from_numpy
+        return self._move
+
+    def ragged(self, column: ListColumn) -> Any:
+        if not isinstance(column.values, torch.Tensor):
+            return column
+        # Without the longest list's length, `to_padded_tensor` pads to that of all together.
+        shortest, longest = map(int, column.lengths.aminmax()) if len(column) else (0, 0)
+        return torch.nested.nested_tensor_from_jagged(
+            column.values, column.offsets, min_seqlen=shortest, max_seqlen=longest
+        )
+
+    def _move(self, array: Array) -> torch.Tensor:
+        if not isinstance(array, torch.Tensor):
+            array = torch.from_numpy(np.require(arrays.to_numpy(array), requirements="W"))
+        moved: torch.Tensor = array.to(self.device)
+        return moved
+
+
+@dataclass(frozen=True)
+class TorchTransfer:
+    """Sends a bundle's arrays in one copy, beside the training step's stream."""
+
+    device: torch.device
+
+    def send(self, inputs: list[StepArrays]) -> StepTensors:
+        borrows = synchronize(inputs)
+        on_host = [each.array for each in inputs if isinstance(each.array, np.ndarray)]
+        with self._beside_training() as stream:
+            staged = iter(self._stage(on_host))
+            borrowed = [
+                next(staged) if isinstance(each.array, np.ndarray) else from_dlpack(each.array)
+                for each in inputs
+            ]
+            # Copies, because torch.save refuses tensors of several types in one buffer, and CuPy
+            # would use its memory again while the training step still reads it.
+            wholes = [tensor.to(self.device, copy=True) for tensor in borrowed]
+            arrived = None if stream is None else stream.record_event()
+        if arrived is not None and borrows:
+            arrived.synchronize()  # Now the borrowed memory may go back.
+        # Unlike views, these count writes apart, so that autograd blames no other step for one.
+        tensors = [
+            torch.unsafe_split_with_sizes(whole, each.sizes)
+            for whole, each in zip(wholes, inputs, strict=True)
+        ]
+        return StepTensors(tensors, partial(self._await_arrival, wholes, arrived, set()))
+
+    @contextlib.contextmanager
+    def _beside_training(self) -> Iterator[Any]:
+        if self.device.type != "cuda":
+            yield None
+            return
+        with torch.cuda.device(self.device), torch.cuda.stream(stream := _side_stream(self.device)):
+            yield stream
+
+    def _stage(self, on_host: list[HostArray]) -> list[torch.Tensor]:
+        """PyTorch's allocator keeps the pinned buffer until the copy from it has ended."""
+        if not on_host:
+            return []
+        sizes = (-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in on_host)
+        *starts, total = accumulate(sizes, initial=0)
+        pinned = self.device.type == "cuda"
+        staging = torch.empty(total + ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        memory = staging.numpy()
+        for array, start in zip(on_host, starts, strict=True):
+            np.copyto(np.ndarray(array.shape, array.dtype, memory, start), array)
+        moved = staging.to(self.device, non_blocking=True)
+        return [
+            moved[start : start + array.nbytes].view(_torch_type(array.dtype)).view(array.shape)
+            for array, start in zip(on_host, starts, strict=True)
+        ]
+
+    def _await_arrival(self, wholes: list[torch.Tensor], arrived: Any, told: set[int]) -> None:
+        """Have the caller's stream wait for the copy, and keep the memory until it is done."""
+        if arrived is None:
+            return
+        stream = torch.cuda.current_stream(self.device)
+        if stream.cuda_stream not in told:
+            stream.wait_event(arrived)
+            for tensor in wholes:
+                tensor.record_stream(stream)
+            told.add(stream.cuda_stream)
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """One for good, since PyTorch keeps the freed memory of each stream apart."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+@cache
+def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype

@@ -1,0 +1,170 @@
+"""Our own operators: the graph trusts them and knows their traits, and each is its arguments."""
+
+import inspect
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.graph.node import BoundSelector, ColumnSelector
+from merlin.loader.graph.operator import Operator
+from merlin.loader.kernels.arithmetic import Instruction
+from merlin.loader.kernels.pad import Pad
+from merlin.loader.old_operators import take_arguments
+
+_PICKLED = "__arguments__"
+"""The key of the arguments in a pickle."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the graph and the loader must know of an operator before they run it."""
+
+    rowwise: bool = True
+    """Each row's result depends on that row alone, so several batches can be run as one."""
+    defers: bool = False
+    """It adds a column whose values exist only at the hand-over."""
+    uses_device: bool = False
+    """It adds a column on a device, wherever its input is."""
+    needs_columns: bool = False
+    """It would change every column, so it cannot stand in a list, which selects them all."""
+    handles_nulls: bool = False
+    """The columns that it makes give nulls a meaning, so there is no need to warn of them."""
+
+
+class Formula(NamedTuple):
+    """How the kernel makes a column: from one, or by stacking several, each after instructions."""
+
+    sources: Mapping[str, Sequence[Instruction]]
+    dtype: np.dtype[Any]
+    is_stacked: bool = False
+
+
+class BuiltinOperator(Operator):
+    """The base of our operators. Each is marked: `class Clip(BuiltinOperator, builtin=True)`.
+
+    The results of a marked class are neither checked nor copied. In return it declares its whole
+    schema, accepts a batch of no rows, returns the very column that it was given where it passes
+    one through, and new arrays everywhere else. A subclass does not inherit the mark.
+
+    Its constructor passes every argument here, by name. A pickle holds those and calls the
+    constructor again, so what an operator makes of its arguments is free to change.
+    """
+
+    unshown: ClassVar[tuple[str, ...]] = ()
+    """Arguments that `repr` leaves out while they have their defaults."""
+
+    _builtin_class: ClassVar[type["BuiltinOperator"]]  # The nearest marked one.
+
+    def __init_subclass__(cls, builtin: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if builtin:
+            cls._builtin_class = cls
+        elif (restore := cls.__setstate__) is not BuiltinOperator.__setstate__:
+            # A user's own __setstate__ seldom calls ours.
+            def restore_and_rebuild(self: BuiltinOperator, state: dict[str, Any]) -> None:
+                restore(self, state)
+                self._rebuild()
+
+            cls.__setstate__ = restore_and_rebuild  # type: ignore[method-assign]
+
+    def __init__(self, **arguments: Any) -> None:
+        self._builtin_arguments = arguments
+
+    @property
+    def traits(self) -> Traits:
+        return Traits()
+
+    def config(self) -> dict[str, Any]:
+        """The operator's arguments by name, defaults included, which make an equal operator.
+
+        Examples:
+            >>> from merlin.loader import ops
+            >>> ops.Clip(max_value=5).config()
+            {'min_value': None, 'max_value': 5, 'columns': None}
+        """
+        return dict(self._builtin_arguments)
+
+    def portable_config(self) -> dict[str, Any]:
+        """The arguments for another machine: what was read from a file stands for its path."""
+        return dict(self._builtin_arguments)
+
+    def with_arguments(self, **changes: Any) -> Self:
+        """A copy with other arguments. That of a subclass keeps its class and its attributes."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        self._builtin_class.__init__(other, **self._builtin_arguments | changes)
+        return other
+
+    def lineage(self, col_selector: ColumnSelector) -> Mapping[str, Sequence[str]] | None:
+        """Each column that it makes or changes, with those that it is made from.
+
+        The other columns of its schema pass through. None says that any may come from any.
+
+        A workflow computes only what is wanted. `transform` then gets a selector and a batch with
+        just the sources of some entries, and whichever other dependencies the request has.
+        """
+        return None
+
+    def formulas(self, selector: BoundSelector) -> Mapping[str, Formula] | None:
+        """What `transform` makes, if `graph/fusion.py` can make all of it with the same bits."""
+        return None
+
+    def pads(self, selector: BoundSelector) -> Mapping[str, Pad]:
+        """The lists that it would as soon be given padded, which a window does as it gathers."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        arguments = self.portable_config()
+        # Only a plain instance can tell our private attributes from those of a subclass.
+        ours = vars(self if is_builtin(self) else self._builtin_class(**arguments))
+        kept = {k: v for k, v in vars(self).items() if not (k in ours and k.startswith("_"))}
+        return kept | {_PICKLED: arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        state, builtin = vars(self), self._builtin_class
+        if "_builtin_arguments" not in state:
+            arguments = state.pop(_PICKLED, None) or take_arguments(builtin.__name__, state)
+            kept = dict(state)
+            builtin.__init__(self, **arguments)
+            state.update(kept)
+
+    def __repr__(self) -> str:
+        parameters = inspect.signature(self._builtin_class).parameters
+        shown = ", ".join(
+            f"{name}={_brief(value)}"
+            for name, value in self._builtin_arguments.items()
+            if name not in self.unshown or _brief(value) != _brief(parameters[name].default)
+        )
+        return f"{type(self).__name__}({shown})"
+
+
+def is_builtin(operator: Operator) -> bool:
+    return isinstance(operator, BuiltinOperator) and operator._builtin_class is type(operator)
+
+
+def traits_of(operator: object) -> Traits:
+    """A user's code may look across rows, even in a subclass of an operator that does not."""
+    if not isinstance(operator, BuiltinOperator):
+        return Traits(rowwise=False)
+    return operator.traits if is_builtin(operator) else replace(operator.traits, rowwise=False)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Mapping):
+        entries = [f"{key!r}: {_brief(value[key])}" for key in list(value)[:4]]
+        return "{" + ", ".join(entries + ["..."] * (len(value) > 4)) + "}"
+    if isinstance(value, list | tuple | range):
+        return reprlib.repr(value)
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return f"<{len(value):,} values>"
+    if not isinstance(value, type) and len(getattr(value, "shape", ())):
+        return f"<{value.shape[0]:,} values>"
+    return str(getattr(value, "__name__", None) or repr(value).partition("\n")[0])

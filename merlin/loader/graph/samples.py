@@ -1,0 +1,53 @@
+"""The rows of a data set on which a graph is tried while it is bound."""
+
+import numpy as np
+
+from merlin.loader.columns import Batch
+from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.rows import concatenate
+from merlin.loader.graph.binder import Sampler
+from merlin.loader.io.dataset import Dataset, contents_of
+from merlin.loader.io.reader import Reader
+from merlin.loader.schema import Schema
+
+_SAMPLE_ROWS = (61, 3)
+"""Unlike each other and any likely width, so that an axis that depends on the rows shows it."""
+
+
+def typed_schema(dataset: Dataset, schema: Schema) -> Schema:
+    """`schema`, with the data's own type for each column that declares none."""
+    if all(column.dtype is not None for column in schema):
+        return schema
+    return contents_of(dataset).reader(schema).schema
+
+
+def quiet_reader(dataset: Dataset, schema: Schema) -> Reader:
+    """A reader for rows that reach no model, so that their nulls need no warning."""
+    reader = contents_of(dataset).reader(schema)
+    reader.handled_nulls = schema.column_names
+    return reader
+
+
+def samplers(dataset: Dataset, schema: Schema) -> tuple[Sampler, Sampler]:
+    """What gives real rows, and what gives none."""
+    return (
+        lambda names: _samples(quiet_reader(dataset, schema.select_by_name(names))),
+        lambda names: [quiet_reader(dataset, schema.select_by_name(names)).empty()],
+    )
+
+
+def _samples(reader: Reader) -> list[Batch]:
+    """Two batches from the first rows, which are repeated if there are too few."""
+    wanted, parts = sum(_SAMPLE_ROWS), [reader.empty()]
+    reader.check_fits(wanted)
+    for group, rows in enumerate(reader.group_rows):
+        if rows:
+            parts.append(next(filter(lambda part: part.num_rows, reader.stream(group, wanted))))
+            if len(parts) > 4 or sum(part.num_rows for part in parts) >= wanted:
+                break
+    head = concatenate(parts)
+    order = np.arange(wanted) % head.num_rows if head.num_rows else np.arange(0)
+    return [
+        Batch.unchecked({name: head[name].take(rows) for name in head}, len(rows), Randomness((0,)))
+        for rows in np.split(order, _SAMPLE_ROWS[:1])
+    ]

@@ -1,0 +1,144 @@
+"""One pass over a data set, which gives each learning operator the summary of all its rows.
+
+The rows are cut into tasks by the data alone, and the tasks' summaries are merged in order. So
+floats come out the same to the last bit on any number of threads, and on a cluster.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.columns import Batch
+from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.leaves import read_only
+from merlin.loader.graph.learning import LearningOperator
+from merlin.loader.graph.node import BoundSelector
+from merlin.loader.graph.operator import name_of
+from merlin.loader.graph.program import Program
+from merlin.loader.io.reader import Reader
+from merlin.loader.storage.cache import QUIET_BYTES
+from merlin.loader.threads import in_order, map_in_threads, stream_in_threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_TASK_ROWS = 1 << 17
+_TASK_BYTES = 1 << 25
+
+
+@dataclass(frozen=True)
+class Learner:
+    """An operator, and the program that makes its input from the columns that are read."""
+
+    operator: LearningOperator
+    selector: BoundSelector
+    program: Program
+
+    def summarize(self, rows: Batch) -> Any:
+        read = {name: rows[name] for name in self.program.input_schema.column_names}
+        batch = self.program.run(rows.with_columns(read))
+        with self.named_in_errors():
+            return self.operator.summarize(self.selector, batch)
+
+    def merge(self, first: Any, second: Any) -> Any:
+        with self.named_in_errors():
+            return self.operator.merge(first, second)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            name = name_of(self.operator)
+            error.add_note(f"While fitting {name}, on columns {self.selector.names}.")
+            raise
+
+
+@dataclass(frozen=True)
+class _Pass:
+    reader: Reader
+    learners: Sequence[Learner]
+    batch_rows: int
+
+    def tasks(self) -> list[list[int]]:
+        """Runs of groups, so that small ones do not each pay for a task."""
+        tasks: list[list[int]] = []
+        rows = self.batch_rows
+        for group, count in enumerate(self.reader.group_rows):
+            if count and rows + count > self.batch_rows:
+                tasks.append([])
+                rows = 0
+            if count:
+                tasks[-1].append(group)
+                rows += count
+        return tasks
+
+    def run(self, groups: list[int]) -> list[Any]:
+        return self.merged(
+            self.summaries(batch, (group, part))
+            for group in groups
+            for part, batch in enumerate(self.reader.stream(group, self.batch_rows))
+        )
+
+    def summaries(self, batch: Batch, key: tuple[int, int]) -> list[Any]:
+        # The reader may keep these arrays, or they may be the user's own.
+        columns = {name: read_only(column) for name, column in batch.by_name.items()}
+        return [
+            learner.summarize(Batch.unchecked(columns, batch.num_rows, Randomness(key)))
+            for learner in self.learners
+        ]
+
+    def merged(self, summaries: Iterator[list[Any]]) -> list[Any]:
+        total = next(summaries)
+        for later in summaries:
+            total = list(map(Learner.merge, self.learners, total, later))
+        return total
+
+
+def summarize(
+    reader: Reader, learners: Sequence[Learner], label: str, client: Any = None
+) -> list[Any]:
+    """Each learner's summary. With a Dask `client`, its workers read and summarize."""
+    job = _Pass(reader, learners, max(1, min(_TASK_ROWS, _TASK_BYTES // reader.row_bytes)))
+    if not (tasks := job.tasks()):
+        return job.summaries(reader.empty(), (0, 0))
+    if client is None:
+        results = stream_in_threads(job.run, tasks, max(_threads(), reader.concurrency))
+    else:
+        results = _on_cluster(job, tasks, client)
+    rows = reader.group_rows
+    is_long = sum(rows) * reader.row_bytes >= QUIET_BYTES  # Otherwise only a terminal has a bar.
+    quiet = False if is_long else None
+    bar = tqdm(desc=label, total=sum(rows), unit="row", unit_scale=True, disable=quiet, leave=False)
+
+    def counted() -> Iterator[list[Any]]:
+        for groups, summaries in zip(tasks, results, strict=True):
+            yield summaries
+            bar.update(sum(rows[group] for group in groups))
+
+    with bar, closing(results):
+        return job.merged(counted())
+
+
+def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """For the columns of a summary, where the work on each releases the GIL."""
+    return map_in_threads(function, items, _threads())
+
+
+def _threads() -> int:
+    return int(min(pa.cpu_count(), 8))
+
+
+def _on_cluster(
+    job: _Pass, tasks: list[list[int]], client: Any
+) -> Generator[list[Any], None, None]:
+    if not is_instance(client, "distributed", "Client"):
+        raise TypeError(f"client must be a dask.distributed.Client, got {client!r}.")
+    (shared,) = client.scatter([job], hash=False)  # Sent once, not with each task.
+    futures = (client.submit(_Pass.run, shared, groups, pure=False) for groups in tasks)
+    yield from in_order(futures, 2 * max(1, sum(client.nthreads().values())))

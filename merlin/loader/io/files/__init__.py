@@ -1,1 +1,0 @@
-"""Finding files, and getting at their bytes."""

@@ -1,0 +1,183 @@
+"""Reads the columns that our own page decoder can, and says which are left for pyarrow."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.columns import Column
+from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.parquet.decodable import describe_column
+from merlin.loader.io.parquet.footers import ColumnMap
+from merlin.loader.io.parquet.results import Results
+from merlin.loader.io.parquet.source import ParquetSource
+from merlin.loader.io.source import Group, Leaf, Source, located
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.parquet import DECLINED
+from merlin.loader.kernels.parquet.format import CHUNK
+from merlin.loader.kernels.parquet.group import IN_MEMORY, READS_FILES, Destination, decode_groups
+from merlin.loader.kernels.parquet.records import COLUMN
+
+_VARIABLE = "MERLIN_LOADER_DECODER"
+
+
+class Decoded(NamedTuple):
+    """What became of the columns. Any not in `columns` or `left` is at its destination."""
+
+    columns: dict[str, Column]
+    valid: dict[str, HostArray]  # For the columns at their destination that have nulls.
+    with_nulls: list[Decoder]
+    left: Sequence[Decoder]
+    constants: dict[int, Mapping[str, pa.Scalar]]  # By group, where they were found on the way.
+
+
+class _Stored(NamedTuple):
+    """Group `group` of the source is row group `number` of `file`, or its rows `kept`."""
+
+    group: int
+    file: ParquetSource
+    number: int
+    kept: HostArray | None
+
+
+class PageReader:
+    """Decodes the columns of `decoders` wherever `source` has them in Parquet files."""
+
+    def __init__(self, source: Source, decoders: Sequence[Decoder]) -> None:
+        self._source, self._decoders = source, decoders
+        self._plans: dict[ColumnMap, _Plan] = {}
+        self.is_useful = (
+            _is_enabled()
+            and any(one.dtype != object for one in decoders)
+            and any(map(_is_parquet, source.leaves()))
+        )
+
+    def read(self, groups: Sequence[int], destination: Destination | None = None) -> Decoded:
+        """`groups` end to end. Columns of one number a row go to `destination`, if there is one."""
+        stored, constants = [], {}
+        for group in groups if self.is_useful else ():
+            with located(self._source, group):
+                found = self._source.resolve(group)
+            constants[group] = found.constants
+            if isinstance(found.leaf, ParquetSource) and _is_worth_decoding(found):
+                stored.append(_Stored(group, found.leaf, found.number, found.rows))
+        maps = {one.file.column_map for one in stored}
+        if len(stored) == len(groups) and len(maps) == 1:
+            if (column_map := maps.pop()) not in self._plans:
+                self._plans[column_map] = _Plan(column_map, self._decoders)
+            if (plan := self._plans[column_map]).decoders:
+                with self._opened(stored, plan.positions) as (descriptor, chunks):
+                    decoded = plan.decode(descriptor, chunks, stored, destination)
+                return decoded._replace(constants=constants)
+        return Decoded({}, {}, [], self._decoders, constants)
+
+    @contextlib.contextmanager
+    def _opened(
+        self, stored: Sequence[_Stored], positions: HostArray
+    ) -> Iterator[tuple[int, HostArray]]:
+        """A file descriptor, or `IN_MEMORY`, and a `CHUNK` for each group and column."""
+        group, file, number, _ = stored[0]
+        if len(stored) == 1 and file.file.is_local and READS_FILES:
+            with located(self._source, group), file.open_chunks(number, positions) as opened:
+                yield opened
+            return
+        by_file = defaultdict(list)
+        for index, one in enumerate(stored):
+            by_file[one.file].append(index)
+        chunks, blocks = np.empty((len(stored), len(positions)), CHUNK), []
+        for file, indices in by_file.items():
+            with located(self._source, stored[indices[0]].group):
+                numbers = [stored[index].number for index in indices]
+                chunks[indices], held = file.fetch_chunks(numbers, positions)
+            blocks.append(held)
+        yield IN_MEMORY, chunks
+
+
+class _Plan:
+    """How to decode the files of one schema. It spares each group any Python for each column."""
+
+    def __init__(self, column_map: ColumnMap, decoders: Sequence[Decoder]) -> None:
+        columns = [describe_column(column_map, decoder) for decoder in decoders]
+        numbers = [number for number, column in enumerate(columns) if column]
+        self.decoders = [decoders[number] for number in numbers]
+        self.positions = np.array([column_map.positions[one.name] for one in self.decoders])
+        self._left = [one for one, column in zip(decoders, columns, strict=True) if not column]
+        self._numbers = np.array(numbers, np.int64)
+        self._columns = np.zeros(len(numbers), COLUMN)
+        for name in columns[numbers[0]] if numbers else ():
+            self._columns[name] = [columns[number][name] for number in numbers]
+        self._is_scalar = self._columns["item_level"] == 0
+        self._lists: list[int] = np.flatnonzero(~self._is_scalar).tolist()
+
+    def decode(
+        self,
+        descriptor: int,
+        chunks: HostArray,
+        stored: Sequence[_Stored],
+        destination: Destination | None,
+    ) -> Decoded:
+        if not chunks["levels"].any():  # As with gzip. There is no need to load the kernel.
+            return Decoded({}, {}, [], self._left + self.decoders, {})
+        sizes = [one.file.group_rows[one.number] for one in stored]
+        columns, kept = self._columns.copy(), _kept_rows(stored, sizes)
+        whole = self._lists if destination else list(range(len(columns)))
+        if destination:
+            columns["target"] = destination.addresses[self._numbers] * self._is_scalar
+            if kept is not None:
+                destination = destination._replace(rows=kept[destination.rows].astype(np.uint32))
+        results = Results(columns, chunks["levels"].sum(axis=0), whole, sum(sizes), kept)
+        decode_groups(descriptor, chunks, sizes, columns, destination)
+
+        is_decoded = columns["items"] != DECLINED
+        decoded = Decoded({}, {}, [], self._left + self._pick(~is_decoded), {})
+        for number in whole:
+            if is_decoded[number]:
+                decoder = self.decoders[number]
+                decoded.columns[decoder.name] = column = results.column(number, decoder)
+                if column.valid is not None:
+                    decoded.with_nulls.append(decoder)
+        has_nulls = is_decoded & (columns["target"] != 0) & (columns["nulls"] > 0)
+        for number in has_nulls.nonzero()[0].tolist():
+            if (valid := results.valid(number)) is not None:
+                decoded.valid[self.decoders[number].name] = valid
+                decoded.with_nulls.append(self.decoders[number])
+        return decoded
+
+    def _pick(self, mask: HostArray) -> list[Decoder]:
+        return [self.decoders[number] for number in mask.nonzero()[0].tolist()]
+
+
+def _kept_rows(stored: Sequence[_Stored], sizes: list[int]) -> HostArray | None:
+    """The rows that count among those of row groups laid end to end, or None for all."""
+    if all(one.kept is None for one in stored):
+        return None
+    firsts = accumulate(sizes, initial=0)
+    return np.concatenate(
+        [
+            first + (np.arange(size) if one.kept is None else one.kept)
+            for one, size, first in zip(stored, sizes, firsts, strict=False)
+        ]
+    )
+
+
+def _is_parquet(leaf: Leaf) -> bool:
+    return type(leaf) is ParquetSource  # A subclass may give other rows than its pages hold.
+
+
+def _is_worth_decoding(group: Group) -> bool:
+    """pyarrow can stop at the last row that is wanted, as for `head`, where we decode them all."""
+    rows, total = group.rows, group.leaf.group_rows[group.number]
+    is_head = rows is not None and rows[-1] == len(rows) - 1 and 2 * len(rows) < total
+    return _is_parquet(group.leaf) and 0 < total < 2**31 and not is_head
+
+
+def _is_enabled() -> bool:
+    choice = os.environ.get(_VARIABLE) or "auto"
+    if choice not in ("auto", "pyarrow"):
+        raise ValueError(f"{_VARIABLE} must be 'auto' or 'pyarrow', got {choice!r}.")
+    return choice == "auto"

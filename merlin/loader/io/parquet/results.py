@@ -1,0 +1,81 @@
+"""The memory that our page decoder fills, and the columns that are made of it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.columns import Column, ListColumn, ScalarColumn
+from merlin.loader.columns.backends import HOST
+from merlin.loader.io.decoder import Decoder
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.parquet.group import reserve
+
+
+class Results:
+    """Gives each of `columns` room for its validity, and those in `whole` for all the rest.
+
+    `levels` bounds each column's items. Of the `rows` that are decoded, those `kept` are given out.
+    As from pyarrow, a column has a `valid` only if one of those has a null.
+    """
+
+    def __init__(
+        self,
+        columns: HostArray,
+        levels: HostArray,
+        whole: Sequence[int],
+        rows: int,
+        kept: HostArray | None,
+    ) -> None:
+        self._columns, self._rows, self._kept = columns, rows, kept
+        # Apart from the values, which outlive it. Little of it is ever touched.
+        self._valid, columns["valid"] = reserve(levels)
+        # A window copies dense lists and keeps ragged ones, which must not keep the dense alive.
+        self._memory: dict[bool, pa.Buffer] = {}
+        numbers = np.array(whole, np.int64)
+        are_dense = columns["length"][numbers] > 0
+        for is_dense in set(are_dense.tolist()):
+            some = numbers[are_dense == is_dense]
+            items, is_list = levels[some], columns["item_level"][some] > 0
+            offsets = 8 * (np.minimum(rows, items) + 1) * is_list
+            sizes = np.append(items * columns["width"][some], offsets)
+            self._memory[is_dense], starts = reserve(sizes)
+            columns["values"][some], columns["offsets"][some] = starts.reshape(2, -1)
+
+    def valid(self, number: int) -> HostArray | None:
+        """Of a column that has nulls and went to its destination."""
+        valid = self._validity(number)
+        if self._kept is None:
+            return valid
+        return None if (valid := valid[self._kept]).all() else valid
+
+    def column(self, number: int, decoder: Decoder) -> Column:
+        column = self._unfiltered(number, decoder)
+        if self._kept is None:
+            return column
+        column = HOST.take(column, self._kept)
+        if column.valid is None or not column.valid.all():
+            return column
+        if column.offsets is None:
+            return ScalarColumn.unchecked(column.stored)
+        return ListColumn.unchecked(column.stored, None, column.offsets)
+
+    def _unfiltered(self, number: int, decoder: Decoder) -> Column:
+        found = self._columns[number]
+        memory = self._memory[bool(found["length"])]
+        values = np.frombuffer(
+            memory, decoder.dtype, found["items"], found["values"] - memory.address
+        )
+        valid = self._validity(number).copy() if found["nulls"] else None
+        if decoder.shape[1:] == (None,):
+            start = found["offsets"] - memory.address
+            offsets = np.frombuffer(memory, np.int64, self._rows + 1, start)
+            return ListColumn.unchecked(values, valid, offsets)
+        shape = (self._rows, -1)[: len(decoder.shape)]
+        return ScalarColumn.unchecked(
+            values.reshape(shape), None if valid is None else valid.reshape(shape)
+        )
+
+    def _validity(self, number: int) -> HostArray:
+        found, memory = self._columns[number], self._valid
+        return np.frombuffer(memory, bool, found["items"], found["valid"] - memory.address)

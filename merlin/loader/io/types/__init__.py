@@ -1,0 +1,1 @@
+"""Arrow's types: the columns that they give, and the conversions between them."""

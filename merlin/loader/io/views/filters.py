@@ -1,0 +1,277 @@
+"""Conditions on rows, in the form that pyarrow and pandas take for Parquet."""
+
+import datetime
+import decimal
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.columns.convert import holds
+from merlin.loader.io.source import ValueRange
+from merlin.loader.io.types.cast import cast
+from merlin.loader.io.types.fields import numpy_dtype
+from merlin.loader.io.types.nested import whole_array
+from merlin.loader.kernels.memory import HostArray
+
+_FORM = (
+    "filters is a list of (column, operator, value) that must all hold, such as "
+    "[('day', '>=', 3)], or a list of such lists of which one must hold"
+)
+_FUNCTIONS = {
+    "==": "equal",
+    "!=": "not_equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+}
+_OPERATORS = [*_FUNCTIONS, "in", "not in", "is", "is not"]
+_OPPOSITES = {"!=": "==", "not in": "in"}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """As in pyarrow, a null fails every comparison, and is "not in" a list that has no None."""
+
+    name: str
+    operator: str
+    value: Any
+
+    @classmethod
+    def of(cls, name: str, operator: str, value: Any) -> Self:
+        operator = "==" if operator == "=" else operator
+        if operator not in _OPERATORS:
+            raise ValueError(f"A filter's operator is one of {_OPERATORS}, got {operator!r}.")
+        if (value is None) != (operator in ("is", "is not")):
+            raise ValueError(
+                f"Test for nulls with ({name!r}, 'is', None) or ({name!r}, 'is not', None); "
+                f"got {(name, operator, value)}."
+            )
+        several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        if several != (operator in ("in", "not in")):
+            takes = "one value" if several else "a list of values"
+            raise TypeError(f"The filter {operator!r} on {name!r} takes {takes}, got {value!r}.")
+        return cls(name, operator, tuple(map(_plain, value)) if several else _plain(value))
+
+    def mask(self, array: pa.Array | pa.ChunkedArray) -> HostArray:
+        return self._test(array, self.operator)
+
+    def judge(
+        self, bounds: Sequence[ValueRange | None], kind: pa.DataType
+    ) -> tuple[HostArray, HostArray]:
+        """The groups where some row could pass, and those where all must."""
+        low = pa.array([one and one.low for one in bounds], kind)
+        high = pa.array([one and one.high for one in bounds], kind)
+        # NaN is left out of bounds, though some writers let it spoil them.
+        known = np.array([bool(one and one.low <= one.high) for one in bounds], bool)
+        whole = known & np.array([not (one and one.has_nulls) for one in bounds], bool)
+        if self.value is None:
+            return (~whole, whole & False) if self.operator == "is" else (whole | True, whole)
+        whole &= not pa.types.is_floating(kind)
+        operator = _OPPOSITES.get(self.operator, self.operator)
+        if operator in ("==", "in"):
+            constant = np.array([bool(one and one.low == one.high) for one in bounds], bool)
+            every = constant & self._test(low, operator)
+            some = np.where(constant, every, self._overlaps(low, high))
+            if operator == "in" and any(one is None or one != one for one in self.value):
+                some |= ~whole
+        else:
+            ends = self._test(low, operator), self._test(high, operator)
+            some, every = ends[0] | ends[1], ends[0] & ends[1]
+        some, every = some | ~known, every & whole
+        return (some, every) if operator == self.operator else (~every, ~some & whole)
+
+    def _overlaps(self, low: pa.Array, high: pa.Array) -> HostArray:
+        values = self.value if isinstance(self.value, tuple) else (self.value,)
+        present = [one for one in values if one is not None and one == one]
+        if not present:
+            return np.zeros(len(low), bool)
+        below = Condition(self.name, "<=", max(present)).mask(low)
+        return below & Condition(self.name, ">=", min(present)).mask(high)
+
+    def _test(self, array: pa.Array | pa.ChunkedArray, operator: str) -> HostArray:
+        import pyarrow.compute as pc  # Slow to import, and most data sets have no filters.
+
+        if array.type == pa.float16():
+            array = array.cast(pa.float32())
+        try:
+            if self.value is None:
+                passed = array.is_null() if operator == "is" else array.is_valid()
+            elif operator in _FUNCTIONS:
+                passed = _compare(array, operator, _adapt(self.value, array.type))
+            else:
+                passed = pc.is_in(array, _members(self.value, array.type))
+                passed = passed if operator == "in" else pc.invert(passed)
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise TypeError(
+                f"The filter on {self.name!r} compares values of type {array.type} with "
+                f"{self.value!r}. Give a value of that type, or change the column's with dtypes=."
+            ) from error
+        return np.asarray(passed.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def first_equal(name: str, column: pa.ChunkedArray, values: Sequence[Any]) -> HostArray:
+    """For each row, the position of the first of `values` that it equals, or else their number."""
+    import pyarrow.compute as pc
+
+    kind = column.type
+    if pa.types.is_decimal(kind):
+        column = pa.chunked_array([cast(whole_array(column), kind)])
+    elif kind == pa.float16():
+        column = column.cast(pa.float32())
+    elif kind == pa.bool_():  # So that it equals 0 and 1, as in Python.
+        column = column.cast(pa.int8())
+    try:
+        each = [_members([_plain(value)], column.type) for value in values]
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise TypeError(
+            f"Column {name!r} holds values of type {kind}, which cannot equal {list(values)[:8]}. "
+            "Give values of that type, or change the column's with dtypes=."
+        ) from error
+    members = pa.concat_arrays([*each, pa.nulls(0, column.type)])
+    positions = np.repeat(np.arange(len(each) + 1), [*map(len, each), 1])
+    return np.asarray(positions[pc.index_in(column, members).fill_null(len(members)).to_numpy()])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.datetime64) and value.dtype != "M8[D]":
+        return pa.scalar(value.astype("M8[ns]" if value.dtype == "M8[ns]" else "M8[us]")).as_py()
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _compare(array: pa.Array | pa.ChunkedArray, operator: str, value: Any) -> pa.Array:
+    import pyarrow.compute as pc
+
+    if pa.types.is_integer(array.type) and isinstance(value, int | float):
+        # Arrow would bring both to a common type, and fail on the ids that do not fit it.
+        if math.isfinite(value) and operator not in ("==", "!="):
+            value = math.ceil(value) if operator in ("<", ">=") else math.floor(value)
+        if not holds(numpy_dtype(array.type), value):
+            passes = pc.call_function(_FUNCTIONS[operator], [0.0, float(value)]).as_py()
+            return pc.and_(array.is_valid(), passes)
+        value = pa.scalar(int(value), array.type)
+    return pc.call_function(_FUNCTIONS[operator], [array, value])
+
+
+def _members(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    adapted = [_adapt(value, kind) for value in values]
+    if pa.types.is_integer(kind):
+        numbers = [one for one in adapted if isinstance(one, int | float)]
+        others = [one for one in adapted if not isinstance(one, int | float)]
+        adapted = [int(one) for one in numbers if holds(numpy_dtype(kind), one)] + others
+    elif pa.types.is_floating(kind) and 0 in adapted:
+        adapted += [0.0, -0.0]  # Arrow looks members up by their bits.
+    plain = [one.as_py() if isinstance(one, pa.Scalar) else one for one in adapted]
+    members = pa.array(plain, kind)
+    if pa.types.is_temporal(kind):
+        return members.filter(pa.array(map(_is_uncut, members.to_pylist(), plain), pa.bool_()))
+    return members
+
+
+def _is_uncut(held: Any, given: Any) -> bool:
+    """Arrow cuts a time that is finer than the column's unit, though no row equals it."""
+    if isinstance(given, datetime.datetime) and not isinstance(held, datetime.datetime):
+        held = datetime.datetime.combine(held, datetime.time(), given.tzinfo)
+    return given is None or bool(held <= given <= held)  # Unlike ==, it refuses mixed time zones.
+
+
+def _adapt(value: Any, kind: pa.DataType) -> Any:
+    """Times may be given as text or as the integers that batches hold, and the reverse."""
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value == int(value) else float(value)
+    if pa.types.is_floating(kind) and isinstance(value, int | float):
+        with np.errstate(over="ignore"):  # So that 0.1 equals the float32 that stands for it.
+            return float(np.float32(value)) if kind == pa.float32() else float(value)
+    if kind == pa.large_string() and isinstance(value, datetime.date):
+        return str(value)
+    if not pa.types.is_temporal(kind):
+        return value
+    if isinstance(value, int):
+        return pa.scalar(value, kind)
+    if isinstance(value, str):
+        parse = datetime.date if pa.types.is_date(kind) else datetime.datetime
+        try:
+            value = parse.fromisoformat(value)
+        except ValueError as error:
+            raise TypeError(error) from None
+    if pa.types.is_timestamp(kind) and type(value) is datetime.date:
+        value = datetime.datetime.combine(value, datetime.time())
+    if getattr(kind, "tz", None) and isinstance(value, datetime.datetime) and not value.tzinfo:
+        value = value.replace(tzinfo=pa.lib.string_to_tzinfo(kind.tz))
+    return value
+
+
+@dataclass(frozen=True)
+class Filters:
+    """A row passes if it meets every condition of any one of the `alternatives`."""
+
+    alternatives: tuple[tuple[Condition, ...], ...]
+
+    @classmethod
+    def parse(cls, filters: Any) -> Self | None:
+        if filters is None or (isinstance(filters, list | tuple) and not filters):
+            return None
+        groups = [filters] if _is_condition(filters) else filters
+        if isinstance(groups, list | tuple) and all(map(_is_condition, groups)):
+            groups = [groups]
+        if not isinstance(groups, list | tuple) or not all(
+            isinstance(group, list | tuple) and group and all(map(_is_condition, group))
+            for group in groups
+        ):
+            raise TypeError(f"{_FORM}; got {filters!r}.")
+        return cls(tuple(tuple(Condition.of(*one) for one in group) for group in groups))
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(one.name for group in self.alternatives for one in group))
+
+    def mask(self, columns: Mapping[str, pa.Array]) -> HostArray:
+        return self._combine(lambda one: one.mask(columns[one.name]))
+
+    def possible_rows(self, table: pa.Table) -> list[int]:
+        """The rows that could pass, whatever is in the columns that `table` lacks."""
+        unknown = np.ones(table.num_rows, bool)
+        mask = self._combine(
+            lambda one: one.mask(table[one.name]) if one.name in table.column_names else unknown
+        )
+        return [int(row) for row in np.flatnonzero(mask)]
+
+    def judge(
+        self, bounds: Mapping[str, Sequence[ValueRange | None]], kinds: Mapping[str, pa.DataType]
+    ) -> tuple[HostArray, HostArray]:
+        """From their bounds alone: the groups where some row could pass, and where all must."""
+        verdicts = {
+            id(one): one.judge(bounds[one.name], kinds[one.name])
+            for group in self.alternatives
+            for one in group
+        }
+        some = self._combine(lambda one: verdicts[id(one)][0])
+        return some, self._combine(lambda one: verdicts[id(one)][1])
+
+    def identity(self, write: Callable[[Any], str] = str) -> Any:
+        return sorted(
+            sorted([one.name, one.operator, _canonical(one.value, write)] for one in group)
+            for group in self.alternatives
+        )
+
+    def _combine(self, test: Callable[[Condition], HostArray]) -> HostArray:
+        each = (functools.reduce(operator.and_, map(test, group)) for group in self.alternatives)
+        return functools.reduce(operator.or_, each)
+
+
+def _is_condition(entry: Any) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 3 and isinstance(entry[0], str)
+
+
+def _canonical(value: Any, write: Callable[[Any], str]) -> str:
+    if isinstance(value, tuple):
+        return ",".join(sorted(_canonical(one, write) for one in value))
+    return value.isoformat() if isinstance(value, datetime.date) else write(value)

@@ -1,0 +1,153 @@
+"""Whose an event is and when it happened, as integers that are the same on every machine.
+
+Splits, the order of sorted events and so saved loader states depend on these exact bits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.reader import complete_field
+from merlin.loader.io.types.cast import cast
+from merlin.loader.io.types.fields import Field, is_text, numpy_dtype
+from merlin.loader.io.types.nested import whole_array
+from merlin.loader.kernels.hashing import hash_integers, hash_strings
+from merlin.loader.kernels.memory import HostArray, empty
+from merlin.loader.schema import ColumnSchema
+from merlin.loader.schema.schema import Names, each_name
+
+_SALTS = 0, 0x5851F42D4C957F2D
+_SIGN = np.uint64(2**63)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The columns `by`, which make up a key, and any column of times, with their types."""
+
+    by: tuple[str, ...]
+    order_by: str | None
+    kinds: tuple[pa.DataType, ...]
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Field], by: Names, order_by: str | None = None) -> Self:
+        names = column_names("by", by)
+        if order_by in names:
+            raise ValueError(f"Column {order_by!r} cannot be both in by and order_by.")
+        times = [] if order_by is None else [order_by]
+        kinds = tuple(_single_type(fields, name) for name in [*names, *times])
+        if times and is_text(kinds[-1]):
+            raise TypeError(
+                f"order_by needs numbers or times, but column {order_by!r} holds text. Open the "
+                f"data with dtypes={{{order_by!r}: 'datetime64[us]'}}, or with a type of number."
+            )
+        return cls(tuple(names), order_by, kinds)
+
+    @classmethod
+    def timed(cls, fields: Mapping[str, Field], by: Names, order_by: str) -> Self:
+        if not isinstance(order_by, str):
+            raise TypeError(f"order_by must be the name of one column of times, got {order_by!r}.")
+        return cls.of(fields, by, order_by)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.by] if self.order_by is None else [*self.by, self.order_by]
+
+    @property
+    def is_one_number(self) -> bool:
+        """Whether the first half of a hash is enough, since it is then one-to-one."""
+        kind = self.kinds[0]
+        return len(self.by) == 1 and not (is_text(kind) or pa.types.is_decimal(kind))
+
+    def hashes(self, table: pa.Table, half: int = 0) -> HostArray:
+        """One half of each key's 128-bit hash. Integers hash alike whatever their width."""
+        salt = _SALTS[half]
+        hashes: Any = np.uint64(salt)
+        for name in self.by:
+            hashes = hash_integers(hashes ^ _bits(whole_array(table[name]), salt))
+        return np.asarray(hashes)
+
+    def times(self, table: pa.Table) -> HostArray:
+        return _numbers(cast(whole_array(table[self.order_by]), self.kinds[-1]))
+
+    def places(self, table: pa.Table, ties: HostArray | int = 0) -> HostArray:
+        """Where each row sorts: by the halves of its key's hash, by its time, and by `ties`."""
+        places = empty((4, len(table)), np.uint64)
+        places[0], places[3] = self.hashes(table), ties
+        places[1] = 0 if self.is_one_number else self.hashes(table, 1)
+        places[2] = 0 if self.order_by is None else _in_order(self.times(table))
+        return places
+
+    def count_missing(self, table: pa.Table) -> HostArray:
+        """How many rows lack each of `names`, and then how many lack any."""
+        masks = [np.zeros(len(table), bool)] * len(self.names)
+        for at, name in enumerate(self.names):
+            if table[name].null_count or pa.types.is_floating(self.kinds[at]):
+                masks[at] = table[name].is_null(nan_is_null=True).to_numpy()
+        return np.array([np.count_nonzero(mask) for mask in [*masks, np.any(masks, axis=0)]])
+
+    def refuse_missing(self, counts: list[HostArray]) -> None:
+        *each, total = sum(counts, np.zeros(len(self.names) + 1, int))
+        lacking = [one for *one, count in zip(self.names, self.kinds, each, strict=True) if count]
+        # NaN is no null to a filter, but fails every comparison.
+        tests = [
+            f"({name!r}, '>=', float('-inf'))"
+            if pa.types.is_floating(kind)
+            else f"({name!r}, 'is not', None)"
+            for name, kind in lacking
+        ]
+        if total:
+            raise ValueError(
+                f"{total:,} {'row has' if total == 1 else 'rows have'} no value in "
+                f"{' or '.join(repr(name) for name, _ in lacking)}. Drop such rows first, with "
+                f".filter([{', '.join(tests)}])."
+            )
+
+
+def column_names(argument: str, names: Names) -> list[str]:
+    listed = each_name(names) if hasattr(names, "__iter__") else []
+    if not (listed and all(isinstance(name, str) for name in listed)):
+        raise TypeError(f"{argument} must be a column's name or a list of names, got {names!r}.")
+    return listed
+
+
+def _single_type(fields: Mapping[str, Field], name: str) -> pa.DataType:
+    field = complete_field(fields, name)
+    if len(field.shape) > 1:
+        raise TypeError(f"Keys and times are single values, but column {name!r} holds lists.")
+    return Decoder.of(ColumnSchema(name), field).arrow_type
+
+
+def _numbers(array: pa.Array) -> HostArray:
+    if not len(array):
+        return np.empty(0, np.int64)
+    if pa.types.is_temporal(array.type):
+        array = array.view(pa.from_numpy_dtype(numpy_dtype(array.type)))
+    values: HostArray = cast(array, array.type).to_numpy(zero_copy_only=False)
+    return values.astype(np.float64) + 0.0 if values.dtype.kind == "f" else values  # No -0.0.
+
+
+def _bits(array: pa.Array, salt: int) -> HostArray:
+    if pa.types.is_decimal(array.type):  # As floats, long ones would be taken for each other.
+        array = array.cast(pa.large_string())
+    if is_text(array.type) and len(array):
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+        return hash_strings(np.frombuffer(data or b"", np.uint8), bounds, salt)
+    return _widened(_numbers(array))
+
+
+def _widened(values: HostArray) -> HostArray:
+    return values.view(np.uint64) if values.itemsize == 8 else values.astype(np.uint64)
+
+
+def _in_order(values: HostArray) -> HostArray:
+    """Unsigned integers that compare as `values` do."""
+    if values.dtype.kind == "f":
+        bits = values.view(np.uint64)
+        return np.where(values < 0, ~bits, bits | _SIGN)
+    bits = _widened(values)
+    return bits ^ _SIGN if values.dtype.kind == "i" else bits

@@ -1,0 +1,129 @@
+"""Reads, decodes and scatters all the columns of some row groups in one call."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.kernels.compiler import copy, inline, kernel, variable
+from merlin.loader.kernels.memory import ALIGNMENT, HostArray
+from merlin.loader.kernels.parquet import DECLINED, PADDING
+from merlin.loader.kernels.parquet.chunks import decode_chunk
+from merlin.loader.kernels.parquet.codecs import Zstd, zstd
+from merlin.loader.kernels.parquet.format import PAGE, ZSTD
+from merlin.loader.kernels.parquet.machine import Record, call
+from merlin.loader.kernels.parquet.pages import close_lists
+from merlin.loader.kernels.parquet.records import WORK
+from merlin.loader.kernels.scatter import find_runs, room_for_runs, scatter_column
+
+READS_FILES = hasattr(os, "pread")
+IN_MEMORY = -1
+"""In place of a file descriptor: the `start` of each chunk is an address."""
+
+_READ = ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value if READS_FILES else 0
+_READ_BYTES = 2**17  # Small chunks that lie together are read together, up to this much.
+_GAP = 2**12
+
+
+class Destination(NamedTuple):
+    """Where a group's columns go: `buffer[places] = column[rows]`, with uint32 indices."""
+
+    addresses: HostArray  # Of a buffer of `size` rows for each column.
+    size: int
+    rows: HostArray
+    places: HostArray
+
+
+_NOWHERE = Destination(np.empty(0, np.int64), 0, np.empty(0, np.uint32), np.empty(0, np.uint32))
+
+
+def reserve(sizes: HostArray) -> tuple[pa.Buffer, HostArray]:
+    """One allocation with room for buffers of `sizes` and their padding, and their addresses."""
+    sizes = (sizes + (PADDING + ALIGNMENT - 1)) & -ALIGNMENT
+    ends = sizes.cumsum()
+    memory = pa.allocate_buffer(ends[-1])
+    return memory, ends - sizes + memory.address
+
+
+def decode_groups(
+    descriptor: int,
+    chunks: HostArray,
+    group_rows: Sequence[int],
+    columns: HostArray,
+    destination: Destination | None,
+) -> None:
+    """Decode `chunks[group, column]` as if the groups were one, and fill in each `COLUMN`."""
+    _, target_rows, rows, places = destination or _NOWHERE
+    library = zstd() if (chunks["codec"] == ZSTD).any() else Zstd()
+    levels = chunks["levels"].max()
+    sizes = {
+        "stored": max(chunks["stored_size"].max(), _READ_BYTES),
+        "pages": chunks["size"].max(),
+        "levels": levels,
+        "existing": 8 * levels,
+        "values": 8 * min(sum(group_rows), len(chunks) * levels),
+        "zstd_context": library.context_bytes,
+    }
+    _memory, buffers = reserve(np.array([*sizes.values()], np.int64))
+    work = np.array([(*buffers, *library, _READ, _READ_BYTES, 0, 0, 0, 0)], WORK)
+    scatter = rows, places, target_rows, room_for_runs(rows, places)
+    firsts = np.cumsum([0, *group_rows], dtype=np.int64)
+    _decode_groups(descriptor, chunks, firsts, columns, *scatter, np.empty(1, PAGE), work)
+
+
+@kernel
+def _decode_groups(
+    descriptor: int,
+    chunks: HostArray,
+    firsts: HostArray,
+    columns: HostArray,
+    rows: HostArray,
+    places: HostArray,
+    target_rows: int,
+    runs: HostArray,
+    pages: HostArray,
+    works: HostArray,
+) -> None:
+    page, work = pages[0], works[0]
+    work["header"] = pages.ctypes.data
+    count = find_runs(rows, places, firsts[-1], target_rows, runs, work["values"], variable(0))
+    if work["zstd_start"]:
+        call(work["zstd_start"], (work["zstd_context"], work["zstd_bytes"]))
+    first = last = 0  # The bytes of the file that `work["stored"]` holds.
+    for number in range(len(columns)):
+        column, is_sound = columns[number], True
+        if column["target"]:
+            column["values"] = work["values"]
+        for group in range(len(chunks)):
+            chunk = chunks[group, number]
+            start, stop = chunk["start"], chunk["start"] + chunk["stored_size"]
+            is_sound = is_sound and start < stop and chunk["type"] == column["type"]
+            if is_sound and not first <= start < stop <= last:
+                first, last = start, start + _read(descriptor, chunks, group, number, work)
+            at = work["stored"] + start - first
+            is_sound = is_sound and stop <= last
+            is_sound = is_sound and decode_chunk(at, chunk, column, firsts[group + 1], page, work)
+        if not (is_sound and close_lists(column)):
+            column["items"] = DECLINED
+        elif column["target"]:
+            values, width = column["values"], column["width"]
+            scatter_column(column["target"], values, width, rows, runs, count, values, variable(0))
+
+
+@inline
+def _read(descriptor: int, chunks: HostArray, group: int, number: int, work: Record) -> int:
+    """Read a chunk, and any small ones that follow it closely. Return how many bytes came."""
+    start: int = chunks[group, number]["start"]
+    stop: int = start + chunks[group, number]["stored_size"]
+    if descriptor == IN_MEMORY:
+        copy(work["stored"], start, stop - start)  # For the padding.
+        return stop - start
+    for later in range(number + 1, chunks.shape[1]):
+        begins, size = chunks[group, later]["start"], chunks[group, later]["stored_size"]
+        if not stop <= begins <= stop + _GAP or begins + size - start > work["read_bytes"]:
+            break
+        stop = begins + size
+    return call(work["read"], (descriptor, work["stored"], stop - start, start))

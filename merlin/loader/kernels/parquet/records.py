@@ -1,0 +1,46 @@
+"""What the decoder is told of each column and of its own buffers, and what it tells in return."""
+
+from merlin.loader.kernels.parquet.machine import record_type
+
+COLUMN = record_type(
+    # How it is stored.
+    "type",
+    "stored_width",
+    "value_level",  # The definition level of a value that exists.
+    "item_level",  # The least definition level of an item: above 0 only in lists.
+    # What is wanted of it.
+    "width",
+    "length",  # That of every list, or 0 for any.
+    "can_fill",
+    "fill",  # The bits that a null holds.
+    # Where to write it.
+    "values",
+    "valid",  # Written only if there are nulls.
+    "offsets",
+    "target",  # If not 0, the values are scattered there.
+    # What was found.
+    "rows",
+    "items",  # `DECLINED` unless all went well.
+    "nulls",
+)
+
+WORK = record_type(
+    # Buffers that all the chunks of a group take in turn, so that they stay in the cache.
+    "stored",  # A chunk, as it is in the file.
+    "pages",  # Its dictionary and one page, decompressed.
+    "levels",  # A page's definition levels.
+    "existing",  # A page's values, before its nulls are put among them.
+    "values",  # A column, before it is scattered.
+    "zstd_context",
+    # What C gives.
+    "zstd_start",
+    "zstd_decompress",
+    "zstd_bytes",
+    "read",
+    "read_bytes",  # How much of a file to read at once, where its chunks are small.
+    # The current chunk.
+    "header",  # The address of its current `PAGE`.
+    "first_row",
+    "dictionary",
+    "entries",
+)

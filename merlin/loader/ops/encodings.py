@@ -1,0 +1,291 @@
+"""Ids to what was seen with them: how often they occurred, and their targets' means."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.arguments import check_integer, check_number
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.backends import HOST, to_host
+from merlin.loader.columns.leaves import all_offsets, nest
+from merlin.loader.errors import UsageWarning
+from merlin.loader.graph import Columns, ColumnSelector, LearningOperator, Operator
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.base import (
+    DerivingOperator,
+    check_name,
+    check_numbers,
+    derived,
+    host_values,
+    row_numbers,
+    schema_of,
+)
+from merlin.loader.ops.hashed_cross import hash_together
+from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.schema import Names, each_name
+from merlin.loader.tables.counts import Counts, merge_by_name, valid_ids
+from merlin.loader.tables.index import IdIndex
+from merlin.loader.tables.vocabulary import Vocabulary
+
+_WAITING = 1 << 18
+"""How many rows may wait to be grouped, if there are fewer groups than that."""
+
+Lookup = tuple[IdIndex, HostArray]
+"""The ids, and a row of values for each, with a last row for all other ids."""
+
+
+class _Encoding(DerivingOperator, LearningOperator):
+    """Looks each id up in a table, which `_lookup` makes of what was learned."""
+
+    handles_nulls = True
+
+    @cached_property
+    def _lookups(self) -> dict[str, Lookup]:
+        return {}
+
+    def _lookup(self, name: str) -> Lookup:
+        raise NotImplementedError
+
+    def _find(self, name: str, ids: ScalarColumn) -> tuple[HostArray, HostArray]:
+        """The table of the column `name`, and each id's row in it."""
+        if name not in self._lookups:
+            self._lookups[name] = self._lookup(name)
+        index, table = self._lookups[name]
+        return table, np.maximum(index.find(ids), -1)
+
+
+class CountEncoding(_Encoding, builtin=True):
+    """Gives `CE_<column>`: how often each id occurred in the data that a `Workflow` was fitted on.
+
+    The counts are int64, and 0 for an id that did not occur. `partial_fit` adds to them.
+
+    Args:
+        columns: the names or tags of the columns of ids, which then stay beside their counts. By
+            default the counts take the place of all that are selected.
+
+    Examples:
+        >>> from merlin.loader import Dataset, Workflow, ops
+        >>> workflow = Workflow(["item"] >> ops.CountEncoding()).fit(Dataset({"item": [7, 8, 7]}))
+        >>> workflow.transform({"item": [7, 8, 9]})["CE_item"].to_list()
+        [2, 1, 0]
+    """
+
+    def __init__(self, *, columns: Columns | None = None) -> None:
+        super().__init__(columns)
+
+    def summarize(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Counts]:
+        return {name: Counts.of(batch[name]) for name in col_selector.names}
+
+    def merge(self, first: dict[str, Counts], second: dict[str, Counts]) -> dict[str, Counts]:
+        return merge_by_name(first, second)
+
+    def finish(self, summary: dict[str, Counts]) -> dict[str, Vocabulary]:
+        return {name: Vocabulary.from_counts(counts) for name, counts in summary.items()}
+
+    def update(
+        self, learned: dict[str, Vocabulary], summary: dict[str, Counts]
+    ) -> dict[str, Vocabulary]:
+        return {name: seen.extended(summary[name]) for name, seen in learned.items()}
+
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        return {f"CE_{name}": [name] for name in self._names(col_selector)}
+
+    def _describe(self, selected: Schema) -> list[ColumnSchema]:
+        counts = (derived(column, f"CE_{column.name}", np.int64) for column in selected)
+        return [column.with_tags(Tags.CONTINUOUS) for column in counts]
+
+    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
+        columns = {}
+        for name in selected.column_names:
+            ids = host_values(column := to_host(batch[name]))
+            counts, rows = self._find(name, ids)
+            found = ScalarColumn.unchecked(counts[rows], ids.valid)
+            columns[f"CE_{name}"] = nest(found, all_offsets(column))
+        return columns
+
+    def _lookup(self, name: str) -> Lookup:
+        seen = self.learned[name]
+        return IdIndex(seen, "what was counted"), np.append(seen.counts, 0)
+
+
+@dataclass
+class _Labels:
+    """Sums of labels. Along the last axis is the number for each target, and then the sum."""
+
+    by_fold: HostArray
+    by_id: dict[str, list[pa.Table]]  # For each column: tables of an id, a fold, and those sums.
+
+    def merge(self, other: "_Labels") -> Self:
+        self.by_fold = self.by_fold + other.by_fold
+        for name, tables in self.by_id.items():
+            tables += other.by_id[name]
+            if sum(map(len, tables[1:])) > max(len(tables[0]), _WAITING):
+                tables[:] = [_grouped(tables)]
+        return self
+
+
+class TargetEncoding(_Encoding, builtin=True):
+    """Gives `TE_<column>_<target>`: the smoothed mean target of each id, as float32.
+
+    A row's fold is a hash of its `fold_by` columns. It gets `(sum + p_smooth * prior) / (count +
+    p_smooth)` over its id's rows in the other folds, where the prior is the mean of all rows in
+    those folds. So its own label never reaches it. A request without `fold_by` uses all folds, and
+    an unknown id gets the prior. A `Workflow` learns the sums, and `partial_fit` adds to them.
+
+    Args:
+        target: the name of a column of numbers, or several. Nulls and NaNs are not counted.
+        fold_by: the columns whose values choose a row's fold, such as the user or an event's id.
+        kfold: the number of folds.
+        p_smooth: how many rows the prior counts for.
+        columns: the names or tags of the columns of ids, which then stay beside their encodings.
+            By default the encodings take the place of all that are selected.
+
+    Examples:
+        >>> from merlin.loader import Dataset, Workflow, ops
+        >>> clicks = Dataset({"user": range(4), "item": [7, 7, 8, 8], "click": [1, 1, 1, 0]})
+        >>> graph = ["item"] >> ops.TargetEncoding("click", fold_by="user", p_smooth=2)
+        >>> Workflow(graph).fit(clicks).transform({"item": [7, 8, 9]})["TE_item_click"].to_list()
+        [0.875, 0.625, 0.75]
+    """
+
+    def __init__(
+        self,
+        target: Names,
+        *,
+        fold_by: Names,
+        kfold: int = 5,
+        p_smooth: float = 20,
+        columns: Columns | None = None,
+    ) -> None:
+        super().__init__(columns, target=target, fold_by=fold_by, kfold=kfold, p_smooth=p_smooth)
+        self._targets, self._fold_by = (
+            list(map(check_name, each_name(each))) for each in (target, fold_by)
+        )
+        if not (self._targets and self._fold_by):
+            raise ValueError("target and fold_by must each name at least one column.")
+        if set(self._targets) & set(self._fold_by):
+            raise ValueError("fold_by cannot name a target, since the fold would give it away.")
+        self._kfold = check_integer("kfold", kfold, 2, 100)
+        self._p_smooth = check_number("p_smooth", p_smooth, 0)
+        self.dependencies = self._fold_by + self._targets
+
+    def learns_from(self, col_selector: ColumnSelector) -> list[str]:
+        names = self._names(col_selector)
+        if len(self._fold_by) == 1 and self._fold_by[0] in names:
+            raise ValueError(
+                f"fold_by cannot be just {self._fold_by[0]!r}, which is encoded: an id's rows "
+                "would all be in one fold, and get the prior. Add a column, such as the time."
+            )
+        if encoded := [name for name in self._targets if name in names]:
+            raise ValueError(
+                f"The target {encoded[0]!r} cannot be encoded by itself. Leave it out."
+            )
+        return names
+
+    def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Labels:
+        schema, folds = schema_of(col_selector, batch), self._folds(batch)
+        labels = np.array([_labels(schema[name], batch) for name in self._targets])
+        sums = np.concatenate([~np.isnan(labels), np.nan_to_num(labels)])
+        by_fold = np.stack([np.bincount(folds, each, self._kfold) for each in sums], axis=1)
+        by_id = {}
+        for name in col_selector.names:
+            column = to_host(batch[name])
+            rows = row_numbers(column)[HOST.valid_values(column)]
+            table = {"id": valid_ids(column), "fold": folds[rows]}
+            by_id[name] = [pa.table(table | {str(i): each[rows] for i, each in enumerate(sums)})]
+        return _Labels(by_fold, by_id)
+
+    def merge(self, first: _Labels, second: _Labels) -> _Labels:
+        return first.merge(second)
+
+    def finish(self, summary: _Labels) -> dict[str, Any]:
+        counts = summary.by_fold[:, : len(self._targets)]
+        if counts.any() and np.count_nonzero(counts, axis=0).min() < 2:
+            warnings.warn(
+                f"The labels of {self._targets} fill fewer than two folds, so the rows have none "
+                "to be encoded by, and get 0. Choose a fold_by that has more values.",
+                UsageWarning,
+                stacklevel=2,
+            )
+        by_id = {name: _grouped(tables) for name, tables in summary.by_id.items()}
+        return {"by_fold": summary.by_fold, "by_id": by_id}
+
+    def update(self, learned: dict[str, Any], summary: _Labels) -> dict[str, Any]:
+        earlier = {name: [table] for name, table in learned["by_id"].items()}
+        return self.finish(_Labels(learned["by_fold"], earlier).merge(summary))
+
+    def fitted(self, learned: dict[str, Any]) -> Operator:
+        operator = super().fitted(learned)
+        operator.dependencies = self._fold_by  # Only fitting reads the targets.
+        return operator
+
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        names = self._names(col_selector)
+        return {f"TE_{name}_{target}": [name] for name in names for target in self._targets}
+
+    def _describe(self, selected: Schema) -> list[ColumnSchema]:
+        return [
+            derived(column, f"TE_{column.name}_{target}", np.float32).with_tags(Tags.CONTINUOUS)
+            for column in selected
+            for target in self._targets
+        ]
+
+    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
+        has_folds = all(name in batch for name in self._fold_by)
+        folds = self._folds(batch) if has_folds else np.full(batch.num_rows, self._kfold)
+        columns = {}
+        for name in selected.column_names:
+            ids = host_values(column := to_host(batch[name]))
+            (means, rows), own = self._find(name, ids), folds[row_numbers(column)]
+            for number, target in enumerate(self._targets):
+                found = ScalarColumn.unchecked(means[rows, own, number], ids.valid)
+                columns[f"TE_{name}_{target}"] = nest(found, all_offsets(column))
+        return columns
+
+    def _folds(self, batch: Batch) -> HostArray:
+        for name in self._fold_by:
+            if len(batch[name].shape) > 1:
+                raise ValueError(f"fold_by needs one value for each row, but {name!r} holds lists.")
+        hashes = hash_together([host_values(batch[name]) for name in self._fold_by])
+        return np.asarray(np.remainder(hashes, np.uint64(self._kfold)), np.int8)
+
+    def _lookup(self, name: str) -> Lookup:
+        """The means by id, by the fold that is left out (the last is none), and by target."""
+        table, by_fold = self.learned["by_id"][name], self.learned["by_fold"]
+        ids = table["id"].combine_chunks().dictionary_encode()
+        sums = np.zeros((len(ids.dictionary) + 1, *by_fold.shape))
+        places = ids.indices.to_numpy(), table["fold"].to_numpy()
+        sums[places] = np.stack([each.to_numpy() for each in table.columns[2:]], axis=1)
+        # Added up anew for each fold: subtracting one from the total would leave a trace of it.
+        others = 1 - np.eye(self._kfold + 1, self._kfold)
+        counts, totals = np.split(others @ by_fold, 2, axis=-1)
+        prior = totals / np.maximum(counts, 1)
+        counts, totals = np.split(others @ sums, 2, axis=-1)
+        weights = counts + self._p_smooth
+        smoothed = (totals + self._p_smooth * prior) / np.where(counts, weights, 1)
+        means = np.where(counts, smoothed, prior).astype(np.float32)
+        return IdIndex(ids.dictionary, "what was encoded"), means
+
+
+def _labels(target: ColumnSchema, batch: Batch) -> HostArray:
+    """The target as float64, with NaN for nulls."""
+    check_numbers(target)
+    if target.is_list:
+        raise ValueError(f"The target {target.name!r} must have one number for each row.")
+    values = host_values(batch[target.name])
+    labels = np.where(HOST.valid_values(values), values.numbers.astype(np.float64), np.nan)
+    if np.isinf(labels).any():
+        raise ValueError(f"The target {target.name!r} has infinite values. Put Clip first.")
+    return labels
+
+
+def _grouped(tables: list[pa.Table]) -> pa.Table:
+    """One row for each id and fold. With one thread, the sums are the same in every run."""
+    table = pa.concat_tables(tables)
+    keys, sums = table.column_names[:2], table.column_names[2:]
+    grouped = table.group_by(keys, use_threads=False).aggregate([(name, "sum") for name in sums])
+    return grouped.select(keys + [f"{name}_sum" for name in sums]).rename_columns(keys + sums)

@@ -1,0 +1,113 @@
+"""Combinations of ids to a fixed number of buckets."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from merlin.loader.arguments import check_integer
+from merlin.loader.arrays import Strings
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.backends import HOST, to_host
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
+from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.kernels.hashing import hash_integers, hash_strings
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.base import (
+    DerivingOperator,
+    as_codes,
+    check_name,
+    derived,
+    host_values,
+    row_numbers,
+    with_codes,
+)
+from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.tables.index import id_kind
+
+
+class HashedCross(DerivingOperator, builtin=True):
+    """Hashes the combination of the selected columns' ids to `range(num_buckets)`.
+
+    A combination's bucket is the same on every machine and in every release, in whichever order
+    the columns are selected. It is null if any of its ids is. Lists must have the same lengths,
+    and a column with one id for each row is crossed with every item of them.
+
+    Args:
+        num_buckets: how many buckets there are.
+        name: the name of the new column; by default the columns' names joined by `_X_`.
+        columns: the names or tags of the columns to cross, which then stay beside the cross. By
+            default it takes the place of all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = ["city", "hour"] >> ops.HashedCross(1000, "city_hour")
+        >>> graph.transform({"city": ["Lima", "Lima"], "hour": [9, 9]})["city_hour"].to_list()
+        [980, 980]
+    """
+
+    handles_nulls = True
+
+    def __init__(
+        self, num_buckets: int, name: str | None = None, *, columns: Columns | None = None
+    ) -> None:
+        super().__init__(columns, num_buckets=num_buckets, name=name)
+        self._num_buckets = check_integer("num_buckets", num_buckets, 1, 2**63)
+        self._name = None if name is None else check_name(name)
+
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        names = self._names(col_selector)
+        return {self._name_for(names): names}
+
+    def _name_for(self, names: list[str]) -> str:
+        return "_X_".join(names) if self._name is None else self._name
+
+    def _describe(self, selected: Schema) -> list[ColumnSchema]:
+        if len(selected) < 2:
+            raise ValueError(f"A cross needs two or more columns, got {selected.column_names}.")
+        widest = max(selected, key=lambda column: len(column.shape))
+        for column in selected:
+            if column.dtype is not None and column.dtype.kind != "b":
+                id_kind(column)
+            if column.is_list and column.shape != widest.shape:
+                raise ValueError(f"Crossed lists need one shape, got {widest} and {column}.")
+        cross = derived(widest, self._name_for(selected.column_names), None)
+        return [with_codes(cross, 0, self._num_buckets - 1)]
+
+    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
+        columns = {name: to_host(batch[name]) for name in sorted(selected.column_names)}
+        name, widest = max(columns.items(), key=lambda item: len(item[1].shape))
+        parts = []
+        for other, column in columns.items():
+            if len(column.shape) < len(widest.shape):
+                column = HOST.take(host_values(column), row_numbers(widest).ravel())
+            elif not HOST.same_lists(widest, column):
+                raise ValueError(f"The lists in columns {name!r} and {other!r} differ in length.")
+            parts.append(host_values(column))
+        shape = leaf(widest).stored.shape
+        masks = [
+            valid.reshape(shape) for part in parts if (valid := valid_values(part)) is not None
+        ]
+        buckets = (hash_together(parts) % np.uint64(self._num_buckets)).view(np.int64)
+        valid = np.array(reduce(np.logical_and, masks)) if masks else None
+        cross = nest(as_codes(HOST, buckets.reshape(shape), valid), all_offsets(widest))
+        return {self._name_for(selected.column_names): cross}
+
+
+def hash_together(columns: Sequence[ScalarColumn]) -> HostArray:
+    """A flat uint64 hash of the values at each place. Trained models depend on these exact bits.
+
+    Numbers hash by value, whatever their width. All nulls and NaNs hash alike.
+    """
+    hashes = np.zeros(1, np.uint64)
+    for column in columns:
+        data, valid = column.stored, HOST.valid_values(column).ravel()
+        if isinstance(data, Strings):
+            own = hash_strings(data.data, data.offsets)
+        elif column.dtype.kind == "f":
+            floats = column.numbers.ravel().astype(np.float64) + 0.0  # No -0.
+            own, valid = hash_integers(floats.view(np.uint64)), valid & ~np.isnan(floats)
+        else:
+            own = hash_integers(column.numbers.ravel())
+        hashes = hash_integers(hashes + own * valid)
+    return hashes

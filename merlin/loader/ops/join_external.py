@@ -1,0 +1,166 @@
+"""A side table's columns, looked up by id."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.backends import HOST
+from merlin.loader.columns.backends.host import Parts
+from merlin.loader.columns.conform import reshape
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
+from merlin.loader.columns.rows import concatenate, pad_rows
+from merlin.loader.graph import BuiltinOperator, ColumnSelector
+from merlin.loader.graph.samples import quiet_reader
+from merlin.loader.io.dataset import Dataset
+from merlin.loader.io.sources.frames import from_mapping
+from merlin.loader.ops.base import check_free, check_name, derived, schema_of
+from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.decode import decode_columns
+from merlin.loader.schema.encode import encode_columns
+from merlin.loader.schema.schema import Names, each_name
+from merlin.loader.schema.shapes import held_shape
+from merlin.loader.tables.index import IdIndex
+
+_NOTES = b"merlin-loader.join"
+"""The key, in a stored table's metadata, of the JSON of its schema and `fill_null`."""
+
+
+class JoinExternal(BuiltinOperator, builtin=True):
+    """Adds a side table's columns by id. An id that the table lacks gives nulls and empty lists.
+
+    The table is read once and held in memory. It is saved with a workflow, and in a pickle.
+
+    Args:
+        table: a `Dataset`, or anything that `Dataset` takes. It has one row for each id.
+        on: the column of ids to look up: integers or strings. For lists of ids, or a `(rows, k)`
+            column, each id gets its own values.
+        on_ext: the table's column of ids; by default the one that is also named `on`.
+        columns_ext: the table's columns to add; by default all but that of the ids.
+        prefix: text to put before the names of the added columns.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> films = {"film": [7, 8], "year": [1999, 2004]}
+        >>> graph = ["seen"] >> ops.JoinExternal(films, "seen", on_ext="film", prefix="seen_")
+        >>> graph.transform({"seen": [[8, 7], [8]]})["seen_year"].to_list()
+        [[2004, 1999], [2004]]
+    """
+
+    unshown = ("on_ext", "columns_ext", "prefix")
+
+    def __init__(
+        self,
+        table: Any,
+        on: str | Sequence[str],
+        *,
+        on_ext: str | Sequence[str] | None = None,
+        columns_ext: Names | None = None,
+        prefix: str = "",
+    ) -> None:
+        wanted = None if columns_ext is None else each_name(columns_ext)
+        super().__init__(table=table, on=on, on_ext=on_ext, columns_ext=wanted, prefix=prefix)
+        self._on, self._prefix = _one_name("on", on), check_name(prefix)
+        self._key = self._on if on_ext is None else _one_name("on_ext", on_ext)
+        self.dependencies = [self._on]
+        dataset = _as_dataset(table)
+        names = each_name([self._key, *(dataset.schema.column_names if wanted is None else wanted)])
+        try:
+            reader = quiet_reader(dataset, dataset.schema.select_by_name(names))
+        except KeyError as error:
+            error.add_note("In the table of JoinExternal. See on_ext= and columns_ext=.")
+            raise
+        if len(names) == 1:
+            raise ValueError(f"The table has no column to add, only its ids {self._key!r}.")
+        rows = concatenate([reader.empty(), *map(reader.read, range(len(reader.group_rows)))])
+        rows = rows.with_columns({name: column.cpu() for name, column in rows.items()})
+        self._schema = reader.schema
+        self._index = IdIndex(rows[self._key], f"the table's column {self._key!r}")
+        self._rows = _with_null_row(rows)
+        self._parts = {name: Parts([self._rows[name]]) for name in names[1:]}
+
+    def portable_config(self) -> dict[str, Any]:
+        columns = {name: column[:-1] for name, column in self._rows.items()}
+        fills = {name: _held_by_nulls(column) for name, column in columns.items()}
+        notes = {
+            "schema": encode_columns(self._schema),
+            "fill_null": {name: fill for name, fill in fills.items() if fill is not None},
+        }
+        table = from_mapping(columns)[0].replace_schema_metadata({_NOTES: json.dumps(notes)})
+        return super().portable_config() | {"table": table}
+
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        return {self._prefix + name: [self._on] for name in self._parts}
+
+    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
+        self._index.check(key := input_schema[self._on])
+        schema = Schema(input_schema)
+        for name in self._parts:
+            check_free(
+                self._prefix + name, schema, "Give prefix=, or leave it out of columns_ext=."
+            )
+            schema[self._prefix + name] = _joined(key, self._schema[name])
+        return schema
+
+    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
+        key = schema_of(col_selector, batch)[self._on]
+        ids = HOST.as_lists(batch[self._on].cpu(), len(key.shape) - 1)
+        places = self._index.find(leaf(ids))
+        places[places < 0] = len(self._index)
+        columns = dict(batch.by_name)
+        for name, parts in self._parts.items():
+            found = nest(_without_full_mask(parts.take(places)), all_offsets(ids))
+            shape = held_shape(key.shape + self._schema[name].shape[1:])
+            columns[self._prefix + name] = reshape(found, shape)
+        return batch.with_columns(columns)
+
+
+def _one_name(argument: str, names: str | Sequence[str]) -> str:
+    if len(listed := each_name(names)) != 1:
+        raise ValueError(f"{argument} must name one column of ids, got {names!r}.")
+    return check_name(listed[0])
+
+
+def _as_dataset(table: Any) -> Dataset:
+    if isinstance(table, pa.Table) and _NOTES in (table.schema.metadata or {}):
+        notes = json.loads(table.schema.metadata[_NOTES])
+        schema = Schema(decode_columns(notes["schema"]))
+        return Dataset(table, schema=schema, fill_null=notes["fill_null"])
+    return table if isinstance(table, Dataset) else Dataset(table)
+
+
+def _with_null_row(rows: Batch) -> Batch:
+    """With a last row for unknown ids."""
+    padded = pad_rows(rows, rows.num_rows + 1)
+    for column in padded.values():
+        if column.offsets is None and column.dtype.kind == "f":
+            column.values[-1] = np.nan
+    return padded
+
+
+def _held_by_nulls(column: Column) -> float | str | None:
+    valid = valid_values(column)
+    if valid is None or valid.all():
+        return None
+    (held,) = leaf(column).values[~valid][:1].tolist()
+    return None if isinstance(held, bytes) else held
+
+
+def _without_full_mask(column: Column) -> Column:
+    """Later operators have less to do for a column that says it has no nulls."""
+    values = leaf(column)
+    if values.valid is None or not values.valid.all():
+        return column
+    return nest(ScalarColumn.unchecked(values.stored), all_offsets(column))
+
+
+def _joined(key: ColumnSchema, column: ColumnSchema) -> ColumnSchema:
+    """The table's `column` as each id of `key` gets it. A side table holds no targets."""
+    properties = {**column.properties, **derived(key, column.name, None).properties}
+    if key.is_list:
+        properties.pop("value_count", None)
+    shape = held_shape(key.shape + column.shape[1:])
+    return ColumnSchema(column.name, column.tags - {Tags.TARGET}, properties, column.dtype, shape)

@@ -1,0 +1,132 @@
+"""Items of lists, hidden for a model to predict."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from merlin.loader.arguments import check_number
+from merlin.loader.columns import Batch, Column, ListColumn, ScalarColumn
+from merlin.loader.columns.backends import HOST
+from merlin.loader.columns.conform import reshape
+from merlin.loader.columns.convert import convert, fit_for, holds
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread
+from merlin.loader.graph import Columns, ColumnSelector, Traits
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.base import (
+    PADDING_VALUE,
+    check_free,
+    check_name,
+    check_numbers,
+    derived,
+)
+from merlin.loader.ops.lists import TargetMaker, common_lengths
+from merlin.loader.schema import ColumnSchema, Schema, Tags
+
+IGNORED = -100
+"""What the target of `MaskItems` holds elsewhere. PyTorch's cross-entropy ignores it by default."""
+
+
+class MaskItems(TargetMaker, builtin=True):
+    """Hides random items of lists, at least one a row, for a model such as BERT4Rec to predict.
+
+    All the selected lists are hidden at the same places. Nulls and padding are never chosen. When
+    a workflow serves a request, nothing is hidden.
+
+    Args:
+        probability: the chance that an item is hidden.
+        value: the number that takes a hidden item's place, or a dict of them by column.
+        name: the name of the int64 target. It has the hidden items of the first selected list,
+            and -100 elsewhere, even where `Padding` later pads it.
+        columns: the names or tags of the columns to work on; by default all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> result = (["seen"] >> ops.MaskItems(0.2, 99, "hidden")).transform({"seen": [[7], []]})
+        >>> result["seen"].to_list(), result["hidden"].to_list()
+        ([[99], []], [[7], []])
+    """
+
+    traits = Traits(rowwise=False)  # Each batch has a generator of its own.
+
+    def __init__(
+        self,
+        probability: float,
+        value: float | Mapping[str, float],
+        name: str,
+        *,
+        columns: Columns | None = None,
+    ) -> None:
+        super().__init__(columns, probability=probability, value=value, name=name)
+        self._probability = check_number("probability", probability, 0, 1)
+        self.name = check_name(name)
+        self._value = dict(value) if isinstance(value, Mapping) else value
+        for each in value.values() if isinstance(value, Mapping) else [value]:
+            if not isinstance(each, int | float | np.number):
+                raise TypeError(f"value must be a number, such as an unused code; got {each!r}.")
+
+    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
+        check_free(self.name, input_schema)
+        first, *_ = lists = self._checked(input_schema, col_selector, may_be_padded=True)
+        if len(first.shape) > 2 or (first.dtype is not None and first.dtype.kind not in "iu"):
+            raise TypeError(
+                f"The target is made from the first list, which must hold integers; got {first}. "
+                "Select the items first, and put Categorify before MaskItems."
+            )
+        target = derived(first, self.name, np.int64).with_tags(Tags.TARGET)
+        added = [*map(self._masked, lists), target.with_properties({PADDING_VALUE: IGNORED})]
+        return input_schema + Schema(added)
+
+    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
+        selected, columns = self._read(col_selector, batch), dict(batch.by_name)
+        lengths = common_lengths(selected)
+        first, lists = next(iter(selected.items()))
+        items, offsets = leaf(lists), lists.offsets
+        hidden = self._choose(batch.rng, lengths, offsets, HOST.valid_values(items))
+        for described, lists in selected.items():
+            columns[described.name] = reshape(self._hide(lists, hidden, described), described.shape)
+        labels = convert(items, np.dtype(np.int64), exact=True).numbers
+        target = ListColumn.unchecked(np.where(hidden, labels, IGNORED), items.valid, offsets)
+        return batch.with_columns(columns | {self.name: reshape(target, first.shape)})
+
+    def _choose(
+        self, rng: np.random.Generator, lengths: HostArray, offsets: HostArray, valid: HostArray
+    ) -> HostArray:
+        draws = np.where(valid, rng.random(len(valid)), 2)
+        # A row's least draw is among those below the probability, unless there are none.
+        least = np.minimum.reduceat(draws, offsets[:-1][lengths > 0])
+        is_least = draws == np.repeat(least, lengths[lengths > 0])
+        hidden: HostArray = valid & ((draws < self._probability) | is_least)
+        return hidden
+
+    def _hide(self, lists: Column, hidden: HostArray, described: ColumnSchema) -> Column:
+        value = self._value_for(described.name)
+        items = fit_for(leaf(lists), value)
+        for offsets in all_offsets(lists)[1:]:
+            hidden = np.repeat(hidden, np.diff(offsets))
+        data, valid = items.numbers.copy(), items.valid
+        data[hidden] = value
+        if valid is not None:  # Whether a hidden item was null must not show either.
+            valid = valid | spread(hidden, valid.shape)
+        return nest(ScalarColumn.unchecked(data, valid), all_offsets(lists))
+
+    def _masked(self, column: ColumnSchema) -> ColumnSchema:
+        check_numbers(column)
+        value = self._value_for(column.name)
+        if column.dtype is not None and not holds(column.dtype, value):
+            raise ValueError(
+                f"value={value!r} does not fit column {column.name!r}, which is {column.dtype}. "
+                "Give a dict with a value for each column, or put Cast first."
+            )
+        if (domain := column.int_domain) is None or None in domain[:2]:
+            return column
+        wider = domain._replace(min=min(domain.min, int(value)), max=max(domain.max, int(value)))
+        return column.with_properties({"domain": wider._asdict()})
+
+    def _value_for(self, name: str) -> float:
+        if not isinstance(self._value, dict):
+            return self._value
+        if name not in self._value:
+            raise ValueError(
+                f"value has no entry for column {name!r}, only for {list(self._value)}."
+            )
+        return self._value[name]

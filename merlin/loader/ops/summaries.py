@@ -1,0 +1,154 @@
+"""Moments and quantiles of columns of numbers, from summaries of their batches."""
+
+import warnings
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns.leaves import valid_values
+from merlin.loader.errors import UsageWarning
+from merlin.loader.graph import ColumnSelector, LearningOperator
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.moments import moments
+from merlin.loader.ops.base import PADDED, ColumnOperator, check_numbers, host_values, schema_of
+from merlin.loader.schema import ColumnSchema
+
+MAX_BINS = 1 << 17
+"""Up to this many distinct values, quantiles are exact. The error beyond it is documented."""
+
+
+class Moments(NamedTuple):
+    """Each is a number, or an array with an entry for each place in a dense row."""
+
+    size: HostArray
+    mean: HostArray
+    squares: HostArray  # The sum of squared distances from the mean.
+    least: HostArray
+    most: HostArray
+
+    @classmethod
+    def of(cls, values: ScalarColumn, column: ColumnSchema) -> Self:
+        # The items of a list are all one quantity, padded or not.
+        depth = max(column.shape.count(None), 2 if column.properties.get(PADDED) else 1)
+        places = tuple(size for size in column.shape[depth:] if size is not None)
+        shape, valid = (-1, int(np.prod(places))), valid_values(values)
+        data = np.asarray(values.numbers).reshape(shape)
+        found = moments(data, None if valid is None else valid.reshape(shape))
+        if not np.isfinite(found[:3]).all():
+            raise ValueError(
+                f"Column {column.name!r} has values that are infinite, or too large to square. "
+                "Put Clip first."
+            )
+        return cls(*found.reshape(5, *places))
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Chan's formulas, which never subtract one large sum from another."""
+        size, step = self.size + other.size, other.mean - self.mean
+        share = other.size / np.maximum(size, 1)
+        return Moments(
+            size,
+            self.mean + step * share,
+            self.squares + other.squares + step * self.size * step * share,
+            np.minimum(self.least, other.least),
+            np.maximum(self.most, other.most),
+        )
+
+    @property
+    def std(self) -> HostArray:
+        """The sample standard deviation."""
+        variance = np.maximum(self.squares, 0) / np.maximum(self.size - 1, 1)
+        return np.asarray(np.sqrt(variance))
+
+
+class Histogram(NamedTuple):
+    """Counts of the float64 values that agree in all but their last `shift` bits.
+
+    `shift` is the least that leaves at most `MAX_BINS` bins. It is decided by the set of values, so
+    neither their order nor their division into batches changes the result.
+    """
+
+    least: HostArray  # Of each bin, in ascending order.
+    counts: HostArray
+    shift: int
+
+    @classmethod
+    def of(cls, values: ScalarColumn, column: ColumnSchema) -> "Histogram":
+        data, valid = np.asarray(values.numbers), valid_values(values)
+        data = (data.ravel() if valid is None else data[valid]).astype(np.float64) + 0.0  # No -0.
+        least, counts = np.unique(data[~np.isnan(data)], return_counts=True)
+        return _binned(least, counts, 0)
+
+    def merge(self, other: "Histogram") -> "Histogram":
+        least = np.concatenate([self.least, other.least])
+        order = np.argsort(least, kind="stable")  # It merges two sorted runs in linear time.
+        counts = np.concatenate([self.counts, other.counts])
+        return _binned(least[order], counts[order], max(self.shift, other.shift))
+
+    @property
+    def size(self) -> int:
+        return int(self.counts.sum())
+
+    def quantiles(self, parts: int) -> HostArray:
+        """The values that cut the data into equal parts, interpolated as NumPy and pandas do."""
+        if not self.size:
+            return np.zeros(parts - 1)
+        whole, rest = np.divmod(np.arange(1, parts) * (self.size - 1), parts)
+        ranks = [whole, whole + (rest > 0)]
+        low, high = self.least[np.searchsorted(np.cumsum(self.counts), ranks, "right")]
+        with np.errstate(invalid="ignore", over="ignore"):
+            between = low + (high - low) * (rest / parts)
+        return np.asarray(np.where(np.isfinite(between), between, low))
+
+
+def _binned(values: HostArray, counts: HostArray, shift: int) -> Histogram:
+    """The histogram of sorted `values`. Neighbouring floats share their leading bits."""
+    bits = values.view(np.uint64)
+    changes = bits[1:] ^ bits[:-1]
+    if len(changes) >= MAX_BINS:
+        largest_ignored = np.partition(changes, -MAX_BINS)[-MAX_BINS]
+        shift = max(shift, int(largest_ignored).bit_length())
+    starts = np.flatnonzero(np.concatenate([[len(values) > 0], changes >= np.uint64(1 << shift)]))
+    return Histogram(values[starts], np.add.reduceat(counts, starts), shift)
+
+
+Summary = TypeVar("Summary", Moments, Histogram)
+Summaries = tuple[int, dict[str, Summary]]
+"""The number of rows, and each column's summary."""
+
+
+class NumberLearner(ColumnOperator, LearningOperator, Generic[Summary]):
+    """Learns some numbers for each column. A subclass gives `_summary`, `_learn` and `fitted`."""
+
+    needs_columns = True
+    _summary: type[Summary]
+
+    def summarize(self, col_selector: ColumnSelector, batch: Batch) -> Summaries[Summary]:
+        summaries: dict[str, Summary] = {}
+        for column in schema_of(col_selector, batch).select_by_name(col_selector.names):
+            check_numbers(column)
+            summaries[column.name] = self._summary.of(host_values(batch[column.name]), column)
+        return batch.num_rows, summaries
+
+    def merge(self, first: Summaries[Summary], second: Summaries[Summary]) -> Summaries[Summary]:
+        merged = {name: each.merge(second[1][name]) for name, each in first[1].items()}
+        return first[0] + second[0], merged
+
+    def finish(self, summary: Summaries[Summary]) -> dict[str, Any]:
+        rows, summaries = summary
+        for name, each in summaries.items():
+            if rows and not np.all(each.size):
+                warnings.warn(
+                    f"{type(self).__name__} found only nulls in column {name!r}, and takes its "
+                    "values to be 0. Fit on rows that have values, or leave the column out.",
+                    UsageWarning,
+                    stacklevel=2,
+                )
+        return {name: self._learn(each, name) for name, each in summaries.items()}
+
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        return {name: [name] for name in self._names(col_selector)}
+
+    def _learn(self, summary: Summary, name: str) -> Any:
+        """What is learned for the column `name`, as plain numbers and lists."""
+        raise NotImplementedError

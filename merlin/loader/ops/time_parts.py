@@ -1,0 +1,125 @@
+"""Times to their hour, weekday and so on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from merlin.loader.arguments import check_choice
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.backends import HOST, to_host
+from merlin.loader.columns.leaves import all_offsets, nest, valid_values
+from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.base import DerivingOperator, as_codes, derived, host_values, with_codes
+from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.schema.column_schema import TIME_UNIT
+from merlin.loader.schema.schema import each_name
+
+_PARTS = {
+    "year": (pc.year, 9999),
+    "quarter": (pc.quarter, 4),
+    "month": (pc.month, 12),
+    "week": (pc.iso_week, 53),
+    "day": (pc.day, 31),
+    "dayofyear": (pc.day_of_year, 366),
+    "weekday": (pc.day_of_week, 6),
+    "hour": (pc.hour, 23),
+    "minute": (pc.minute, 59),
+    "second": (pc.second, 59),
+}
+"""The function that gives each part, and its greatest value."""
+_DAY = 86_400
+_PER_DAY = {"D": 1, "s": _DAY, "ms": _DAY * 10**3, "us": _DAY * 10**6, "ns": _DAY * 10**9}
+_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999.
+
+
+class TimeParts(DerivingOperator, builtin=True):
+    """Gives `<column>_<part>` for each part of each time, in UTC and as int64.
+
+    Args:
+        parts: any of "year", "quarter", "month", "week" (of ISO 8601), "day" and "dayofyear",
+            which count from 1, and "weekday" (from Monday), "hour", "minute" and "second", which
+            count from 0.
+        unit: what plain numbers count since 1970: "D", "s", "ms", "us" or "ns". A column of
+            timestamps or dates has its own unit.
+        columns: the names or tags of the columns of times, which then stay beside their parts. By
+            default the parts take the place of all that are selected.
+
+    Examples:
+        >>> from merlin.loader import ops
+        >>> graph = ["time"] >> ops.TimeParts(["hour", "weekday"], unit="s")
+        >>> result = graph.transform({"time": [1_700_000_000]})
+        >>> result["time_hour"].to_list(), result["time_weekday"].to_list()
+        ([22], [1])
+    """
+
+    handles_nulls = True
+    unshown = ("unit", "columns")
+
+    def __init__(
+        self, parts: str | Sequence[str], *, unit: str | None = None, columns: Columns | None = None
+    ) -> None:
+        super().__init__(columns, parts=parts, unit=unit)
+        self._parts, self._unit = each_name(parts), unit
+        for part in self._parts or [""]:
+            check_choice("Each of parts", part, _PARTS)
+        if unit is not None:
+            check_choice("unit", unit, _PER_DAY)
+
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
+        names = self._names(col_selector)
+        return {f"{name}_{part}": [name] for name in names for part in self._parts}
+
+    def _describe(self, selected: Schema) -> list[ColumnSchema]:
+        for column in selected:
+            self._unit_of(column)
+        return [
+            with_codes(derived(column, f"{column.name}_{part}", None), 0, _PARTS[part][1])
+            for column in selected
+            for part in self._parts
+        ]
+
+    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
+        columns = {}
+        for described in selected:
+            values = host_values(column := to_host(batch[described.name]))
+            seconds, valid = _seconds(values, self._unit_of(described), described.name)
+            times = pa.array(seconds.ravel(), pa.timestamp("s"))
+            for part in self._parts:
+                found = np.array(_PARTS[part][0](times)).reshape(seconds.shape)
+                codes = as_codes(HOST, found, valid)
+                columns[f"{described.name}_{part}"] = nest(codes, all_offsets(column))
+        return columns
+
+    def _unit_of(self, column: ColumnSchema) -> str:
+        if column.dtype is not None and column.dtype.kind not in "iuf":
+            raise TypeError(
+                f"Column {column.name!r} holds neither times nor numbers. To parse text, read it "
+                f"with Dataset(dtypes={{{column.name!r}: 'datetime64[s]'}})."
+            )
+        if (unit := column.properties.get(TIME_UNIT, self._unit)) is None:
+            raise ValueError(
+                f"Column {column.name!r} is not known to hold times. Say what its numbers count "
+                f"since 1970 with unit=, one of {list(_PER_DAY)}."
+            )
+        return str(unit)
+
+
+def _seconds(values: ScalarColumn, unit: str, name: str) -> tuple[HostArray, HostArray | None]:
+    """Whole seconds since 1970, and which are valid. NaN is a null."""
+    data, valid, per_day = values.numbers, valid_values(values), _PER_DAY[unit]
+    if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
+        valid = ~missing if valid is None else valid & ~missing
+    if valid is not None:
+        data, valid = np.where(valid, data, 0), valid.copy()
+    for extreme in data.min(initial=0).item(), data.max(initial=0).item():
+        if not _FIRST_DAY <= extreme / per_day < _LAST_DAY + 1:
+            raise ValueError(
+                f"Column {name!r} has the time {extreme}, which in the unit {unit!r} is outside "
+                "the years 1 to 9999. Check unit=."
+            )
+    data = data if data.dtype.itemsize == 8 else data.astype(np.float64)
+    seconds = data * _DAY // 1 if unit == "D" else data // (per_day // _DAY)
+    return seconds.astype(np.int64), valid

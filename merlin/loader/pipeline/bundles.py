@@ -1,0 +1,134 @@
+"""Cuts windows into bundles of batches and transforms them, ahead of the caller."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.flat import ROW_MASK
+from merlin.loader.columns.leaves import owned
+from merlin.loader.columns.rows import concatenate, pad_rows
+from merlin.loader.graph.steps import UnevenBatchesError
+from merlin.loader.pipeline.batch_format import Bundle
+from merlin.loader.pipeline.config import LoaderConfig
+from merlin.loader.pipeline.feed import Feed, PendingWindow
+from merlin.loader.pipeline.reporting import Stats
+from merlin.loader.pipeline.workers import Task, Workers, close
+from merlin.loader.plan import RankShare
+
+_APART_SECONDS = 0.02
+
+
+def produce(
+    config: LoaderConfig, share: RankShare, steps: range, stats: Stats
+) -> Generator[Bundle, None, None]:
+    """The bundles for `steps` of a rank's share. Closing the generator ends its threads."""
+    # Two pools, so that the next batch never queues behind the next window.
+    readers = Workers(max(config.num_threads, config.reader.concurrency), "read")
+    transformers = Workers(config.num_threads, "transform")
+    maker = _BundleMaker(config, share, stats)
+    ahead: deque[tuple[range, list[PendingWindow], Task[Bundle]]] = deque()
+    try:
+        feed = Feed(config, share, share.given(steps.start), readers, stats)
+        feed.reached(share.given(steps.start))
+        divided = _divide(maker, steps, feed)
+        while True:
+            ahead.extend(
+                (some, windows, transformers.submit(partial(maker.make, some, windows)))
+                for some, windows in islice(divided, config.bundles_ahead + 1 - len(ahead))
+            )
+            if not ahead:
+                return
+            end = share.given(ahead[0][0][-1] + 1)
+            yield from maker.collect(*ahead.popleft())
+            feed.reached(end - 1)
+    finally:
+        close(transformers, readers)
+
+
+def _divide(
+    maker: "_BundleMaker", steps: range, feed: Feed
+) -> Iterator[tuple[range, list[PendingWindow]]]:
+    """Bundles of full batches that lie in one window. Any other batch is one by itself."""
+    config, share = maker.config, maker.share
+    while steps:
+        start, stop = share.given(steps[0]), share.given(steps[0] + 1)
+        windows = feed.covering(start, stop) if stop > start else []
+        count = 1
+        if len(windows) == 1 and steps.step == 1:
+            end = min(windows[0].stop, share.given(share.deal.steps - 1))
+            count = max(1, min(maker.steps_at_once(), (end - start) // config.batch_size))
+        yield steps[:count], windows
+        steps = steps[count:]
+
+
+@dataclass
+class _BundleMaker:
+    config: LoaderConfig
+    share: RankShare
+    stats: Stats
+    can_join: bool = True  # Until an operator shows that its batches cannot be.
+    step_seconds: float = math.inf  # What the graph last took for one batch.
+
+    def steps_at_once(self) -> int:
+        """A user's operator may be slow, and no batch of a bundle arrives before its last is done.
+
+        So its batches are joined only once it has been seen to be quick. No value depends on that.
+        """
+        most = self.config.steps_per_bundle
+        if self.config.program.rowwise:
+            return most
+        return int(min(most, _APART_SECONDS / self.step_seconds)) if self.can_join else 1
+
+    def make(self, steps: range, windows: list[PendingWindow]) -> Bundle:
+        config = self.config
+        start, stop = self.share.given(steps[0]), self.share.given(steps[-1] + 1)
+        for window in windows:
+            window.wait()
+        started = time.perf_counter()
+        is_short = config.pad_last and stop - start < config.batch_size
+        pads = config.program.pads if len(windows) == 1 and not is_short else {}
+        parts = [window.cut(start, stop, pads) for window in windows]
+        batch = concatenate(parts or [config.reader.empty()] * 2)  # Twice, so that it copies.
+        # A loop still holds an epoch's last batch while the next epoch's windows fill.
+        is_last = len(parts) == 1 and steps[-1] == self.share.deal.steps - 1
+        if is_last and 2 * batch.num_rows < windows[0].stop - windows[0].start:
+            batch = batch.with_columns({name: owned(column) for name, column in batch.items()})
+        if is_short:
+            batch = pad_rows(batch, config.batch_size)
+        self.stats.add("mix", time.perf_counter() - started)
+        seed = (self.share.key, self.share.stage, self.share.rank)
+        randomness = Randomness((*seed, steps[0]))
+        batch = Batch.unchecked(batch.by_name, batch.num_rows, randomness, None, batch.filler_rows)
+        apart = [
+            Batch.unchecked({}, config.batch_size, Randomness((*seed, step)))
+            for step in (() if len(steps) == 1 or config.program.rowwise else steps)
+        ]
+        started = time.perf_counter()
+        batch = config.program.run(batch, self.stats.add_operator, apart)
+        self.step_seconds = max(time.perf_counter() - started, 1e-9) / len(steps)
+        extras = [each.extras for each in apart] or [batch.extras] * len(steps)
+        if config.add_mask:
+            mask = ScalarColumn.unchecked(np.arange(batch.num_rows) < stop - start)
+            batch = batch.with_columns(batch.by_name | {ROW_MASK: mask})
+        return config.transfer(Bundle(batch, steps, (stop - start) // len(steps), seed, extras))
+
+    def collect(
+        self, steps: range, windows: list[PendingWindow], task: Task[Bundle]
+    ) -> Iterator[Bundle]:
+        try:
+            bundles: Iterator[Bundle] = iter([task.result()])
+        except Exception as error:
+            if len(steps) == 1:
+                raise
+            self.can_join &= not isinstance(error, UnevenBatchesError)
+            # Go again a batch at a time, so that the batches before the bad one still arrive.
+            bundles = (self.make(range(step, step + 1), windows) for step in steps)
+        return bundles

@@ -1,0 +1,129 @@
+"""Where a loader stands in its data, and the stored form of that (see docs/checkpoints.md)."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from merlin.loader.arguments import check_integer
+from merlin.loader.pipeline.config import LoaderConfig
+from merlin.loader.plan import Plan, Stage, derive_key
+
+VERSION = 1
+
+
+@dataclass
+class Cursor:
+    """Counts the batches that were handed over, never those that were prepared."""
+
+    seed: int
+    seed_fn: Callable[[], int] | None
+    epoch: int = 0
+    drawn_seed: int | None = None  # What `seed_fn` gave for this epoch.
+    earlier: tuple[Stage, ...] = ()  # This epoch's steps on other topologies.
+    step: int = 0  # Steps since then.
+    placed: bool = True  # No batch has been handed over since the position was set.
+
+    def move_to(self, epoch: int) -> None:
+        """Go to the start of `epoch`."""
+        if epoch != self.epoch:
+            self.epoch, self.drawn_seed = epoch, None
+        self.earlier, self.step, self.placed = (), 0, True
+
+    @property
+    def within_epoch(self) -> bool:
+        return bool(self.step or self.earlier)
+
+    def key(self) -> int:
+        """What this epoch's order is derived from."""
+        if self.seed_fn is None:
+            return derive_key(self.seed, self.epoch)
+        if self.drawn_seed is None:
+            self.drawn_seed = check_integer("The result of seed_fn", self.seed_fn(), -(2**63))
+        return derive_key(self.drawn_seed, self.epoch)
+
+
+def save_state(config: LoaderConfig, cursor: Cursor, fingerprint: str) -> dict[str, Any]:
+    stages = list(cursor.earlier)
+    if cursor.step:
+        stages.append(Stage(config.world_size, config.batch_size, cursor.step))
+    state = {
+        "version": VERSION,
+        **_must_match(config.plan, cursor, fingerprint),
+        "window_rows": config.plan.window_rows,
+        "parts_per_chunk": config.plan.parts_per_chunk,
+        "epoch": cursor.epoch,
+        "drawn_seed": cursor.drawn_seed,
+        "stages": [list(stage) for stage in stages],
+    }
+    return state | {"checksum": _checksum(state)}
+
+
+def restore_state(state: Any, config: LoaderConfig, cursor: Cursor, fingerprint: str) -> Plan:
+    """Move `cursor` to `state` and return the plan to go on with. A bad state changes nothing."""
+    state = _checked(state)
+    for name, ours in _must_match(config.plan, cursor, fingerprint).items():
+        if state[name] != ours:
+            raise ValueError(_mismatch(name, state[name], ours))
+    stages = [Stage(*stage) for stage in state["stages"]]
+    cursor.move_to(state["epoch"])
+    if stages and stages[-1][:2] == (config.world_size, config.batch_size):
+        cursor.step = stages.pop().steps
+    cursor.earlier, cursor.drawn_seed = tuple(stages), state["drawn_seed"]
+    return replace(
+        config.plan, window_rows=state["window_rows"], parts_per_chunk=state["parts_per_chunk"]
+    )
+
+
+def _must_match(plan: Plan, cursor: Cursor, fingerprint: str) -> dict[str, Any]:
+    return {
+        "fingerprint": fingerprint,
+        "seed": None if cursor.seed_fn else cursor.seed,
+        "shuffle": plan.shuffle,
+        "drop_last": plan.drop_last,
+    }
+
+
+def _mismatch(name: str, saved: Any, ours: Any) -> str:
+    if name == "fingerprint":
+        return (
+            "This state was saved from other data: the files, their row groups, the filters or "
+            "the split differ. Use the same data, or start an epoch afresh with set_epoch()."
+        )
+    saved, ours = ("seed_fn" if value is None else f"{name}={value}" for value in (saved, ours))
+    return f"This state was saved with {saved}, but the loader has {ours}. Build it the same way."
+
+
+def _checked(stored: Any) -> dict[str, Any]:
+    """`stored` as plain JSON values, provided that it is a whole state of this version."""
+    try:
+        state = json.loads(json.dumps(stored, default=_plain))
+    except (TypeError, ValueError):
+        state = None
+    if not isinstance(state, dict) or not isinstance(state.get("version"), int):
+        raise ValueError("This is not a loader's state, or it is damaged: it has no version.")
+    if state["version"] > VERSION:
+        raise ValueError(
+            f"This state has format version {state['version']}, and this release reads version "
+            f"{VERSION}. It comes from a newer release: upgrade merlin-loader."
+        )
+    fields = {name: value for name, value in state.items() if name != "checksum"}
+    if state.get("checksum") != _checksum(fields):
+        raise ValueError(
+            "This state is damaged or was edited: its checksum does not match. Use an earlier "
+            "checkpoint, or start an epoch afresh with set_epoch()."
+        )
+    return state
+
+
+def _plain(value: Any) -> Any:
+    """Some checkpoint libraries give numbers back as arrays, and dicts as other mappings."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

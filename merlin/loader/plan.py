@@ -1,0 +1,222 @@
+"""Which rows go to which rank and step: arithmetic on row counts, with no I/O and no threads.
+
+A saved state is a position in this plan. Any change to a result here is a new state format.
+"""
+
+import hashlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from merlin.loader.kernels.hashing import hash_integers, permutation
+from merlin.loader.kernels.memory import HostArray
+
+MAX_WINDOW_PIECES = 4096
+"""Beyond this, more pieces cost more to track than they add to a shuffle."""
+
+
+def derive_key(*parts: int | str) -> int:
+    """64 bits from a tuple. Sums would give seed 1, epoch 0 the order of seed 0, epoch 1."""
+    digest = hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def group_order(count: int, key: int) -> list[int]:
+    """`range(count)` in an order of which every short run samples the whole range evenly.
+
+    The range is halved, and the halves take turns; each orders its own groups likewise. A coin
+    decides which half begins, and that one is the larger. For a power of two this is a randomised
+    bit reversal; unlike one that skips unused numbers, it is as even for any other count.
+    """
+    turns = np.arange(count, dtype=np.int64)
+    starts, sizes = np.zeros(count, np.int64), np.full(count, count, np.int64)
+    for depth in range(max(count - 1, 0).bit_length()):
+        path = (turns & ((1 << depth) - 1)) | (1 << depth)
+        coins = hash_integers(path.astype(np.uint64) ^ np.uint64(key)).view(np.int64)
+        goes_second = (turns >> depth) & 1
+        halves = (sizes + 1 - goes_second) // 2
+        starts += ((coins ^ goes_second) & 1) * (sizes - halves)
+        sizes = halves
+    order: list[int] = starts.tolist()
+    return order
+
+
+def row_order(rows: int, key: int, group: int) -> HostArray:
+    """The permutation of one group's rows that its pieces are ranges of."""
+    return permutation(rows, derive_key(key, "group", group))
+
+
+class Piece(NamedTuple):
+    """Rows `start:stop` of a group, in the order that the epoch gives the group's rows."""
+
+    group: int
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+class Line:
+    """Pieces laid end to end, from which any range of rows can be cut."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._pieces = pieces
+        self._starts = [0, *accumulate(stop - start for _, start, stop in pieces)]
+        self.rows = self._starts[-1]
+
+    def cut(self, start: int, stop: int) -> list[Piece]:
+        if start >= stop:
+            return []
+        first, end = bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)
+        pieces = list(self._pieces[first:end])
+        pieces[0] = pieces[0]._replace(start=pieces[0].start + start - self._starts[first])
+        pieces[-1] = pieces[-1]._replace(stop=pieces[-1].stop - (self._starts[end] - stop))
+        return pieces
+
+
+def split_windows(
+    pieces: Sequence[Piece], window_rows: int, min_pieces: int
+) -> Iterator[Sequence[Piece]]:
+    """Runs of whole pieces of about equal size, so that the last is no poorer a mix."""
+    left, first = sum(piece.rows for piece in pieces), 0
+    while first < len(pieces):
+        target = left // -(-left // window_rows)
+        end, rows = first, 0
+        while end < len(pieces) and (
+            min(end - first, len(pieces) - end) < min_pieces
+            or (rows + pieces[end].rows // 2 < target and end - first < MAX_WINDOW_PIECES)
+        ):
+            rows += pieces[end].rows
+            end += 1
+        yield pieces[first:end]
+        left, first = left - rows, end
+
+
+def after_mixing(window: Sequence[Piece], rows: int) -> list[Piece]:
+    """What is left of a window's pieces once its first `rows` mixed rows have gone."""
+    left, total = [], sum(piece.rows for piece in window)
+    for piece in window:
+        given = rows * piece.rows // total
+        rows, total = rows - given, total - piece.rows
+        if given < piece.rows:
+            left.append(piece._replace(start=piece.start + given))
+    return left
+
+
+@dataclass(frozen=True)
+class Deal:
+    """Shares `rows` among ranks so that all take the same number of steps."""
+
+    rows: int
+    world_size: int
+    batch_size: int
+    drop_last: bool
+
+    @cached_property
+    def steps(self) -> int:
+        per_step = self.world_size * self.batch_size
+        return self.rows // per_step if self.drop_last else -(-self.rows // per_step)
+
+    @property
+    def has_empty_batch(self) -> bool:
+        return self.quota(self.world_size - 1) < self.steps
+
+    def first_row(self, rank: int) -> int:
+        """Where a rank's contiguous share starts. That of `world_size` starts the dropped rows."""
+        dealt = self.steps * self.world_size * self.batch_size if self.drop_last else self.rows
+        each, spare = divmod(dealt, self.world_size)
+        return rank * each + min(rank, spare)
+
+    def quota(self, rank: int) -> int:
+        return self.first_row(rank + 1) - self.first_row(rank)
+
+    def given(self, rank: int, step: int) -> int:
+        """The rows that a rank has given after `step` steps.
+
+        Batches are full, except that a row is held back for the last step if there is one to spare.
+        """
+        quota = self.quota(rank)
+        return min(step * self.batch_size, max(quota - (self.steps - step), min(step, quota)))
+
+
+class Stage(NamedTuple):
+    """Steps that were taken within one epoch on one topology."""
+
+    world_size: int
+    batch_size: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class RankShare:
+    """One rank's pieces, in order, and the deal that they come from."""
+
+    deal: Deal
+    rank: int
+    pieces: list[Piece]
+    key: int  # The epoch's, from which all its random choices are derived.
+    stage: int  # Steps count from 0 in each stage, so random draws need this to differ.
+
+    def given(self, step: int) -> int:
+        return self.deal.given(self.rank, step)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that decides the order of rows, apart from the epoch and the topology."""
+
+    group_rows: Sequence[int]
+    shuffle: bool
+    drop_last: bool
+    window_rows: int
+    parts_per_chunk: int = 1
+
+    def share(
+        self, key: int, earlier: Sequence[Stage], world_size: int, batch_size: int, rank: int
+    ) -> RankShare:
+        """A rank's part of the rows that the `earlier` stages of the epoch `key` have left."""
+        pieces = self._whole_epoch(key)
+        for stage in earlier:
+            pieces = list(self._left_after(Line(pieces), stage))
+        line = Line(pieces)
+        deal = Deal(line.rows, world_size, batch_size, self.drop_last)
+        pieces = line.cut(deal.first_row(rank), deal.first_row(rank + 1))
+        return RankShare(deal, rank, pieces, key, len(earlier))
+
+    def windows(self, pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
+        """The windows in which a rank mixes its pieces."""
+        return split_windows(pieces, self.window_rows, self.parts_per_chunk)
+
+    def _whole_epoch(self, key: int) -> list[Piece]:
+        whole = [Piece(group, 0, rows) for group, rows in enumerate(self.group_rows) if rows]
+        if not self.shuffle:
+            return whole
+        return [whole[index] for index in group_order(len(whole), derive_key(key, "groups"))]
+
+    def _left_after(self, line: Line, stage: Stage) -> Iterator[Piece]:
+        deal = Deal(line.rows, stage.world_size, stage.batch_size, self.drop_last)
+        for rank in range(min(stage.world_size, line.rows)):
+            start, stop = deal.first_row(rank), deal.first_row(rank + 1)
+            given = deal.given(rank, stage.steps)
+            if self.shuffle:
+                yield from self._unmixed(line.cut(start, stop), given)
+            else:
+                yield from line.cut(start + given, stop)
+        yield from line.cut(deal.first_row(stage.world_size), line.rows)
+
+    def _unmixed(self, pieces: list[Piece], given: int) -> list[Piece]:
+        """What is left of a rank's pieces once it has given some rows."""
+        end = 0
+        for window in self.windows(pieces):
+            end, rows = end + len(window), sum(piece.rows for piece in window)
+            if given < rows:
+                return after_mixing(window, given) + pieces[end:]
+            given -= rows
+        return []

@@ -1,0 +1,5 @@
+"""Sharded tables in NumPy arrays."""
+
+from merlin.loader.sharded.numpy.embedding import ShardedEmbedding
+
+__all__ = ["ShardedEmbedding"]

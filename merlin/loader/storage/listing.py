@@ -1,0 +1,182 @@
+"""From a path, a list, a glob or a folder to the files that hold the data."""
+
+import contextlib
+import glob
+import os
+import posixpath
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+
+from merlin.loader.errors import AmbiguousDataWarning
+from merlin.loader.storage.file import File, Location, locate
+from merlin.loader.storage.formats import PARQUET, Format, choose_format, is_side_file
+from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry, without_query
+from merlin.loader.threads import map_in_threads
+
+_SPLIT = re.compile(r"(?<![^/_.-])(train|test|valid|validation|val)(?![^/_.-])")
+
+_REMEDIES = {
+    "Delta": "Install 'merlin-loader[delta]', and pass only the table's folder, with no engine.",
+    "Iceberg": "Install 'merlin-loader[iceberg]', and pass the table object or its metadata file.",
+    "Hudi": "Ask a library for Hudi for the current rows or files, and pass those.",
+}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`files` of one `format`, in order. Partitions are the folders below `root`.
+
+    `version` is that of the Delta or Iceberg table whose live files they are.
+    """
+
+    files: list[File]
+    format: str
+    root: str
+    version: int | None = None
+
+
+def list_files(
+    locations: Sequence[Location],
+    engine: str | None,
+    storage_options: Mapping[str, Any] | None,
+    formats: Sequence[Format] = (PARQUET,),
+    default: Format | None = None,
+) -> Listing:
+    """A list keeps its order; the files of a folder or a glob come in natural order.
+
+    Without `engine`, the format is the first of `formats` that a folder holds, or else `default`.
+    """
+
+    def list_one(location: Location) -> Listing:
+        if not os.fspath(location):
+            raise FileNotFoundError("The path of the data is empty.")
+        filesystem, path = locate(location, storage_options)
+        shown = without_query(os.fspath(location))
+        found, folder, named = _expand(filesystem, path, shown)
+        format, files = choose_format(found, formats, engine, shown, named, default)
+        if folder == path:
+            _warn_of_splits(files, folder, shown)
+        # Files that were picked out keep the columns of their folders.
+        picked = len(locations) > 1 or not (named or folder == path)
+        return Listing(files, format, _above_partitions(folder) if picked else folder)
+
+    threads = OPENING_CONCURRENCY if "://" in os.fspath(locations[0]) else 1
+    first, *others = listings = map_in_threads(list_one, locations, threads)
+    root = first.root
+    for other in others:
+        if other.format != first.format:
+            raise ValueError(
+                f"The files of a data set must have one format, but {first.files[0].name} is "
+                f"{first.format} and {other.files[0].name} is {other.format}."
+            )
+        while root.strip("/") and not f"{other.root}/".startswith(f"{root}/"):
+            root = posixpath.dirname(root)
+    return Listing([file for listing in listings for file in listing.files], first.format, root)
+
+
+def natural_key(path: str) -> list[Any]:
+    """Sorts `part-2` before `part-10`."""
+    pieces = re.split(r"([0-9]+)", path)
+    return [[int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], path]
+
+
+def _warn_of_splits(files: Sequence[File], folder: str, location: str) -> None:
+    found = {tuple(_SPLIT.findall(file.path[len(folder) :]))[-1:] for file in files}
+    if ("train",) in found and (others := sorted(found - {("train",), ()})):
+        warnings.warn(
+            f"{location} has both 'train' and {others[0][0]!r} files, which are read as one data "
+            "set. Name one split's folder or files, or confirm it with a glob.",
+            AmbiguousDataWarning,
+            stacklevel=2,
+        )
+
+
+def _expand(
+    filesystem: fsspec.AbstractFileSystem, path: str, location: str
+) -> tuple[list[File], str, bool]:
+    """The candidates, the folder that they lie under, and whether `path` named one file."""
+    try:
+        info = retry(lambda: filesystem.info(path))
+    except FileNotFoundError:
+        if not glob.has_magic(without_query(path)):
+            raise FileNotFoundError(f"There is no file or folder at {location}.") from None
+        folder = posixpath.dirname(re.split(r"[*?\[]", path)[0])
+        entries = retry(lambda: filesystem.glob(path, detail=True))
+        if not entries:
+            raise FileNotFoundError(f"Nothing matches {location}.") from None
+    else:
+        if not _is_folder(filesystem, path, info):
+            return [File.at(filesystem, path, info)], posixpath.dirname(without_query(path)), True
+        folder, entries = path, {path: info}
+    found = _descend(filesystem, entries)
+    if table := _table_format(filesystem, folder, found):
+        warnings.warn(
+            f"{location} is in a table of the {table} format, but is read as plain Parquet, so "
+            f"files and rows that were removed from the table are included. {_REMEDIES[table]}",
+            AmbiguousDataWarning,
+            stacklevel=5,
+        )
+    pattern = path[len(folder) :]
+    names = [name for name in found if not is_side_file(name[len(folder) :], pattern)]
+    files = [File.at(filesystem, name, found[name]) for name in sorted(names, key=natural_key)]
+    return files, folder, False
+
+
+def _is_folder(filesystem: fsspec.AbstractFileSystem, path: str, info: Mapping[str, Any]) -> bool:
+    linked = info.get("islink") or info["type"] == "link"
+    return bool(filesystem.isdir(path) if linked else info["type"] == "directory")
+
+
+def _descend(
+    filesystem: fsspec.AbstractFileSystem, entries: Mapping[str, Any], above: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """The files among and under `entries`.
+
+    Links to folders are followed, but not in circles, nor to where the search goes anyway.
+    """
+    found = {}
+    for path, info in entries.items():
+        if not _is_folder(filesystem, path, info):
+            found[path] = info
+        elif not any(_overlaps(os.path.realpath(path), seen) for seen in above):
+            inside = retry(lambda: filesystem.find(path + "/", detail=True))  # noqa: B023
+            inside = {name: entry for name, entry in inside.items() if name.rstrip("/") != path}
+            found |= _descend(filesystem, inside, (*above, os.path.realpath(path)))
+    return found
+
+
+def _overlaps(target: str, searched: str) -> bool:
+    """Whether a link leads to a folder that holds `searched`, or to one of its visible folders."""
+    if target.startswith(f"{searched}/") and os.path.isdir(target):
+        return not is_side_file(f"{target[len(searched) :]}/data")
+    return f"{searched}/".startswith(f"{target}/")
+
+
+def _table_format(
+    filesystem: fsspec.AbstractFileSystem, folder: str, found: Iterable[str]
+) -> str | None:
+    """The kind of table whose log lies among the files found, or above them."""
+    top = _above_partitions(folder)
+    nearby = []
+    with contextlib.suppress(OSError):  # A reader may have no right to look there.
+        if filesystem.exists(f"{top}/_delta_log"):
+            return "Delta"
+        if posixpath.basename(top) == "data":
+            nearby = filesystem.ls(f"{posixpath.dirname(top)}/metadata", detail=False)
+    for path in [*found, *nearby]:
+        if "/metadata/" in path and ".metadata.json" in path:
+            return "Iceberg"
+        if "/_delta_log/" in path or "/.hoodie/" in path:
+            return "Delta" if "/_delta_log/" in path else "Hudi"
+    return None
+
+
+def _above_partitions(folder: str) -> str:
+    while "=" in posixpath.basename(folder):
+        folder = posixpath.dirname(folder)
+    return folder

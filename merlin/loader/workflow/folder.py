@@ -1,0 +1,218 @@
+"""A fit as a folder. docs/workflows.md describes the format, which later releases must read."""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from merlin.loader import ops
+from merlin.loader.graph.builtin import BuiltinOperator, is_builtin, traits_of
+from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, all_nodes
+from merlin.loader.graph.operator import FunctionOperator, Operator, as_operator, name_of
+from merlin.loader.io.text import CellRules
+from merlin.loader.io.types.fields import Field
+from merlin.loader.schema import Schema
+from merlin.loader.schema.decode import decode_columns
+from merlin.loader.schema.encode import encode_columns
+from merlin.loader.storage.atomic import atomic_path
+from merlin.loader.workflow.fit import Fit
+from merlin.loader.workflow.inputs import Input
+from merlin.loader.workflow.learn import Lesson
+from merlin.loader.workflow.values import UnsavableError, ValueDecoder, ValueEncoder
+
+Json = dict[str, Any]
+
+FORMAT, VERSION = "merlin-loader workflow", 1
+_MANIFEST, _DOCUMENT = "manifest.json", "workflow.json"
+_OUR_FILES = re.compile(r"manifest\.json|workflow\.json|\d{4,}\.(npy|parquet)")
+
+
+def save(fit: Fit, path: str | os.PathLike[str]) -> None:
+    folder, encoder = _local(path), ValueEncoder()
+    nodes = all_nodes(fit.graph)
+    numbers = {id(node): number for number, node in enumerate(nodes)}
+    document = {
+        "schema": encode_columns(fit.schema),
+        "inputs": {name: _encode_input(each, encoder) for name, each in fit.inputs.items()},
+        "nodes": [_encode_node(node, numbers, fit, encoder) for node in nodes],
+    }
+    _check_replaceable(folder)
+    with atomic_path(folder) as draft:
+        draft.mkdir()
+        encoder.write(draft)
+        (draft / _DOCUMENT).write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
+        files = {name: _checksum(draft / name) for name in [_DOCUMENT, *encoder.files]}
+        manifest = {"format": FORMAT, "version": VERSION, "sha256": files}
+        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        _check_replaceable(folder)  # Large tables take long, and it may have been put to use since.
+
+
+def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> Fit:
+    classes = {}
+    for each in operators:
+        if not (isinstance(each, type) and issubclass(each, Operator)):
+            raise TypeError(f"operators lists the classes of your own operators, got {each!r}.")
+        classes[each.__name__] = each
+    files = _checked_files(_local(path))
+    document, decoder = json.loads(files[_DOCUMENT].read_bytes()), ValueDecoder(files)
+    schema = Schema(decode_columns(document["schema"]))
+    inputs = {}
+    for name, entry in document["inputs"].items():
+        field = Field(decoder.decode(entry["type"]), tuple(entry["shape"]), tuple(entry["path"]))
+        cells = entry["cells"] and CellRules(**decoder.decode(entry["cells"]))
+        inputs[name] = Input(schema[name], field, decoder.decode(entry["fill_null"]), cells)
+    nodes: list[Node] = []
+    lessons, tried = {}, {}
+    for entry in document["nodes"]:
+        nodes.append(node := _decode_node(entry, nodes, decoder, classes))
+        if isinstance(node, Apply) and "learned" in entry:
+            learned = decoder.decode(entry["learned"])
+            lessons[node] = Lesson(learned, node.operator.fitted(learned))
+        if isinstance(node, Apply) and "schema" in entry:
+            tried[node] = Schema(decode_columns(entry["schema"]))
+    return Fit.restored(nodes[-1], schema, inputs, lessons, tried)
+
+
+def _encode_input(each: Input, encoder: ValueEncoder) -> Json:
+    return {
+        "type": encoder.encode(each.stored.arrow_type),
+        "shape": each.stored.shape,
+        "path": each.stored.path,
+        "fill_null": encoder.encode(each.decoder.fill),
+        "cells": each.cells and encoder.encode(dataclasses.asdict(each.cells)),
+    }
+
+
+def _encode_node(node: Node, numbers: Mapping[int, int], fit: Fit, encoder: ValueEncoder) -> Json:
+    parents = [numbers[id(parent)] for parent in node.parents()]
+    match node:
+        case ColumnSelector():
+            return {"kind": "input", "columns": encoder.encode(node)}
+        case Union():
+            return {"kind": "union", "parents": parents}
+        case Select(_, selector):
+            return {"kind": "select", "parents": parents, "columns": encoder.encode(selector)}
+        case Drop(_, dropped):
+            return {"kind": "drop", "parents": [*parents, numbers[id(dropped)]]}
+    assert isinstance(node, Apply)
+    operator = as_operator(node.operator)
+    entry: Json = {"kind": "operator", "parents": parents, "class": type(operator).__name__}
+    entry["builtin"] = is_builtin(operator)
+    try:
+        entry["arguments"] = {k: encoder.encode(v) for k, v in _arguments(operator).items()}
+        if node in fit.lessons:
+            entry["learned"] = encoder.encode(fit.lessons[node].learned)
+    except UnsavableError as error:
+        raise TypeError(
+            f"{name_of(operator)} cannot be saved, because it has {error}. A saved workflow holds "
+            "only plain values and arrays. Put code in an Operator subclass with config(), and "
+            "keep tables that are being trained in the model."
+        ) from None
+    if node in fit.tried:
+        entry["schema"] = encode_columns(fit.tried[node])
+    return entry
+
+
+def _arguments(operator: Operator) -> Mapping[str, Any]:
+    kind = type(operator)
+    if isinstance(operator, FunctionOperator):
+        raise UnsavableError("no form but that of a function")
+    if traits_of(operator).defers:
+        raise UnsavableError("a live table")
+    if not hasattr(operator, "config"):
+        raise UnsavableError("no config() method that gives its constructor's arguments")
+    if isinstance(operator, BuiltinOperator) and type(operator).config is BuiltinOperator.config:
+        arguments = operator.portable_config()
+    else:
+        arguments = operator.config()
+    try:
+        inspect.signature(kind).bind(**arguments)
+    except TypeError as error:
+        raise UnsavableError(f"a config() that does not fit its constructor ({error})") from None
+    return arguments
+
+
+def _decode_node(
+    entry: Json, nodes: list[Node], decoder: ValueDecoder, classes: Mapping[str, type[Operator]]
+) -> Node:
+    parents = [nodes[number] for number in entry.get("parents", ())]
+    match entry["kind"]:
+        case "input":
+            selector: Node = decoder.decode(entry["columns"])
+            return selector
+        case "union":
+            return Union(tuple(parents))
+        case "select":
+            return Select(parents[0], decoder.decode(entry["columns"]))
+        case "drop":
+            return Drop(*parents)
+    name = entry["class"]
+    if entry["builtin"]:
+        if name not in ops.__all__:
+            raise ValueError(f"The workflow has the operator {name}, which needs a newer release.")
+    elif name not in classes:
+        raise ValueError(
+            f"The workflow has an operator {name} of your own. Pass its class: "
+            f"Workflow.load(path, operators=[{name}])."
+        )
+    kind = getattr(ops, name) if entry["builtin"] else classes[name]
+    try:
+        return Apply(
+            parents[0], kind(**{k: decoder.decode(v) for k, v in entry["arguments"].items()})
+        )
+    except Exception as error:
+        error.add_note(f"While making the workflow's operator {name}.")
+        raise
+
+
+def _checked_files(folder: Path) -> dict[str, Path]:
+    if not (folder / _MANIFEST).is_file():
+        raise FileNotFoundError(f"{folder} is not a saved workflow: it has no {_MANIFEST}.")
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        is_ours, is_newer = manifest["format"] == FORMAT, manifest["version"] > VERSION
+        checksums = {} if is_newer else {_DOCUMENT: None, **manifest["sha256"]}
+    except (ValueError, TypeError, KeyError):
+        is_ours = False
+    if not is_ours or not all(map(_OUR_FILES.fullmatch, checksums)):
+        raise ValueError(f"{folder / _MANIFEST} is damaged, or is not that of a workflow.")
+    if is_newer:
+        raise ValueError(
+            f"{folder} has format version {manifest['version']}, which needs a newer merlin-loader."
+        )
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+            raise ValueError(
+                f"{folder / name} is missing, or has changed since it was saved. Copy the whole "
+                "folder again."
+            )
+    return {name: folder / name for name in checksums}
+
+
+def _check_replaceable(folder: Path) -> None:
+    """Saving replaces the whole folder, so it must hold nothing but an earlier workflow."""
+    if not folder.exists():
+        return
+    names = [each.name for each in folder.iterdir()] if folder.is_dir() else [folder.name]
+    others = [name for name in names if not _OUR_FILES.fullmatch(name)]
+    if names and (others or not folder.is_dir() or not {_MANIFEST, _DOCUMENT} <= set(names)):
+        raise FileExistsError(
+            f"{folder} is not just a saved workflow, and saving there would delete "
+            f"{(others or names)[0]!r}. Give the workflow a folder of its own."
+        )
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path):
+        raise ValueError(f"A workflow is kept in a local folder, not at {path}. Copy the folder.")
+    return Path(path).expanduser().resolve()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

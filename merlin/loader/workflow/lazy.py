@@ -1,0 +1,132 @@
+"""A workflow's output as a source of rows, which are computed whenever they are read."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.arrays import Strings
+from merlin.loader.arrays.deferred import resolved
+from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, valid_values
+from merlin.loader.graph.narrowing import Lineage
+from merlin.loader.graph.program import Program
+from merlin.loader.io.dataset import Dataset, computed_from, contents_of
+from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.source import Source
+from merlin.loader.io.sources.frames import to_arrow
+from merlin.loader.io.types.fields import Field
+from merlin.loader.io.views.typed import Computed
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.base import PADDED
+from merlin.loader.schema import ColumnSchema
+
+_BATCH_ROWS = 1 << 16
+
+
+def transformed(dataset: Dataset, program: Program) -> Dataset:
+    return computed_from(dataset, TransformedSource(dataset, program), program.output_schema)
+
+
+class TransformedSource(Computed):
+    """Has the groups of `dataset`, and the values that a loader with `program` would give."""
+
+    def __init__(self, dataset: Dataset, program: Program) -> None:
+        self._dataset, self._program, self._lineage = dataset, program, Lineage(program)
+        self._rows = contents_of(dataset).source
+        schema = program.output_schema
+        super().__init__({each.name: Field(self._type_of(each), each.shape) for each in schema})
+        self.inherit(self._rows)
+        self.group_rows, self.sorted_by, self.takes_rows = self._rows.group_rows, None, False
+        self._epoch = 0
+        self._programs: dict[tuple[str, ...], Program] = {}
+
+    def read(self, group: int, names: Sequence[str]) -> pa.Table:
+        schema = pa.schema(map(self.stored_schema.field, names))
+        return pa.concat_tables([*self._tables(group, names)] or [schema.empty_table()])
+
+    def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        for table in self._tables(group, names):
+            yield from (table.slice(start, rows) for start in range(0, len(table), rows))
+
+    def origins(self, group: int) -> HostArray:
+        return self._rows.origins(group)
+
+    def redrawn(self, epoch: int) -> Source:
+        return self.copy_with(_rows=self._rows.redrawn(epoch), _epoch=epoch)
+
+    def row_bytes(self, names: Sequence[str]) -> float:
+        """Lists and strings are taken to be as long as those that they are made from."""
+        total = 0.0
+        for name in names:
+            field = self.fields[name]
+            size = field.dtype.itemsize * np.prod([size or 1 for size in field.shape])
+            inputs = self._long_inputs([name])
+            total += size * max(1, self._rows.row_bytes(inputs) / 8) if inputs else size
+        return total
+
+    def row_bytes_by_group(self, names: Sequence[str]) -> HostArray:
+        return self._rows.row_bytes_by_group(self._long_inputs(names))
+
+    def identity(self) -> Any:
+        return [self._rows.identity(), "workflow", list(self.fields)]
+
+    def locate(self, group: int) -> str:
+        return f"a workflow's output for {self._rows.locate(group)}"
+
+    def _long_inputs(self, names: Sequence[str]) -> list[str]:
+        """What those of `names` that vary in size are made from."""
+        varying = (name for name in names if self.fields[name].varies_in_size)
+        origins = (self._lineage.origin(name, self._program.outputs[name]) for name in varying)
+        return sorted({name for origin in origins for name in origin.inputs})
+
+    def _tables(self, group: int, names: Sequence[str]) -> Iterator[pa.Table]:
+        """Batches are cut and seeded alike at every read, so random operators repeat themselves."""
+        program = self._program_for(tuple(names))
+        reader = contents_of(self._dataset).reader(program.input_schema).in_epoch(self._epoch)
+        reader = reader.uncached()  # The output has its own cache, and writers must see the files.
+        reader.handled_nulls = program.input_schema.column_names  # Whoever reads ours is warned.
+        for part, rows in enumerate(reader.stream(group, _BATCH_ROWS)):
+            seeded = Batch.unchecked(rows.by_name, rows.num_rows, Randomness((group, part)))
+            batch = program.run(seeded)
+            yield pa.table({name: self._stored(name, batch[name]) for name in names})
+
+    def _program_for(self, names: tuple[str, ...]) -> Program:
+        if not self._program.rowwise:  # Its operators draw from one generator, in turn.
+            return self._program
+        if names not in self._programs:
+            outputs = {name: self._program.outputs[name] for name in names}
+            self._programs[names] = self._lineage.narrowed(outputs, self._program.output_schema)
+        return self._programs[names]
+
+    def _stored(self, name: str, column: Column) -> pa.Array:
+        """Codes and padding are values. A null that no operator has handled stays a null."""
+        column = map_arrays(column, resolved).cpu()
+        values, valid = leaf(column).stored, valid_values(column)
+        origin = self._lineage.origin(name, self._program.outputs[name])
+        if not origin.nulls or self._program.output_schema[name].properties.get(PADDED):
+            valid = None
+        elif valid is not None:  # Any value but the one that a null is read as must be kept.
+            if isinstance(values, Strings):
+                valid = valid | (np.diff(values.offsets) > 0).reshape(valid.shape)
+            else:
+                valid = valid | (~np.isnan(values) if values.dtype.kind == "f" else values != 0)
+        array = to_arrow(nest(ScalarColumn.unchecked(values, valid), all_offsets(column)))
+        return array.cast(self.stored_schema.field(name).type)
+
+    def _type_of(self, column: ColumnSchema) -> pa.DataType:
+        """A batch does not tell times from integers, or bytes from text. Its inputs do."""
+        origin = self._lineage.origin(column.name, self._program.outputs[column.name])
+        fields, read = contents_of(self._dataset).fields, self._program.input_schema
+        kinds = [Decoder.of(read[name], fields[name]).arrow_type for name in origin.inputs]
+        if origin.step == 0 and pa.types.is_temporal(kinds[0]):
+            return kinds[0]
+        if column.dtype == object:
+            is_bytes = pa.large_binary() in kinds and pa.large_string() not in kinds
+            is_own = (
+                column.name in origin.inputs and fields[column.name].arrow_type == pa.large_binary()
+            )
+            return pa.large_binary() if is_bytes or is_own else pa.large_string()
+        return pa.from_numpy_dtype(column.dtype)

@@ -1,0 +1,65 @@
+from datetime import datetime, timedelta, timezone
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from merlin.loader import Dataset, Workflow, ops
+from tests.graph.running import apply, load, make_loader, with_nulls
+
+SECONDS = np.random.default_rng(0).integers(-(2**31), 2**31, 500)
+PARTS = ["year", "quarter", "month", "day", "dayofyear", "weekday", "hour", "minute", "second"]
+
+
+@pytest.mark.parametrize(
+    ("column", "unit"),
+    [
+        (SECONDS.astype("int32"), "s"),
+        (SECONDS + 0.5, "s"),
+        (SECONDS * 1000 + 999, "ms"),
+        (pa.array(SECONDS * 1000, pa.timestamp("ms")), "s"),
+        (pa.array(SECONDS * 10**9, pa.timestamp("ns", "Asia/Tokyo")), None),
+    ],
+)
+def test_parts_are_those_of_pandas_in_utc(column, unit):
+    times = pd.Series(pd.to_datetime(SECONDS, unit="s")).dt
+    graph = ["t"] >> ops.TimeParts([*PARTS, "week"], unit=unit)
+    result, schema = load({"t": column}, graph), make_loader({"t": column}, graph).output_schema
+    assert result["t_week"].to_list() == times.isocalendar()["week"].tolist()
+    for part in PARTS:
+        theirs = {"weekday": "day_of_week", "dayofyear": "day_of_year"}.get(part, part)
+        assert result[f"t_{part}"].to_list() == getattr(times, theirs).tolist()
+        assert result[f"t_{part}"].values.max() <= schema[f"t_{part}"].int_domain.max
+
+
+def test_lists_of_dates_and_nulls():
+    days = pa.array([[0, None], [], [19_782]], pa.list_(pa.date32()))
+    result = load(
+        {"t": days, "x": [0.0, np.nan, 1.0]}, ["t", "x"] >> ops.TimeParts("day", unit="D")
+    )
+    assert with_nulls(result["t_day"]) == [[1, None], [], [29]]
+    assert with_nulls(result["x_day"]) == [1, None, 2]
+
+
+def test_a_saved_workflow_takes_a_datetime(tmp_path):
+    dataset = Dataset({"t": pa.array([0], pa.timestamp("ms"))})
+    Workflow(["t"] >> ops.TimeParts("hour")).fit(dataset).save(tmp_path / "saved")
+    request = {"t": datetime(2024, 5, 1, 9, tzinfo=timezone(timedelta(hours=2)))}
+    assert Workflow.load(tmp_path / "saved").transform(request)["t_hour"].to_list() == [7]
+    assert (["t"] >> ops.TimeParts("hour")).transform({"t": [request["t"]]})["t_hour"][0] == 7
+
+
+@pytest.mark.parametrize(
+    ("values", "parts", "unit", "message"),
+    [
+        ([1], "hour", None, "with unit="),
+        ([1_700_000_000_000], "hour", "s", "outside the years"),
+        (["2024-05-01"], "hour", "s", "datetime64"),
+        ([1], "hours", "s", "parts must be one of"),
+        ([1], "hour", "days", "unit must be one of"),
+    ],
+)
+def test_what_is_no_time_is_refused(values, parts, unit, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        apply(ops.TimeParts(parts, unit=unit), values)

@@ -1,0 +1,202 @@
+"""What a loader makes of the variables that launchers set, and of the machine's limits."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from merlin.loader import LoaderBase
+from merlin.loader.errors import UsageWarning
+from merlin.loader.pipeline import environment as module
+from merlin.loader.pipeline.environment import default_threads
+from tests.pipeline.support import batches, grouped
+
+pytestmark = pytest.mark.filterwarnings("error::merlin.loader.errors.UsageWarning")
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("SLURM", "OMPI", "PMI", "MPI", "LOCAL_", "TF_CONFIG", "WORLD", "RANK")):
+            monkeypatch.delenv(name)
+    return monkeypatch
+
+
+def export(environment, variables):
+    for name, value in variables.items():
+        environment.setenv(name, str(value))
+
+
+def tf_config(kind, index):
+    cluster = {"chief": ["a:1"], "worker": ["b:1", "c:1"], "ps": ["d:1"]}
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})}
+
+
+ALLOCATION = {"SLURM_JOB_NODELIST": "node[1-2]", "SLURM_NTASKS": 8, "SLURM_PROCID": 0}
+SECOND_OF_THREE = [
+    {"SLURM_NTASKS": 3, "SLURM_PROCID": 1},
+    ALLOCATION | {"SLURM_STEP_NUM_TASKS": 3, "SLURM_PROCID": 1},
+    ALLOCATION | {"SLURM_STEP_NUM_TASKS": 2, "OMPI_COMM_WORLD_SIZE": 3, "OMPI_COMM_WORLD_RANK": 1},
+    {"PMI_SIZE": 3, "PMI_RANK": 1},
+    tf_config("worker", 0),
+]
+ALL = [[0, 1, 2, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("variables", SECOND_OF_THREE)
+def test_a_launchers_tasks_share_the_rows_only_when_asked(environment, variables):
+    export(environment, variables)
+    assert batches(LoaderBase(grouped([6]), 6, global_size="launcher")) == [[2, 3]]
+    assert batches(LoaderBase(grouped([6]), 6, global_size=1)) == ALL
+    for size in (None, "auto"):
+        with pytest.warns(UsageWarning, match="one of 3.*global_size='launcher'") as caught:
+            loader = LoaderBase(grouped([6]), 6, global_size=size)
+        assert [each.filename for each in caught] == [__file__]
+        assert batches(loader) == ALL
+
+
+@pytest.mark.parametrize("variables", [{}, ALLOCATION, tf_config("ps", 0), {"TF_CONFIG": "{}"}])
+@pytest.mark.parametrize("size", [None, "auto", "launcher"])
+def test_a_batch_script_or_a_task_that_does_not_train_is_alone(environment, variables, size):
+    export(environment, variables)
+    assert batches(LoaderBase(grouped([6]), 6, global_size=size)) == ALL
+
+
+def test_torchruns_ranks_come_before_the_task_that_started_them(environment):
+    export(environment, {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 0, "WORLD_SIZE": 6, "RANK": 4})
+    assert batches(LoaderBase(grouped([6]), 6, global_size="launcher")) == [[4]]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"TF_CONFIG": "{"}, {"TF_CONFIG": "[]"}, tf_config("worker", 2), {"PMI_SIZE": "many"}],
+)
+def test_a_broken_variable_is_an_error_only_if_it_was_asked_for(environment, variables):
+    export(environment, variables)
+    assert batches(LoaderBase(grouped([6]), 6)) == ALL
+    with pytest.raises(ValueError, match=next(iter(variables))):
+        LoaderBase(grouped([6]), 6, global_size="launcher")
+
+
+def test_an_unknown_word_is_answered_with_the_known_ones():
+    with pytest.raises(TypeError, match="'auto' or 'launcher', got 'slurm'"):
+        LoaderBase(grouped([6]), 6, global_size="slurm")
+
+
+def test_a_loader_without_a_size_warns_once_when_its_job_has_begun(environment):
+    loader = LoaderBase(grouped([6]), 6)
+    environment.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UsageWarning, match="one of 2.*global_size='auto'"):
+        assert batches(loader) == ALL
+    assert batches(loader) == ALL
+
+
+@pytest.mark.parametrize("argument", ["global_size", "global_rank"])
+def test_auto_reads_the_launchers_variables(environment, argument):
+    assert batches(LoaderBase(grouped([6]), 6, **{argument: "auto"})) == [[0, 1, 2, 3, 4, 5]]
+    environment.setenv("WORLD_SIZE", "3")
+    with pytest.raises(ValueError, match="WORLD_SIZE='3' and RANK=None"):
+        LoaderBase(grouped([6]), 6, **{argument: "auto"})
+    environment.setenv("RANK", "1")
+    assert batches(LoaderBase(grouped([6]), 6, **{argument: "auto"})) == [[2, 3]]
+
+
+def test_an_old_jax_that_another_library_imported_does_no_harm(environment):
+    environment.setitem(sys.modules, "jax", SimpleNamespace(distributed=SimpleNamespace()))
+    assert batches(LoaderBase(grouped([6]), 6)) == ALL
+
+
+JAX_PROCESS = """
+import sys, jax
+from merlin.loader import LoaderBase
+jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would leave the loopback.
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(
+    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+loader = LoaderBase({"id": range(4)}, 2, global_size="auto")
+print(loader.global_size, loader.global_rank)
+"""
+
+
+@pytest.mark.heavy
+def test_auto_finds_jaxs_processes():
+    pytest.importorskip("jax")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = [sys.executable, "-c", JAX_PROCESS, f"127.0.0.1:{free.getsockname()[1]}"]
+    job = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        assert [each.communicate(timeout=200)[0].split()[-2:] for each in job] == [
+            ["2", "0"],
+            ["2", "1"],
+        ]
+    finally:
+        for each in job:
+            each.kill()
+
+
+def test_a_loader_made_before_its_job_began_refuses_to_give_every_rank_all_rows(environment):
+    loader = LoaderBase(grouped([6]), 2, global_size="auto")
+    environment.setenv("WORLD_SIZE", "2")
+    environment.setenv("RANK", "0")
+    with pytest.raises(RuntimeError, match="before its job of 2 ranks began"):
+        iter(loader)
+
+
+@pytest.fixture
+def machine(environment, tmp_path):
+    """Has 96 cores, and takes the files of its cgroups."""
+    environment.setattr(os, "cpu_count", lambda: 96)
+    environment.setattr(os, "sched_getaffinity", lambda _: set(range(96)), raising=False)
+    environment.setattr(module, "_CGROUPS", tmp_path)
+    environment.setattr(module, "_OWN_CGROUPS", tmp_path / "own")
+    environment.setitem(sys.modules, "torch", None)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("variables", "allowed", "threads"),
+    [
+        ({"LOCAL_WORLD_SIZE": 8}, 32, 4),
+        ({"SLURM_NTASKS_PER_NODE": 8}, 6, 6),
+        ({"SLURM_NTASKS_PER_NODE": 8, "LOCAL_RANK": 3, "WORLD_SIZE": 16}, 12, 12),
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, 96, 12),
+        ({"MPI_LOCALNRANKS": 8}, 96, 12),
+        ({"WORLD_SIZE": 8, "LOCAL_RANK": 0, "NODE_RANK": 0}, 96, 12),
+        ({"WORLD_SIZE": 8, "LOCAL_RANK": 0, "SLURM_NTASKS_PER_NODE": 1}, 96, 12),
+        ({"WORLD_SIZE": 16, "LOCAL_RANK": 2, "NODE_RANK": 1}, 96, 12),
+        ({"WORLD_SIZE": 8, "RANK": 3}, 96, 96),
+    ],
+)
+def test_the_ranks_on_a_machine_divide_its_cores_once(
+    environment, machine, variables, allowed, threads
+):
+    environment.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
+    export(environment, variables)
+    assert default_threads() == threads
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu.max": "max 100000\n"} | version_1("cpu", -1), 48),
+        ({"cpu.max": "750000 100000\n"}, 4),
+        (version_1("cpu", 800000) | {"own": "3:cpu,cpuacct:/docker/unmounted\n"}, 4),
+        (version_1("cpu,cpuacct/jobs", 600000) | {"own": "3:cpu,cpuacct:/jobs/7\n0::/\n"}, 3),
+        ({"a/cpu.max": "400000 100000", "a/b/cpu.max": "800000 100000", "own": "0::/a/b\n"}, 2),
+    ],
+)
+def test_two_ranks_divide_the_least_quota_of_their_cgroups(environment, machine, files, threads):
+    for name, text in files.items():
+        (machine / name).parent.mkdir(parents=True, exist_ok=True)
+        (machine / name).write_text(text)
+    environment.setenv("LOCAL_WORLD_SIZE", "2")
+    assert default_threads() == threads

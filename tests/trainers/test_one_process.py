@@ -1,0 +1,101 @@
+"""A loader inside a `DataLoader`, by itself and under Lightning, Accelerate and `Trainer`."""
+
+import os
+import tempfile
+
+import pytest
+
+from merlin.loader.ops import Padding
+
+torch = pytest.importorskip("torch")
+from torch.utils.data import DataLoader  # noqa: E402
+
+from merlin.loader.frameworks.torch import workers  # noqa: E402
+from tests.trainers.jobs import Recorder, make_loader  # noqa: E402
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings("ignore::merlin.loader.errors.PerformanceWarning"),
+]
+
+
+def small(**options):
+    return make_loader(rows=23, **options)
+
+
+def ids(steps):
+    return [features["id"].tolist() for features, _ in steps]
+
+
+def in_workers(loader, count=2, **options):
+    return DataLoader(loader, batch_size=None, num_workers=count, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True}])
+def test_each_pass_of_workers_is_the_next_epoch_whatever_pytorchs_seed(options):
+    wrapped, reference = in_workers(small(drop_last=True), **options), small(drop_last=True)
+    for _ in range(3):
+        torch.manual_seed(0)
+        assert ids(wrapped) == ids(reference)
+
+
+def test_workers_that_get_a_pickled_loader_count_epochs_too():
+    loader, reference = small(), small()
+    assert ids(in_workers(loader)) == ids(reference)
+    assert ids(in_workers(loader, 1, multiprocessing_context="spawn")) == ids(reference)
+
+
+def test_passes_of_workers_may_overlap_and_differ_in_number():
+    loader, reference = small(), small()
+    passes = []
+    for count in (2, 1, 2):
+        steps = iter(in_workers(loader, count))
+        passes.append(([next(steps)], steps))
+    assert [ids([*first, *rest]) for first, rest in passes] == [ids(reference) for _ in range(3)]
+
+
+def test_workers_go_on_from_where_the_loader_was_last_placed():
+    loader, reference = small(), small()
+    wrapped = in_workers(loader.epochs(2))
+    first = ids(wrapped)
+    loader.set_epoch(0)
+    assert ids(wrapped) == first
+    next(reference)
+    loader.load_state_dict(reference.state_dict())
+    assert ids(wrapped) + ids(wrapped) == ids(small().epochs(4))[1:]
+
+
+def test_the_file_that_workers_sign_is_removed_at_exit(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    list(in_workers(small()))
+    assert len(list(tmp_path.glob(f"*-{os.getpid()}-*"))) == 1
+    workers._remove_files()
+    assert list(tmp_path.glob("merlin-*")) == []
+
+
+@pytest.fixture
+def prepare():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    return lambda loader: accelerator.prepare(DataLoader(loader, batch_size=None))
+
+
+@pytest.mark.parametrize("lists", ["flat", "columns", "native"])
+@pytest.mark.parametrize("columns", [None, ["history", "label"]])
+def test_accelerate_may_not_cut_lists(prepare, lists, columns):
+    with pytest.raises(ValueError, match=r"cut the lists of 'history'.*no prepare\(\)"):
+        list(prepare(small(lists=lists, columns=columns)))
+
+
+def test_accelerate_may_take_dense_steps_in_one_process(prepare):
+    padded, reference = prepare(small(transforms=[Padding(3)])), small()
+    assert [ids(padded), ids(padded)] == [ids(reference), ids(reference)]
+    mapped = small().map(lambda features, label: ({"id": features["id"]}, label))
+    assert ids(prepare(mapped)) == ids(small())
+
+
+def test_a_plain_trainer_says_what_to_override(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    with pytest.raises(ValueError, match=r"batches for one row.*get_train_dataloader"):
+        transformers.Trainer(Recorder(), arguments, train_dataset=small()).train()

@@ -1,0 +1,89 @@
+"""The recipes of docs/trainers.md, in two real jobs whose results the tests share."""
+
+import pytest
+
+pytestmark = pytest.mark.heavy
+ROWS, STEPS, SAVED = 203, 26, 36
+
+
+@pytest.fixture(scope="module")
+def ranks(launch):
+    pytest.importorskip("torch")
+    options = "--nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
+    return launch(
+        "-m", "tests.trainers.torchrun", *options.split(), "-m", "tests.trainers.torchrun_ranks"
+    )
+
+
+@pytest.fixture(scope="module")
+def lightning_ranks(launch):
+    pytest.importorskip("torch")
+    return launch("-m", "tests.trainers.lightning_ranks")
+
+
+def assert_whole_epochs(steps_by_rank, epochs):
+    assert list(map(len, steps_by_rank)) == [epochs * STEPS] * 2
+    orders = [
+        tuple(row for steps in steps_by_rank for step in steps[at : at + STEPS] for row in step)
+        for at in range(0, epochs * STEPS, STEPS)
+    ]
+    assert list(map(sorted, orders)) == [list(range(ROWS))] * epochs
+    assert len(set(orders)) == epochs
+
+
+def assert_resumed(runs_by_rank):
+    for stopped, resumed in runs_by_rank:
+        assert stopped[SAVED:] == resumed[:3]
+    assert_whole_epochs([stopped[:SAVED] + resumed for stopped, resumed in runs_by_rank], 3)
+
+
+@pytest.mark.parametrize("recipe", ["with_ddp", "with_accelerate", "with_trainer"])
+def test_a_recipe_gives_each_row_once_an_epoch_across_a_restart(ranks, recipe):
+    assert_resumed([rank[recipe] for rank in ranks])
+
+
+def test_the_trainer_evaluates_each_whole_batch_once(ranks):
+    rows = [row for rank in ranks for step in rank["evaluated"] for row in step]
+    assert len(rows) == len(set(rows)) == 200
+
+
+@pytest.mark.parametrize(
+    ("case", "harm"),
+    [
+        ("shared", "lose the other rows"),
+        ("shared, in workers", "lose the other rows"),
+        ("shared, not dispatched", "lose the other rows"),
+        ("odd rows", "repeat rows"),
+        ("odd steps", "repeat rows"),
+        ("lists", "cut the lists of 'history'"),
+    ],
+)
+def test_a_harmful_prepared_dataloader_is_refused_on_every_rank(ranks, case, harm):
+    for rank in ranks:
+        assert harm in rank["prepared"][case]
+        assert "no prepare()" in rank["prepared"][case]
+
+
+def test_a_harmless_prepared_dataloader_gives_each_row_once(ranks):
+    assert sorted(row for rank in ranks for row in rank["prepared"]["even rows"]) == [*range(202)]
+
+
+def test_only_a_loader_without_a_global_size_warns_and_only_once(ranks):
+    for [message], meant, shared in (rank["warnings"] for rank in ranks):
+        assert "one of 2, according to torch.distributed" in message
+        assert meant == shared == []
+
+
+def test_torchrecs_pipeline_trains_a_sharded_dlrm_on_each_row_once(ranks):
+    pytest.importorskip("fbgemm_gpu")
+    assert_whole_epochs([[rows for rows, _ in rank["dlrm"]] for rank in ranks], 4)
+    losses = [loss for _, loss in ranks[0]["dlrm"]]
+    assert sum(losses[-STEPS:]) < sum(losses[:STEPS]) / 2
+
+
+def test_lightnings_launcher_gives_each_row_once_an_epoch_across_a_restart(lightning_ranks):
+    assert_resumed([rank["runs"] for rank in lightning_ranks])
+
+
+def test_lightnings_ranks_share_the_cores(lightning_ranks):
+    assert [rank["threads"] for rank in lightning_ranks] == [48, 48]

@@ -1,0 +1,115 @@
+"""A rank under `torchrun`. It runs every case, since starting the ranks takes longest."""
+
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader
+from transformers import BertConfig, BertForSequenceClassification, TrainingArguments
+
+from merlin.loader.errors import UsageWarning
+from merlin.loader.ops import Padding
+from tests.trainers.jobs import Recorder, Stopped, make_loader, recipes, report
+
+FOLDER, RECIPES = Path(sys.argv[-1]), recipes()
+DENSE = ["id", "label"]
+
+
+def stopped_and_resumed(train, steps):
+    """The ids of a job that stops after `steps`, and those of the job that takes it up."""
+    runs = []
+    for limit in (steps, None):
+        model = Recorder(limit)
+        with suppress(Stopped):
+            train(model)
+        runs.append(model.seen)
+        torch.distributed.barrier()
+    return runs
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def with_ddp(model):
+    RECIPES["train_with_ddp"](model, sgd(model), make_loader(), 3, FOLDER / "ddp.pt")
+
+
+def with_accelerate(model):
+    accelerator = Accelerator(cpu=True)
+    loader, checkpoint = make_loader(device=accelerator.device), FOLDER / "accelerate"
+    RECIPES["train_with_accelerate"](accelerator, model, sgd(model), loader, 3, checkpoint)
+
+
+class Bert(BertForSequenceClassification):
+    def forward(self, history, id, price, labels):
+        self.note({"id": id}, labels)
+        return super().forward(history, labels=labels)
+
+
+def with_trainer(recorder):
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "vocab_size": 7, "num_labels": 1}
+    model = Bert(BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes))
+    model.note = recorder.forward
+    arguments = TrainingArguments(
+        FOLDER / "trainer",
+        num_train_epochs=3,
+        gradient_accumulation_steps=2,
+        save_steps=6,
+        use_cpu=True,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    checkpoint = None if recorder.limit else FOLDER / "trainer" / "checkpoint-18"
+    loader = make_loader(transforms=[Padding(3)])
+    trainer = RECIPES["train_with_trainer"](model, arguments, loader, checkpoint)
+    model.note = (evaluated := Recorder()).forward
+    validation = make_loader(transforms=[Padding(3)], drop_last=True)
+    trainer.evaluate(validation.map(lambda features, labels: {**features, "labels": labels}))
+    results["evaluated"] = evaluated.seen
+
+
+def prepared(loader, dispatch=True, **options):
+    """The ids that a rank gets from a prepared `DataLoader`, or the error's message."""
+    configuration = DataLoaderConfiguration(dispatch_batches=dispatch)
+    accelerator = Accelerator(cpu=True, dataloader_config=configuration)
+    wrapped = accelerator.prepare(DataLoader(loader, **{"batch_size": None} | options))
+    try:
+        return [row for features, _ in wrapped for row in features["id"].tolist()]
+    except ValueError as error:
+        return str(error)
+
+
+def warnings_of(**options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loader = make_loader(**options)
+        for _ in range(2):
+            list(loader)
+    return [str(each.message) for each in caught if each.category is UsageWarning]
+
+
+torch.distributed.init_process_group("gloo")
+results = {}
+for train in (with_ddp, with_accelerate, with_trainer):
+    results[train.__name__] = stopped_and_resumed(train, 39)
+results["prepared"] = {
+    "shared": prepared(make_loader(columns=DENSE)),
+    "shared, in workers": prepared(make_loader(columns=DENSE), num_workers=1),
+    "shared, not dispatched": prepared(make_loader(columns=DENSE), dispatch=False),
+    "odd rows": prepared(make_loader(1, columns=DENSE)),
+    "odd steps": prepared(make_loader(1, 12, DENSE), dispatch=False, batch_size=1),
+    "lists": prepared(make_loader(1, 202)),
+    "even rows": prepared(make_loader(1, 202, DENSE)),
+}
+results["warnings"] = [warnings_of(global_size=size) for size in (None, 1, "auto")]
+with suppress(ModuleNotFoundError):
+    from tests.trainers.dlrm import train_dlrm
+
+    results["dlrm"] = train_dlrm(RECIPES["train_with_pipeline"])
+report(torch.distributed.get_rank(), results)
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
