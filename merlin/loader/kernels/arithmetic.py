@@ -14,6 +14,7 @@ import numpy as np
 from merlin.loader.kernels.compiler import array_at, inline, kernel, prefetch, subroutine
 from merlin.loader.kernels.hashing import hash_integer
 from merlin.loader.kernels.lookup import find_into
+from merlin.loader.kernels.machine import record_type
 from merlin.loader.kernels.memory import HostArray, empty
 
 # What an instruction does. Those up to `SCALE` leave values that are not valid as they are.
@@ -41,15 +42,10 @@ TYPES = tuple(map(np.dtype, (np.int32, np.int64, np.float32, np.float64)))
 """Those that a column is read and written as."""
 _INT32, _INT64, _FLOAT32, _FLOAT64 = range(4)
 
-CHAIN = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *("source", "source_type", "valid", "count"),  # `valid` is 0 if all values are.
-            *("target", "target_type", "stride", "place"),  # Its `place` among the stacked.
-            *("first", "stop"),  # Its instructions.
-        )
-    ]
+CHAIN = record_type(
+    *("source", "source_type", "valid", "count"),  # `valid` is 0 if all values are.
+    *("target", "target_type", "stride", "place"),  # Its `place` among the stacked.
+    *("first", "stop"),  # Its instructions.
 )
 _INSTRUCTION = np.dtype([("code", np.int64), ("integers", np.int64, 2), ("floats", np.float64, 2)])
 _BLOCK = 128  # So that the rows of a stack stay in the first cache while they are filled.

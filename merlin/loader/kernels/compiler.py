@@ -126,27 +126,12 @@ def _array_at(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
     return kind(types.int64, numba.types.UniTuple(types.intp, len(shape)), dtype), generate
 
 
-def _loader(kind: Any) -> Any:
-    def read(typing: Any, address: Any) -> Any:
-        """Read the integer at `address`, aligned or not."""
-
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            pointer = builder.inttoptr(arguments[0], ir.IntType(kind.bitwidth).as_pointer())
-            return builder.load(pointer, align=1)
-
-        return kind(types.int64), generate
-
-    return intrinsic(read)
-
-
 prefetch: Callable[[Any], None] = intrinsic(_prefetch)
 copy: Callable[[Any, Any, Any], None] = intrinsic(_copy)
 stream_line: Callable[[Any, Any], None] = intrinsic(_stream_line)
 finish_streaming: Callable[[], None] = intrinsic(_finish_streaming)
 variable: Callable[[int], int] = intrinsic(_variable)
 array_at: Callable[[Any, Any, Any], Any] = intrinsic(_array_at)
-load: Callable[[Any], int] = _loader(types.int64)
-load_byte: Callable[[Any], int] = _loader(types.uint8)
 
 
 @inline

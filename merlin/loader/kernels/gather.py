@@ -7,7 +7,8 @@ All of these trust their picks and offsets.
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, inline, kernel, load, prefetch, prefetch_span
+from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, prefetch_span
+from merlin.loader.kernels.machine import load64
 from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
 
 PART_SHIFT = 40
@@ -69,8 +70,8 @@ def _find_spans(bases: HostArray, picks: HostArray, starts: HostArray, offsets: 
     for i in range(len(picks)):
         prefetch(locate(bases, picks[min(i + 2 * _AHEAD, len(picks) - 1)], 8))
         bounds = locate(bases, picks[i], 8)
-        start = load(bounds)
-        total += load(bounds + 8) - start
+        start = load64(bounds)
+        total += load64(bounds + 8) - start
         starts[i] = (picks[i] & ~_POSITION) | start
         offsets[i + 1] = total
 

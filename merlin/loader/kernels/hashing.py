@@ -8,7 +8,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import inline, kernel, load
+from merlin.loader.kernels.compiler import inline, kernel
+from merlin.loader.kernels.machine import load64
 from merlin.loader.kernels.memory import HostArray, empty
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -71,7 +72,7 @@ def _hash_strings(data: HostArray, offsets: HostArray, salt: np.uint64, out: Hos
         position, stop = offsets[i], offsets[i + 1]
         state = (salt + np.uint64(stop - position + 1)) * _GOLDEN
         while position + 8 <= stop:
-            state = scramble(state ^ np.uint64(load(base + position)))
+            state = scramble(state ^ np.uint64(load64(base + position)))
             position += 8
         tail = np.uint64(0)
         for byte in range(stop - position):

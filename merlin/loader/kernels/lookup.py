@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import inline, kernel, load, load_byte, prefetch
+from merlin.loader.kernels.compiler import inline, kernel, prefetch
 from merlin.loader.kernels.hashing import scramble
+from merlin.loader.kernels.machine import load8, load64
 from merlin.loader.kernels.memory import HostArray, empty
 
 UNKNOWN = -1
@@ -97,9 +98,9 @@ def _same_bytes(left: int, right: int, size: int) -> bool:
     if size < 8:
         difference = 0
         for position in range(size):
-            difference |= load_byte(left + position) ^ load_byte(right + position)
+            difference |= load8(left + position) ^ load8(right + position)
         return difference == 0
-    difference = load(left + size - 8) ^ load(right + size - 8)
+    difference = load64(left + size - 8) ^ load64(right + size - 8)
     for position in range(0, size - 8, 8):
-        difference |= load(left + position) ^ load(right + position)
+        difference |= load64(left + position) ^ load64(right + position)
     return difference == 0

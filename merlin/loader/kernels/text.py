@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.kernels.compiler import inline, kernel
+from merlin.loader.kernels.machine import load8, load64, store8, store64, trailing_zeros
 from merlin.loader.kernels.memory import HostArray, address, empty
-from merlin.loader.kernels.parquet.machine import load8, load64, store8, store64, trailing_zeros
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _EACH, _ALL = np.uint64(0x0101010101010101), np.uint64(2**64 - 1)

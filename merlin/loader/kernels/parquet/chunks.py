@@ -3,6 +3,10 @@
 import numpy as np
 
 from merlin.loader.kernels.compiler import inline, subroutine, variable
+from merlin.loader.kernels.machine import (
+    Record,
+    call,
+)
 from merlin.loader.kernels.parquet import DECLINED
 from merlin.loader.kernels.parquet.codecs import crc32, snappy
 from merlin.loader.kernels.parquet.format import (
@@ -16,10 +20,6 @@ from merlin.loader.kernels.parquet.format import (
     PLAIN_DICTIONARY,
     SNAPPY,
     UNCOMPRESSED,
-)
-from merlin.loader.kernels.parquet.machine import (
-    Record,
-    call,
 )
 from merlin.loader.kernels.parquet.pages import decode_page
 from merlin.loader.kernels.parquet.thrift import MISSING, read_struct

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from merlin.loader.kernels.compiler import copy, subroutine
+from merlin.loader.kernels.machine import load8, load32, load64, store8, store64, varint
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet import DECLINED
-from merlin.loader.kernels.parquet.machine import load8, load32, load64, store8, store64, varint
 
 
 class Zstd(NamedTuple):

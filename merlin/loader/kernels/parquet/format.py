@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from merlin.loader.kernels.machine import record_type
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.kernels.parquet.machine import record_type
 from merlin.loader.kernels.parquet.thrift import (
     BOOL,
     FORBIDDEN,

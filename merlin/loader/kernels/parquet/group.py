@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.kernels.compiler import copy, inline, kernel, variable
+from merlin.loader.kernels.machine import Record, call
 from merlin.loader.kernels.memory import ALIGNMENT, HostArray
 from merlin.loader.kernels.parquet import DECLINED, PADDING
 from merlin.loader.kernels.parquet.chunks import decode_chunk
 from merlin.loader.kernels.parquet.codecs import Zstd, zstd
 from merlin.loader.kernels.parquet.format import PAGE, ZSTD
-from merlin.loader.kernels.parquet.machine import Record, call
 from merlin.loader.kernels.parquet.pages import close_lists
 from merlin.loader.kernels.parquet.records import WORK
 from merlin.loader.kernels.scatter import find_runs, room_for_runs, scatter_column

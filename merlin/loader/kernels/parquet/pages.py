@@ -6,6 +6,15 @@ null: what takes a place in the result.
 """
 
 from merlin.loader.kernels.compiler import copy, inline, subroutine, variable
+from merlin.loader.kernels.machine import (
+    Record,
+    load8,
+    load32,
+    load64,
+    set_bytes,
+    store8,
+    store64,
+)
 from merlin.loader.kernels.parquet import DECLINED
 from merlin.loader.kernels.parquet.format import (
     BOOLEAN,
@@ -14,15 +23,6 @@ from merlin.loader.kernels.parquet.format import (
     PLAIN_DICTIONARY,
     RLE,
     RLE_DICTIONARY,
-)
-from merlin.loader.kernels.parquet.machine import (
-    Record,
-    load8,
-    load32,
-    load64,
-    set_bytes,
-    store8,
-    store64,
 )
 from merlin.loader.kernels.parquet.runs import decode_bytes, find_zeros, look_up, unpack
 

@@ -1,6 +1,6 @@
 """What the decoder is told of each column and of its own buffers, and what it tells in return."""
 
-from merlin.loader.kernels.parquet.machine import record_type
+from merlin.loader.kernels.machine import record_type
 
 COLUMN = record_type(
     # How it is stored.

@@ -4,8 +4,7 @@ It is a series of runs. A run either repeats one value or packs its values `bits
 """
 
 from merlin.loader.kernels.compiler import copy, inline, subroutine, variable
-from merlin.loader.kernels.parquet import DECLINED
-from merlin.loader.kernels.parquet.machine import (
+from merlin.loader.kernels.machine import (
     load8,
     load32,
     load64,
@@ -14,6 +13,7 @@ from merlin.loader.kernels.parquet.machine import (
     trailing_zeros,
     varint,
 )
+from merlin.loader.kernels.parquet import DECLINED
 
 _PACKED = -1
 _MAX_INDEX_BITS = 28  # So that two indices fit in one load, wherever in a byte they start.

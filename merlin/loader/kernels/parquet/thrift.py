@@ -9,9 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from merlin.loader.kernels.compiler import kernel, subroutine
-from merlin.loader.kernels.memory import HostArray, address
-from merlin.loader.kernels.parquet import DECLINED
-from merlin.loader.kernels.parquet.machine import (
+from merlin.loader.kernels.machine import (
     STACK_BYTES,
     Record,
     load8,
@@ -21,6 +19,8 @@ from merlin.loader.kernels.parquet.machine import (
     store64,
     varint,
 )
+from merlin.loader.kernels.memory import HostArray, address
+from merlin.loader.kernels.parquet import DECLINED
 
 BOOL, _FALSE, _BYTE, _I16, I32, I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, STRUCT = range(1, 13)
 LIST_OF = 16
