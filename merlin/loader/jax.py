@@ -12,9 +12,8 @@ except ModuleNotFoundError as error:
 from merlin.loader.frameworks.jax import pytrees
 from merlin.loader.frameworks.jax.keras import JaxElements, KerasAdapter, raw_id_columns
 from merlin.loader.frameworks.jax.tensors import JaxTensors, check_sharding
-from merlin.loader.pipeline.config import LoaderConfig
+from merlin.loader.graph.program import Program
 from merlin.loader.pipeline.transfer import StepByStepTransfer
-from merlin.loader.schema import Schema
 
 __all__ = ["Loader"]
 
@@ -57,31 +56,16 @@ class Loader(KerasAdapter):
         [3, 1]
     """
 
-    _raw_ids = frozenset[str]()
-
     def keras_elements(self, class_weight: Any) -> JaxElements:
         """For Keras to call from `fit`, `evaluate` and `predict`."""
         return JaxElements(self, self._runtime, self._maps, self._epochs, class_weight)
 
-    def _configure(self, schema: Schema) -> LoaderConfig:
-        """Which columns hold raw ids is known only once the graph is bound."""
-        config = super()._configure(schema)
-        self._raw_ids = raw_id_columns(config.program)
-        batch_format = replace(config.format, tensors=self._tensors())
-        return replace(
-            config, format=batch_format, transfer=self._transfer(config.program.uses_device)
-        )
-
-    def _tensors(self) -> JaxTensors:
-        return replace(JaxTensors.on(self._target), raw_ids=self._raw_ids)
-
-    def _tensor_factory(self, schema: Schema) -> JaxTensors:
+    def _tensor_factory(self, program: Program) -> JaxTensors:
         if isinstance(self.device, jax.sharding.Sharding):
             ranks = 1 if self.device.is_fully_addressable else self.global_size
-            whole_batches = self.pad_last or self.drop_last
-            check_sharding(self.device, schema, ranks * self.batch_size, whole_batches)
-        return self._tensors()
+            rows, whole_batches = ranks * self.batch_size, self.pad_last or self.drop_last
+            check_sharding(self.device, program.output_schema, rows, whole_batches)
+        return replace(JaxTensors.on(self._target), raw_ids=raw_id_columns(program))
 
-    def _device_transfer(self) -> StepByStepTransfer | None:
-        tensors = self._tensors()
+    def _device_transfer(self, tensors: JaxTensors) -> StepByStepTransfer | None:
         return StepByStepTransfer(tensors) if tensors.is_one_gpu or self._follows_data else None

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from merlin.loader.arguments import DEFAULT_BUFFER_SIZE, check_choice, check_integer, parse_bytes
 from merlin.loader.columns.flat import ROW_MASK
+from merlin.loader.graph.program import Program
 from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.pipeline import transfer
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle, NumpyTensors, TensorFactory
@@ -296,8 +297,8 @@ class LoaderBase:
 
     # For the framework loaders
 
-    def _tensor_factory(self, schema: Schema) -> TensorFactory:
-        """What makes the tensors of `schema`'s columns. Raises if they cannot be made."""
+    def _tensor_factory(self, program: Program) -> TensorFactory:
+        """What makes the tensors of `program`'s outputs. Raises if they cannot be made."""
         if self.device not in (None, "cpu"):
             raise ValueError(
                 f"LoaderBase gives NumPy arrays, so it cannot use device={self.device!r}. Use the "
@@ -305,8 +306,8 @@ class LoaderBase:
             )
         return NumpyTensors()
 
-    def _device_transfer(self) -> transfer.DeviceTransfer | None:
-        """What makes the tensors ahead of use, if they are wanted on a device."""
+    def _device_transfer(self, tensors: Any) -> transfer.DeviceTransfer | None:
+        """What runs the factory `tensors` ahead of use, if they are wanted on a device."""
         return None
 
     @property
@@ -332,7 +333,7 @@ class LoaderBase:
         program, reader = bind(self.dataset, Schema(schema), self._transforms)
         if self.pad_last and ROW_MASK in program.output_schema:
             raise ValueError(f"pad_last adds {ROW_MASK!r}, which is already a column; rename that.")
-        tensors = self._tensor_factory(program.output_schema)
+        tensors = self._tensor_factory(program)
         lists = None if isinstance(tensors, NumpyTensors) else self._lists
         batch_format = BatchFormat(tuple(target_names(program.output_schema)), tensors, lists)
         batch_format.check(program.output_schema)
@@ -344,7 +345,7 @@ class LoaderBase:
             program=program,
             plan=Plan(reader.group_rows, self.shuffle, self.drop_last, rows, self._parts_per_chunk),
             format=batch_format,
-            transfer=self._transfer(program.uses_device),
+            transfer=self._transfer(tensors, program.uses_device),
             batch_size=self.batch_size,
             world_size=self.global_size,
             rank=self.global_rank,
@@ -356,8 +357,10 @@ class LoaderBase:
             progress=self._progress,
         )
 
-    def _transfer(self, has_device_table: bool) -> Callable[[Bundle], Bundle]:
-        if device_transfer := self._device_transfer():
+    def _transfer(
+        self, tensors: TensorFactory, has_device_table: bool
+    ) -> Callable[[Bundle], Bundle]:
+        if device_transfer := self._device_transfer(tensors):
             return partial(transfer.to_device, device_transfer)
         return transfer.to_host if self._data_device or has_device_table else transfer.unchanged
 

@@ -12,8 +12,8 @@ from merlin.loader.frameworks.tensorflow.data import TensorElements
 from merlin.loader.frameworks.tensorflow.keras import KerasAdapter, keras_dataset
 from merlin.loader.frameworks.tensorflow.tensors import TensorFlowTensors, wait_for_devices
 from merlin.loader.frameworks.tensorflow.validation import KerasSequenceValidater
+from merlin.loader.graph.program import Program
 from merlin.loader.pipeline.transfer import StepByStepTransfer
-from merlin.loader.schema import Schema
 
 __all__ = ["KerasSequenceValidater", "Loader"]
 
@@ -74,10 +74,9 @@ class Loader(KerasAdapter):
         elements = TensorElements(self, self._runtime, self._maps, self._epochs, ragged=False)
         return keras_dataset(self, elements)
 
-    def _tensor_factory(self, schema: Schema) -> TensorFlowTensors:
+    def _tensor_factory(self, program: Program) -> TensorFlowTensors:
         return TensorFlowTensors.on(self._target)
 
-    def _device_transfer(self) -> StepByStepTransfer | None:
-        tensors = TensorFlowTensors.on(self._target)
+    def _device_transfer(self, tensors: TensorFlowTensors) -> StepByStepTransfer | None:
         is_needed = "GPU" in (tensors.device or "") or self._follows_data
         return StepByStepTransfer(tensors, wait_for_devices) if is_needed else None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from merlin.loader.graph.program import Program
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.schema import Schema
@@ -119,8 +120,8 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
         batches = TorchRecBatches.of(config.program.output_schema, *self._torchrec)
         return replace(config, transfer=batches)
 
-    def _tensor_factory(self, schema: Schema) -> TorchTensors:
-        for column in schema if self._lists == "native" else ():
+    def _tensor_factory(self, program: Program) -> TorchTensors:
+        for column in program.output_schema if self._lists == "native" else ():
             if column.shape[1:].count(None) > 1 and column.dtype != object:
                 raise ValueError(
                     f"Column {column.name!r} holds lists of lists, and a nested tensor has only "
@@ -128,8 +129,8 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
                 )
         return TorchTensors(find_device(self._target))
 
-    def _device_transfer(self) -> TorchTransfer | None:
-        device = find_device(self._target)
+    def _device_transfer(self, tensors: TorchTensors) -> TorchTransfer | None:
+        device = tensors.device
         return TorchTransfer(device) if device.type == "cuda" or self._follows_data else None
 
     def _worker(self) -> tuple[int, int]:
