@@ -11,7 +11,7 @@ import pytest
 
 from merlin.loader import LoaderBase
 from merlin.loader.errors import UsageWarning
-from merlin.loader.pipeline import environment as module
+from merlin.loader.io import limits
 from merlin.loader.pipeline.environment import default_threads
 from tests.pipeline.support import batches, grouped
 
@@ -152,8 +152,8 @@ def machine(environment, tmp_path):
     """Has 96 cores, and takes the files of its cgroups."""
     environment.setattr(os, "cpu_count", lambda: 96)
     environment.setattr(os, "sched_getaffinity", lambda _: set(range(96)), raising=False)
-    environment.setattr(module, "_CGROUPS", tmp_path)
-    environment.setattr(module, "_OWN_CGROUPS", tmp_path / "own")
+    environment.setattr(limits, "_CGROUPS", tmp_path)
+    environment.setattr(limits, "_OWN_CGROUPS", tmp_path / "own")
     environment.setitem(sys.modules, "torch", None)
     return tmp_path
 

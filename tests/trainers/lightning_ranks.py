@@ -45,6 +45,6 @@ def fit(limit, checkpoint):
 listen_on_loopback_only()
 runs = [fit(39, None), fit(None, FOLDER / "step=36.ckpt")]
 os.cpu_count, os.sched_getaffinity = lambda: 96, lambda _: range(96)
-environment._cpu_quotas = tuple
+environment.cpu_quotas = tuple
 report(torch.distributed.get_rank(), {"runs": runs, "threads": environment.default_threads()})
 torch.distributed.barrier()

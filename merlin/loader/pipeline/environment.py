@@ -1,23 +1,19 @@
 """What the process can find out about its job and its machine."""
 
 import json
-import math
 import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
 from merlin.loader.arguments import check_integer
 from merlin.loader.errors import UsageWarning
+from merlin.loader.io.limits import cpu_quotas
 
 RankArgument = int | Literal["auto", "launcher"] | None
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 _BOUND_RANKS = (
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALNRANKS",
@@ -150,7 +146,7 @@ def default_threads() -> int:
     machine = os.cpu_count() or 1
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else machine
-    machine = min([machine, *_cpu_quotas()])
+    machine = min([machine, *cpu_quotas()])
     bound = next(filter(None, map(_count, _BOUND_RANKS)), 1)
     sharing = _count("LOCAL_WORLD_SIZE") or (_unreported_local_ranks() if bound == 1 else 0)
     if sharing:
@@ -166,22 +162,6 @@ def _unreported_local_ranks() -> int:
     torch = sys.modules.get("torch")
     gpus = torch.cuda.device_count() if torch else 0
     return max(_count("LOCAL_RANK") + 1, min(most, gpus or most))
-
-
-def _cpu_quotas() -> Iterator[int]:
-    """The limits, in cores, of this process's cgroup and of those above it."""
-    folders = {_CGROUPS, _CGROUPS / "cpu"}
-    with suppress(OSError):
-        for controllers, path in re.findall(r"^\d+:(.*?):/(.*)$", _OWN_CGROUPS.read_text(), re.M):
-            if not controllers or "cpu" in controllers.split(","):  # Version 2 names none.
-                own = PurePosixPath(path)
-                folders.update(_CGROUPS / controllers / each for each in (own, *own.parents))
-    for folder in folders:
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):  # No limit is "max" in version 2, and -1 in 1.
-                quota, period = " ".join((folder / name).read_text() for name in names).split()
-                if int(quota) > 0:
-                    yield math.ceil(int(quota) / int(period))
 
 
 def _count(variable: str) -> int:
