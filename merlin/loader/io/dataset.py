@@ -153,7 +153,7 @@ class Dataset(Derivable):
             fill_null = joined.fills if fill_null is None else fill_null
             cache_dir = next(filter(None, [cache_dir, *(part._cache_dir for part in parts)]), None)
             cache = "memory" if all(part._shared.cache is not None for part in parts) else cache
-            self._places = [place for part in parts for place in [*part._places, *part._paths]]
+            self._places = [place for part in parts for place in part._places]
         types, conditions = describe.parse_dtypes(dtypes), Filters.parse(filters)
         hexes = tuple(name for name, dtype in (dtypes or {}).items() if describe.is_hex(dtype))
         dialect = encoding, decimal, header, skip_rows, quote, escape, cast(Any, null_values), hexes
@@ -172,7 +172,7 @@ class Dataset(Derivable):
             self._is_json = listing.format == JSONL.name
         self._version = listing.version if listing else None
         self._device = self._source.device
-        self._paths = [file.name for file in listing.files] if listing else []
+        self._places += [file.name for file in listing.files] if listing else []
         self._dtypes = types
         self._cache_dir = None if cache_dir is None else cache_folder(cache_dir)
         self._chosen_by_file: set[str] | None = None
@@ -273,7 +273,7 @@ class Dataset(Derivable):
             >>> clicks.head(2).to_parquet("train", shuffle=True)
             Dataset(2 rows, columns ['item', 'label'])
         """
-        destination = OutputPath.of(path, overwrite, [*self._places, *self._paths])
+        destination = OutputPath.of(path, overwrite, self._places)
         rows = StoredRows(self._source, self._fields, self._columns_to_write())
         order = check_integer("seed", seed, -(2**63)) if shuffle else None
         fields = rewrite(rows, self._schema, destination, order)

@@ -251,7 +251,7 @@ class Derivable(Settings):
         theirs = owner._fills()
         fills = {name: theirs[column] for name, column in lists.items() if column in theirs}
         dataset = self._computed(source, [*self._schema, *added], self._fills() | fills)
-        dataset._places = [*self._places, *owner._places, *owner._paths]
+        dataset._places = [*self._places, *owner._places]
         return dataset
 
     def sequences(

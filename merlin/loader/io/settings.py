@@ -31,7 +31,6 @@ class Settings:
     _fill_null: Any
     _device: Device | None
     _cache_dir: str | os.PathLike[str] | None
-    _paths: list[str]
     _places: list[str]
 
     def _columns(self, names: Sequence[str]) -> Schema:
@@ -56,6 +55,8 @@ class Settings:
 
     def _fills(self) -> dict[str, Any]:
         """`fill_null` by column, so that it can be carried to other names and data sets."""
+        if self._fill_null is None:
+            return {}
         if isinstance(self._fill_null, Mapping):
             return {name: fill for name, fill in self._fill_null.items() if fill is not None}
         decoders = [

@@ -14,6 +14,7 @@ from merlin.loader.io.events.engine import EventEngine, progress
 from merlin.loader.io.events.lists import Block, Lists, write_spans
 from merlin.loader.io.events.sorting import sorted_log
 from merlin.loader.io.source import Source, located
+from merlin.loader.io.types.fields import time_unit
 from merlin.loader.io.views.keys import Keys
 from merlin.loader.io.views.typed import Typed
 from merlin.loader.kernels.memory import HostArray
@@ -96,7 +97,7 @@ def _in_units(gap: Gap, keys: Keys) -> float:
                 f"Column {name!r} holds times, so gap must be a length of time, such as "
                 f"datetime.timedelta(minutes=30); got {gap!r}."
             )
-        unit: Any = "D" if kind == pa.date32() else getattr(kind, "unit", "ms")
+        unit: Any = time_unit(kind)
         exact = getattr(gap, "to_timedelta64", lambda: gap)()  # pandas' can have nanoseconds.
         size: Any = np.timedelta64(exact) // np.timedelta64(1, unit)
     elif is_span or not isinstance(gap, numbers.Real):

@@ -33,8 +33,8 @@ def iceberg_snapshot(data: Any, version: int | None, options: Mapping[str, Any] 
         )
     scan = table.scan(snapshot_id=version)
     schema, root = scan.projection(), locate(table.location(), options)[1]
-    live = [_live_file(table, schema, task, options) for task in scan.plan_files()]
     columns = schema.as_arrow()
+    live = list(_live_files(table, schema, columns, scan.plan_files(), options))
 
     def partitions(files: Sequence[LiveFile], dtypes: Mapping[str, Any]) -> dict[str, pa.Array]:
         # Hidden partitions are never columns, but the fingerprint of the plain folder has them.
@@ -61,7 +61,27 @@ def _mapped_ids(members: Iterable[Any], prefix: str = "") -> Iterator[tuple[str,
             yield from _mapped_ids(member.fields, inner)
 
 
-def _live_file(table: Any, schema: Any, task: Any, options: Mapping[str, Any] | None) -> LiveFile:
+def _live_files(
+    table: Any,
+    schema: Any,
+    arrow: pa.Schema,
+    tasks: Iterable[Any],
+    options: Mapping[str, Any] | None,
+) -> Iterator[LiveFile]:
+    defaults = {column.name: column.initial_default for column in schema.fields}
+    defaults = {name: value for name, value in defaults.items() if value is not None}
+    for task in tasks:
+        _check_readable(table, task)
+        file, values = task.file, dict(defaults)
+        for position, key in enumerate(table.specs()[file.spec_id].fields):
+            name = schema.find_column_name(key.source_id)
+            if isinstance(key.transform, IdentityTransform) and name in arrow.names:
+                # Manifests hold dates and times as integers.
+                values[name] = pa.scalar(file.partition[position], arrow.field(name).type).as_py()
+        yield LiveFile(*locate(file.file_path, options), values)
+
+
+def _check_readable(table: Any, task: Any) -> None:
     file = task.file
     if task.delete_files:
         raise ValueError(
@@ -73,15 +93,6 @@ def _live_file(table: Any, schema: Any, task: Any, options: Mapping[str, Any] | 
             f"The Iceberg table {table.location()} has files that are not Parquet, such as "
             f"{file.file_path}. Rewrite them with write.format.default=parquet."
         )
-    arrow = schema.as_arrow()
-    values = {column.name: column.initial_default for column in schema.fields}
-    values = {name: value for name, value in values.items() if value is not None}
-    for position, key in enumerate(table.specs()[file.spec_id].fields):
-        name = schema.find_column_name(key.source_id)
-        if isinstance(key.transform, IdentityTransform) and name in arrow.names:
-            # Manifests hold dates and times as integers.
-            values[name] = pa.scalar(file.partition[position], arrow.field(name).type).as_py()
-    return LiveFile(*locate(file.file_path, options), values)
 
 
 def _from_metadata(location: str, options: Mapping[str, Any] | None) -> Any:

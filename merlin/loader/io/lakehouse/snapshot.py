@@ -71,7 +71,7 @@ class Snapshot:
             for name, one in self._fields.items()
             if name not in part.fields and name not in constants
         }
-        problems = dict(self._renamed(part))
+        problems = dict(self._renamed(part)) if self._ids else {}  # Delta has no numbers.
         if not (added or problems):
             return part
         view = _OneFile([part], [part.file.name], added)

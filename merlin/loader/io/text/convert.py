@@ -24,6 +24,7 @@ from merlin.loader.io.text.jsonl import JsonLinesFile, Shapes
 from merlin.loader.io.text.options import TextOptions, too_many_columns
 from merlin.loader.io.text.survey import ShapeChangeError, Survey, dotted
 from merlin.loader.io.types.fields import MAX_COLUMNS
+from merlin.loader.io.types.nested import whole_array
 from merlin.loader.storage.cache import convert_once, progress_bar
 from merlin.loader.storage.file import File, Location
 from merlin.loader.storage.remote import without_query
@@ -143,7 +144,7 @@ class _TextConverter:
     def rows(self, file: _RowFile) -> Iterator[_SizedRows]:
         """Yield blocks of rows, with their delimited cells split into lists."""
         for table, size in file.tables(self.bar.update):
-            arrays = {name: _one_array(table[name]) for name in table.column_names}
+            arrays = {name: whole_array(table[name]) for name in table.column_names}
             for name in self.options.list_sep.keys() & arrays.keys():
                 if arrays[name].type == pa.string():
                     arrays[name] = self.options.rules(name).split(arrays[name], name)
@@ -193,10 +194,6 @@ def _examine(text: TextFile, format: str, options: TextOptions, shapes: Shapes) 
             if getattr(options, name) is not None:
                 raise TextError(f"{name}= is for delimited files, not JSON Lines.")
     return JsonLinesFile(text, shapes, options.skip_rows or 0)
-
-
-def _one_array(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # That copies.
 
 
 def _with_decimal(files: list[_RowFile], options: TextOptions) -> TextOptions:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from merlin.loader.columns.convert import holds
 from merlin.loader.io.source import ValueRange
@@ -96,8 +97,6 @@ class Condition:
         return below & Condition(self.name, ">=", min(present)).mask(high)
 
     def _test(self, array: pa.Array | pa.ChunkedArray, operator: str) -> HostArray:
-        import pyarrow.compute as pc  # Slow to import, and most data sets have no filters.
-
         if array.type == pa.float16():
             array = array.cast(pa.float32())
         try:
@@ -118,8 +117,6 @@ class Condition:
 
 def first_equal(name: str, column: pa.ChunkedArray, values: Sequence[Any]) -> HostArray:
     """For each row, the position of the first of `values` that it equals, or else their number."""
-    import pyarrow.compute as pc
-
     kind = column.type
     if pa.types.is_decimal(kind):
         column = pa.chunked_array([cast(whole_array(column), kind)])
@@ -148,8 +145,6 @@ def _plain(value: Any) -> Any:
 
 
 def _compare(array: pa.Array | pa.ChunkedArray, operator: str, value: Any) -> pa.Array:
-    import pyarrow.compute as pc
-
     if pa.types.is_integer(array.type) and isinstance(value, int | float):
         # Arrow would bring both to a common type, and fail on the ids that do not fit it.
         if math.isfinite(value) and operator not in ("==", "!="):
