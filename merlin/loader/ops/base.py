@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -27,8 +26,8 @@ from merlin.loader.kernels.arithmetic import (
     Instruction,
 )
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.schema import ColumnSchema, Schema, Tags
-from merlin.loader.schema.column_schema import TIME_UNIT, value_dtype
+from merlin.loader.ops.schemas import check_free
+from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.tables.vocabulary import Vocabulary
 
 Setting = TypeVar("Setting")
@@ -37,10 +36,6 @@ OutDType = DTypeLike | Mapping[str, DTypeLike] | None
 
 Instructions = list[Instruction] | None
 
-PADDED = "padded"
-"""The property of a column in which what is not valid may be padding."""
-PADDING_VALUE = "masked_target_fill"
-"""The property of a target of `MaskItems`: what it is padded with, whatever other columns are."""
 _COPIED_BYTES = 1 << 20
 
 
@@ -266,70 +261,11 @@ def as_codes(backend: Backend, codes: Array, valid: Array | None, absent: int = 
     return ScalarColumn.unchecked(codes, valid)
 
 
-def check_numbers(column: ColumnSchema) -> None:
-    if column.dtype is not None and column.dtype.kind not in "biuf":
-        kind = "strings" if column.dtype.kind == "O" else column.dtype
-        raise TypeError(
-            f"Column {column.name!r} holds {kind}, not plain numbers. Leave it out with "
-            "columns=, or put Cast first."
-        )
-
-
-def check_out_dtype(out_dtype: DTypeLike | None, kinds: str, what: str) -> DType | None:
-    """`out_dtype` as a NumPy type of one of the `kinds`, which `what` puts into words."""
-    if out_dtype is None:
-        return None
-    if (dtype := value_dtype(out_dtype)).kind not in kinds or dtype.itemsize > 8:
-        raise TypeError(f"out_dtype must be a type of {what}, got {out_dtype!r}.")
-    return dtype
-
-
-def float_type(dtype: DType | None) -> DType:
-    """What arithmetic gives: float64 for float64, and float32 for everything else."""
-    return np.dtype(np.float64 if dtype is not None and dtype == np.float64 else np.float32)
-
-
-def with_new_values(column: ColumnSchema, dtype: DType | None) -> ColumnSchema:
-    """`column` without the properties that described its old values."""
-    stale = ["domain", "domains", "embedding_sizes"]
-    if dtype is None or dtype.kind not in "iu":
-        stale.append(TIME_UNIT)
-    properties = {key: value for key, value in column.properties.items() if key not in stale}
-    return replace(column, dtype=dtype, properties=properties)
-
-
-def derived(column: ColumnSchema, name: str, dtype: DTypeLike | None) -> ColumnSchema:
-    """A new column with a value for each of `column`'s. It has the same shape and padding."""
-    padded = {PADDED: True} if column.properties.get(PADDED) else None
-    return ColumnSchema(name, None, padded, dtype, column.shape)
-
-
-def with_codes(column: ColumnSchema, least: int, most: int) -> ColumnSchema:
-    if PADDING_VALUE in column.properties:
-        raise ValueError(
-            f"The {column.properties[PADDING_VALUE]} in the target {column.name!r} would get a "
-            "code like any id. Encode the items before MaskItems."
-        )
-    codes = with_new_values(column, None).with_dtype(np.int64).with_tags(Tags.CATEGORICAL)
-    return codes.with_properties({"domain": {"min": least, "max": most, "name": column.name}})
-
-
 def portable_ids(given: Any, ids: HostArray | Strings) -> Any:
     """The `ids` that were read from the argument `given`, in a form that needs no file."""
     if isinstance(given, list | tuple | range | Vocabulary):
         return given
     return ids.to_arrow() if isinstance(ids, Strings) else ids
-
-
-def check_name(name: Any) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"A column's name must be a string, got {name!r}.")
-    return name
-
-
-def check_free(name: str, schema: Schema, remedy: str = "Rename or drop one of the two.") -> None:
-    if name in schema:
-        raise ValueError(f"There is already a column {name!r}. {remedy}")
 
 
 def _snapshot(value: Any) -> Any:

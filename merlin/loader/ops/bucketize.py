@@ -17,15 +17,8 @@ from merlin.loader.columns.leaves import valid_values
 from merlin.loader.graph import Columns
 from merlin.loader.kernels.arithmetic import BLANK, BUCKET_FLOATS, BUCKET_INTEGERS, Instruction
 from merlin.loader.kernels.memory import HostArray, address
-from merlin.loader.ops.base import (
-    Instructions,
-    OutDType,
-    ValueOperator,
-    as_codes,
-    check_numbers,
-    check_out_dtype,
-    with_codes,
-)
+from merlin.loader.ops.base import Instructions, OutDType, ValueOperator, as_codes
+from merlin.loader.ops.schemas import check_numbers, check_out_dtype, with_codes
 from merlin.loader.ops.summaries import MAX_BINS, Histogram, NumberLearner
 from merlin.loader.schema import ColumnSchema
 
@@ -91,10 +84,6 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
             raise TypeError("Give either boundaries, or quantiles= for a Workflow to learn them.")
         self._learns = boundaries is None
         super().__init__(columns, boundaries=boundaries, quantiles=quantiles, out_dtype=out_dtype)
-
-    @property
-    def needs_fit(self) -> bool:
-        return self._learns
 
     def fitted(self, learned: dict[str, list[float]]) -> Self:
         return self.with_arguments(boundaries=learned, quantiles=None)

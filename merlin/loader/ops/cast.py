@@ -6,7 +6,8 @@ from typing import Any
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.backends import Backend
 from merlin.loader.columns.convert import DType, convert
-from merlin.loader.ops.base import Instructions, ValueOperator, cast_instructions, with_new_values
+from merlin.loader.ops.base import Instructions, ValueOperator, cast_instructions
+from merlin.loader.ops.schemas import with_new_values
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import value_dtype
 

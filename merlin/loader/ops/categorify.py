@@ -23,7 +23,8 @@ from merlin.loader.io.types.nested import map_values
 from merlin.loader.kernels.arithmetic import BLANK, CODE, FIND, Instruction
 from merlin.loader.kernels.lookup import UNKNOWN
 from merlin.loader.kernels.memory import address
-from merlin.loader.ops.base import Instructions, ValueOperator, as_codes, portable_ids, with_codes
+from merlin.loader.ops.base import Instructions, ValueOperator, as_codes, portable_ids
+from merlin.loader.ops.schemas import with_codes
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import value_dtype
 from merlin.loader.tables.counts import Counts, merge_by_name
@@ -31,7 +32,9 @@ from merlin.loader.tables.files import read_ids
 from merlin.loader.tables.index import IdIndex, id_kind
 from merlin.loader.tables.vocabulary import Vocabulary, check_limits
 
-_LEARNING = "min_count", "freq_threshold", "max_size", "shared", "count_columns"
+_LEAST = "min_count", "freq_threshold"
+_LIMITS = *_LEAST, "max_size"
+_LEARNING = *_LIMITS, "shared", "count_columns"
 
 CATEGORIFIED = "categorified"
 """The property of a column that holds a vocabulary's codes, and no longer the raw ids."""
@@ -148,7 +151,7 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
     @property
     def admits_ids_later(self) -> bool:
         """Whether `partial_fit` can give a code to an id that earlier rows had as unknown."""
-        limits = (self._builtin_arguments[key] or 1 for key in _LEARNING[:2])
+        limits = (self._builtin_arguments[key] or 1 for key in _LEAST)
         least = (n for one in limits for n in (one.values() if isinstance(one, Mapping) else [one]))
         return self._counted is not None or any(n and n > 1 for n in least)
 
@@ -156,7 +159,7 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         assert isinstance(col_selector, BoundSelector)
         names = self._names(col_selector)
         selected = col_selector.schema.select_by_name(names)
-        for key in _LEARNING[:3]:
+        for key in _LIMITS:
             if isinstance(limits := self._builtin_arguments[key], Mapping):
                 selected.select_by_name(list(limits))  # A misspelt name would set no limit.
         for column in selected:
@@ -210,7 +213,7 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         return config | {"vocabulary": given}
 
     def _limits(self, name: str) -> tuple[int, int | None]:
-        given = (self._builtin_arguments[key] for key in _LEARNING[:3])
+        given = (self._builtin_arguments[key] for key in _LIMITS)
         least, alias, most = (
             each.get(name) if isinstance(each, Mapping) else each for each in given
         )

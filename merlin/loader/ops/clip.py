@@ -11,13 +11,8 @@ from merlin.loader.columns.convert import DType, all_null, holds, integer_range
 from merlin.loader.graph import Columns
 from merlin.loader.kernels.arithmetic import CLIP_FLOATS, CLIP_INTEGERS, Instruction
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import (
-    Instructions,
-    ValueOperator,
-    check_numbers,
-    map_valid,
-    with_new_values,
-)
+from merlin.loader.ops.base import Instructions, ValueOperator, map_valid
+from merlin.loader.ops.schemas import check_numbers, with_new_values
 from merlin.loader.schema import ColumnSchema
 
 Bounds = tuple[float, float]

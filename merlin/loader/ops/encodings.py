@@ -15,16 +15,9 @@ from merlin.loader.columns.leaves import all_offsets, nest
 from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import Columns, ColumnSelector, LearningOperator, Operator
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import (
-    DerivingOperator,
-    check_name,
-    check_numbers,
-    derived,
-    host_values,
-    row_numbers,
-    schema_of,
-)
+from merlin.loader.ops.base import DerivingOperator, host_values, row_numbers, schema_of
 from merlin.loader.ops.hashed_cross import hash_together
+from merlin.loader.ops.schemas import check_name, check_numbers, derived
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.counts import Counts, merge_by_name, valid_ids

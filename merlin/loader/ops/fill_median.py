@@ -8,16 +8,9 @@ from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.backends import Backend
 from merlin.loader.columns.convert import DType, convert, integer_range
 from merlin.loader.graph import Columns
-from merlin.loader.ops.base import (
-    Instructions,
-    OutDType,
-    ValueOperator,
-    cast_instructions,
-    check_numbers,
-    check_out_dtype,
-    with_new_values,
-)
+from merlin.loader.ops.base import Instructions, OutDType, ValueOperator, cast_instructions
 from merlin.loader.ops.fill_missing import FillMissing
+from merlin.loader.ops.schemas import check_numbers, check_out_dtype, with_new_values
 from merlin.loader.ops.summaries import Histogram, NumberLearner
 from merlin.loader.schema import ColumnSchema
 
@@ -63,10 +56,6 @@ class FillMedian(FillMissing, NumberLearner[Histogram], builtin=True):
     ) -> None:
         self._learns = medians is None
         ValueOperator.__init__(self, columns, medians=medians, out_dtype=out_dtype)
-
-    @property
-    def needs_fit(self) -> bool:
-        return self._learns
 
     def fitted(self, learned: dict[str, float]) -> Self:
         return self.with_arguments(medians=learned)

@@ -12,7 +12,8 @@ from merlin.loader.columns.leaves import valid_values
 from merlin.loader.columns.rows import without_filler
 from merlin.loader.graph import Columns, ColumnSelector
 from merlin.loader.kernels.arithmetic import FILL_FLOATS, FILL_INTEGERS, Instruction
-from merlin.loader.ops.base import PADDED, Instructions, ValueOperator, with_new_values
+from merlin.loader.ops.base import Instructions, ValueOperator
+from merlin.loader.ops.schemas import PADDED, check_holds, with_new_values
 from merlin.loader.schema import ColumnSchema
 
 
@@ -63,11 +64,7 @@ class FillMissing(ValueOperator[Any], builtin=True):
                 f"Column {column.name!r} is padded, and its nulls cannot be told from its "
                 "padding. Put FillMissing before Padding."
             )
-        if column.dtype is not None and not holds(column.dtype, value):
-            raise ValueError(
-                f"value={value!r} does not fit column {column.name!r}, which is {column.dtype}. "
-                "Give a dict with a value for each column, or put Cast first."
-            )
+        check_holds(column, value)
         domain = column.int_domain
         if domain and None not in domain[:2] and holds(np.dtype(np.int64), value):
             within = domain.min <= value <= domain.max

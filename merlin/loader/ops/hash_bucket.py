@@ -12,7 +12,8 @@ from merlin.loader.columns.convert import DType
 from merlin.loader.graph import Columns
 from merlin.loader.kernels.arithmetic import BLANK, HASH, Instruction
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
-from merlin.loader.ops.base import Instructions, ValueOperator, as_codes, with_codes
+from merlin.loader.ops.base import Instructions, ValueOperator, as_codes
+from merlin.loader.ops.schemas import with_codes
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.tables.index import id_kind
 

@@ -13,15 +13,8 @@ from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
 from merlin.loader.graph import Columns, ColumnSelector
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import (
-    DerivingOperator,
-    as_codes,
-    check_name,
-    derived,
-    host_values,
-    row_numbers,
-    with_codes,
-)
+from merlin.loader.ops.base import DerivingOperator, as_codes, host_values, row_numbers
+from merlin.loader.ops.schemas import check_name, derived, with_codes
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.tables.index import id_kind
 

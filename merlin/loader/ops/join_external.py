@@ -17,7 +17,8 @@ from merlin.loader.graph import BuiltinOperator, ColumnSelector
 from merlin.loader.graph.samples import quiet_reader
 from merlin.loader.io.dataset import Dataset
 from merlin.loader.io.sources.frames import from_mapping
-from merlin.loader.ops.base import check_free, check_name, derived, schema_of
+from merlin.loader.ops.base import schema_of
+from merlin.loader.ops.schemas import check_free, check_name, derived
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns

@@ -12,7 +12,8 @@ from merlin.loader.columns.convert import convert
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
 from merlin.loader.graph import Columns, ColumnSelector
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import ColumnOperator, with_new_values
+from merlin.loader.ops.base import ColumnOperator
+from merlin.loader.ops.schemas import with_new_values
 from merlin.loader.schema import Schema
 from merlin.loader.schema.column_schema import value_dtype
 

@@ -11,13 +11,8 @@ from merlin.loader.columns.conform import reshape
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import (
-    PADDED,
-    ColumnOperator,
-    check_free,
-    check_name,
-    schema_of,
-)
+from merlin.loader.ops.base import ColumnOperator, schema_of
+from merlin.loader.ops.schemas import PADDED, check_free, check_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 
 _LONGEST = 2**62

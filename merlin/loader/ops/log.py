@@ -8,15 +8,8 @@ from merlin.loader.columns.convert import DType
 from merlin.loader.graph import Columns
 from merlin.loader.kernels.arithmetic import LOG, Instruction, log1p
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import (
-    Instructions,
-    ValueOperator,
-    cast_instructions,
-    check_numbers,
-    float_type,
-    map_valid,
-    with_new_values,
-)
+from merlin.loader.ops.base import Instructions, ValueOperator, cast_instructions, map_valid
+from merlin.loader.ops.schemas import check_numbers, float_type, with_new_values
 from merlin.loader.schema import ColumnSchema, Tags
 
 

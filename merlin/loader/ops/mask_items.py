@@ -8,18 +8,19 @@ from merlin.loader.arguments import check_number
 from merlin.loader.columns import Batch, Column, ListColumn, ScalarColumn
 from merlin.loader.columns.backends import HOST
 from merlin.loader.columns.conform import reshape
-from merlin.loader.columns.convert import convert, fit_for, holds
+from merlin.loader.columns.convert import convert, fit_for
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread
 from merlin.loader.graph import Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import (
+from merlin.loader.ops.lists import TargetMaker, common_lengths
+from merlin.loader.ops.schemas import (
     PADDING_VALUE,
     check_free,
+    check_holds,
     check_name,
     check_numbers,
     derived,
 )
-from merlin.loader.ops.lists import TargetMaker, common_lengths
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 
 IGNORED = -100
@@ -112,11 +113,7 @@ class MaskItems(TargetMaker, builtin=True):
     def _masked(self, column: ColumnSchema) -> ColumnSchema:
         check_numbers(column)
         value = self._value_for(column.name)
-        if column.dtype is not None and not holds(column.dtype, value):
-            raise ValueError(
-                f"value={value!r} does not fit column {column.name!r}, which is {column.dtype}. "
-                "Give a dict with a value for each column, or put Cast first."
-            )
+        check_holds(column, value)
         if (domain := column.int_domain) is None or None in domain[:2]:
             return column
         wider = domain._replace(min=min(domain.min, int(value)), max=max(domain.max, int(value)))

@@ -18,16 +18,8 @@ from merlin.loader.columns.rows import without_filler
 from merlin.loader.graph import Columns, ColumnSelector, LearningOperator, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.old_operators import AliasTable
-from merlin.loader.ops.base import (
-    ColumnOperator,
-    check_free,
-    check_name,
-    derived,
-    host_values,
-    portable_ids,
-    row_numbers,
-    schema_of,
-)
+from merlin.loader.ops.base import ColumnOperator, host_values, portable_ids, row_numbers, schema_of
+from merlin.loader.ops.schemas import check_free, check_name, derived
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.tables.counts import Counts
 from merlin.loader.tables.files import read_ids

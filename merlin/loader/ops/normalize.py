@@ -17,12 +17,9 @@ from merlin.loader.ops.base import (
     OutDType,
     ValueOperator,
     cast_instructions,
-    check_numbers,
-    check_out_dtype,
-    float_type,
     map_valid,
-    with_new_values,
 )
+from merlin.loader.ops.schemas import check_numbers, check_out_dtype, float_type, with_new_values
 from merlin.loader.ops.summaries import Moments, NumberLearner
 from merlin.loader.schema import ColumnSchema, Tags
 
@@ -73,10 +70,6 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
             )
         self._learns = mean is None
         super().__init__(columns, mean=_by_name(mean), std=_by_name(std), out_dtype=out_dtype)
-
-    @property
-    def needs_fit(self) -> bool:
-        return self._learns
 
     def fitted(self, learned: dict[str, dict[str, Any]]) -> Self:
         mean, std = ({name: each[key] for name, each in learned.items()} for key in ("mean", "std"))

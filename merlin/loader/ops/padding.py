@@ -9,14 +9,8 @@ from merlin.loader.columns.convert import fit_for, holds
 from merlin.loader.columns.leaves import all_offsets, nest, owned
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector
 from merlin.loader.kernels.pad import Pad
-from merlin.loader.ops.base import (
-    PADDED,
-    PADDING_VALUE,
-    ColumnOperator,
-    check_free,
-    host_values,
-    schema_of,
-)
+from merlin.loader.ops.base import ColumnOperator, host_values, schema_of
+from merlin.loader.ops.schemas import PADDED, PADDING_VALUE, check_free
 from merlin.loader.schema import ColumnSchema, Schema
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 from merlin.loader.columns import Batch
 from merlin.loader.graph import Columns, ColumnSelector
-from merlin.loader.ops.base import ColumnOperator, check_free, check_name
+from merlin.loader.ops.base import ColumnOperator
+from merlin.loader.ops.schemas import check_free, check_name
 from merlin.loader.schema import Schema
 
 

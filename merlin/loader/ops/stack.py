@@ -12,16 +12,8 @@ from merlin.loader.graph import BoundSelector, Columns, ColumnSelector
 from merlin.loader.graph.builtin import Formula
 from merlin.loader.kernels.arithmetic import CHECK_RANGE, Instruction
 from merlin.loader.kernels.memory import HostArray, empty
-from merlin.loader.ops.base import (
-    PADDED,
-    ColumnOperator,
-    cast_instructions,
-    check_free,
-    check_name,
-    check_numbers,
-    host_values,
-    is_fusable,
-)
+from merlin.loader.ops.base import ColumnOperator, cast_instructions, host_values, is_fusable
+from merlin.loader.ops.schemas import PADDED, check_free, check_name, check_numbers
 from merlin.loader.schema import ColumnSchema, Schema
 
 

@@ -11,7 +11,8 @@ from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import ColumnSelector, LearningOperator
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.moments import moments
-from merlin.loader.ops.base import PADDED, ColumnOperator, check_numbers, host_values, schema_of
+from merlin.loader.ops.base import ColumnOperator, host_values, schema_of
+from merlin.loader.ops.schemas import PADDED, check_numbers
 from merlin.loader.schema import ColumnSchema
 
 MAX_BINS = 1 << 17
@@ -122,6 +123,11 @@ class NumberLearner(ColumnOperator, LearningOperator, Generic[Summary]):
 
     needs_columns = True
     _summary: type[Summary]
+    _learns = True  # False once it is given its numbers.
+
+    @property
+    def needs_fit(self) -> bool:
+        return self._learns
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> Summaries[Summary]:
         summaries: dict[str, Summary] = {}

@@ -12,7 +12,8 @@ from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, nest, valid_values
 from merlin.loader.graph import Columns, ColumnSelector
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import DerivingOperator, as_codes, derived, host_values, with_codes
+from merlin.loader.ops.base import DerivingOperator, as_codes, host_values
+from merlin.loader.ops.schemas import derived, with_codes
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.column_schema import TIME_UNIT
 from merlin.loader.schema.schema import each_name

@@ -1,6 +1,7 @@
 """A workflow's output as a source of rows, which are computed whenever they are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from merlin.loader.io.sources.frames import to_arrow
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Computed
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import PADDED
+from merlin.loader.ops.schemas import PADDED
 from merlin.loader.schema import ColumnSchema
 
 _BATCH_ROWS = 1 << 16
@@ -36,8 +37,15 @@ class TransformedSource(Computed):
     def __init__(self, dataset: Dataset, program: Program) -> None:
         self._dataset, self._program, self._lineage = dataset, program, Lineage(program)
         self._rows = contents_of(dataset).source
-        schema = program.output_schema
-        super().__init__({each.name: Field(self._type_of(each), each.shape) for each in schema})
+        fields, read = contents_of(dataset).fields, program.input_schema
+        # After a user's function, every output has every input.
+        type_of_input = cache(lambda name: Decoder.of(read[name], fields[name]).arrow_type)
+        super().__init__(
+            {
+                each.name: Field(self._type_of(each, fields, type_of_input), each.shape)
+                for each in program.output_schema
+            }
+        )
         self.inherit(self._rows)
         self.group_rows, self.sorted_by, self.takes_rows = self._rows.group_rows, None, False
         self._epoch = 0
@@ -116,11 +124,15 @@ class TransformedSource(Computed):
         array = to_arrow(nest(ScalarColumn.unchecked(values, valid), all_offsets(column)))
         return array.cast(self.stored_schema.field(name).type)
 
-    def _type_of(self, column: ColumnSchema) -> pa.DataType:
+    def _type_of(
+        self,
+        column: ColumnSchema,
+        fields: Mapping[str, Field],
+        type_of_input: Callable[[str], pa.DataType],
+    ) -> pa.DataType:
         """A batch does not tell times from integers, or bytes from text. Its inputs do."""
         origin = self._lineage.origin(column.name, self._program.outputs[column.name])
-        fields, read = contents_of(self._dataset).fields, self._program.input_schema
-        kinds = [Decoder.of(read[name], fields[name]).arrow_type for name in origin.inputs]
+        kinds = list(map(type_of_input, origin.inputs))
         if origin.step == 0 and pa.types.is_temporal(kinds[0]):
             return kinds[0]
         if column.dtype == object:

@@ -20,6 +20,7 @@ from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.graph.node import ColumnSelector, Node, as_selector
 from merlin.loader.io.parquet.writer import by_decoded_size, write_file
 from merlin.loader.io.sources.frames import to_arrow
+from merlin.loader.io.types.nested import whole_array
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import Tags
 from merlin.loader.tables.vocabulary import Vocabulary
@@ -160,8 +161,7 @@ class ValueDecoder:
         return self._read[name]
 
     def _column(self, name: str, number: int = 0) -> pa.Array:
-        column = self._file(name).column(number)
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        return whole_array(self._file(name).column(number))
 
 
 def _arrow_type(name: str) -> pa.DataType:

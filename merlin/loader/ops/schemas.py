@@ -1,0 +1,83 @@
+"""How the built-in operators check the columns that they take, and describe those they give."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from merlin.loader.columns.convert import DType, holds
+from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.column_schema import TIME_UNIT, value_dtype
+
+PADDED = "padded"
+"""The property of a column in which what is not valid may be padding."""
+PADDING_VALUE = "masked_target_fill"
+"""The property of a target of `MaskItems`: what it is padded with, whatever other columns are."""
+
+
+def check_numbers(column: ColumnSchema) -> None:
+    if column.dtype is not None and column.dtype.kind not in "biuf":
+        kind = "strings" if column.dtype.kind == "O" else column.dtype
+        raise TypeError(
+            f"Column {column.name!r} holds {kind}, not plain numbers. Leave it out with "
+            "columns=, or put Cast first."
+        )
+
+
+def check_holds(column: ColumnSchema, value: Any) -> None:
+    if column.dtype is not None and not holds(column.dtype, value):
+        raise ValueError(
+            f"value={value!r} does not fit column {column.name!r}, which is {column.dtype}. "
+            "Give a dict with a value for each column, or put Cast first."
+        )
+
+
+def check_out_dtype(out_dtype: DTypeLike | None, kinds: str, what: str) -> DType | None:
+    """`out_dtype` as a NumPy type of one of the `kinds`, which `what` puts into words."""
+    if out_dtype is None:
+        return None
+    if (dtype := value_dtype(out_dtype)).kind not in kinds or dtype.itemsize > 8:
+        raise TypeError(f"out_dtype must be a type of {what}, got {out_dtype!r}.")
+    return dtype
+
+
+def float_type(dtype: DType | None) -> DType:
+    """What arithmetic gives: float64 for float64, and float32 for everything else."""
+    return np.dtype(np.float64 if dtype is not None and dtype == np.float64 else np.float32)
+
+
+def with_new_values(column: ColumnSchema, dtype: DType | None) -> ColumnSchema:
+    """`column` without the properties that described its old values."""
+    stale = ["domain", "domains", "embedding_sizes"]
+    if dtype is None or dtype.kind not in "iu":
+        stale.append(TIME_UNIT)
+    properties = {key: value for key, value in column.properties.items() if key not in stale}
+    return replace(column, dtype=dtype, properties=properties)
+
+
+def derived(column: ColumnSchema, name: str, dtype: DTypeLike | None) -> ColumnSchema:
+    """A new column with a value for each of `column`'s. It has the same shape and padding."""
+    padded = {PADDED: True} if column.properties.get(PADDED) else None
+    return ColumnSchema(name, None, padded, dtype, column.shape)
+
+
+def with_codes(column: ColumnSchema, least: int, most: int) -> ColumnSchema:
+    if PADDING_VALUE in column.properties:
+        raise ValueError(
+            f"The {column.properties[PADDING_VALUE]} in the target {column.name!r} would get a "
+            "code like any id. Encode the items before MaskItems."
+        )
+    codes = with_new_values(column, None).with_dtype(np.int64).with_tags(Tags.CATEGORICAL)
+    return codes.with_properties({"domain": {"min": least, "max": most, "name": column.name}})
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"A column's name must be a string, got {name!r}.")
+    return name
+
+
+def check_free(name: str, schema: Schema, remedy: str = "Rename or drop one of the two.") -> None:
+    if name in schema:
+        raise ValueError(f"There is already a column {name!r}. {remedy}")
