@@ -4,18 +4,16 @@ Each step runs in a process of its own, so that its peak memory is its own.
 """
 
 import argparse
-import multiprocessing
 import shutil
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measure import resident_bytes
+from benchmarks.measure import alone, resident_bytes
 from merlin.loader import Dataset, LoaderBase
 
 LENGTH = 50
@@ -109,11 +107,6 @@ def timed(step, folder, events):
         time.process_time() - started[1],
         resident_bytes("VmHWM"),
     )
-
-
-def alone(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def megabytes(folder):

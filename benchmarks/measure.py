@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import multiprocessing
 import sys
 import time
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,11 @@ from benchmarks.workloads import WORKLOADS
 SLOW_SECONDS = 10
 """A contender whose first epoch takes longer is timed on that epoch alone."""
 TIMED_EPOCHS = 2
+
+
+def alone(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def resident_bytes(field: str = "VmRSS") -> int:

@@ -8,12 +8,10 @@ checkpoint included. The peer reads the whole saved table, and joins the ids wit
 """
 
 import argparse
-import multiprocessing
 import resource
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from benchmarks.measure import alone
 from merlin.loader.sharded import FeatureConfig, ShardedEmbedding, TableConfig
 
 SAMPLE = slice(0, None, 997)
@@ -68,11 +67,6 @@ def measure(contender, folder, rows, dim):
     return time.perf_counter() - start, peak_bytes() - before - 4 * rows * dim, sample
 
 
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=20_000_000)
@@ -86,9 +80,9 @@ def main():
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
             folder, samples = Path(name), []
             save(folder / "small", 100, 1)
-            apart(save, folder, options.rows, dim)
+            alone(save, folder, options.rows, dim)
             for label, contender in {"merlin-loader": ours, "whole, pyarrow": whole}.items():
-                seconds, extra, sample = apart(measure, contender, folder, options.rows, dim)
+                seconds, extra, sample = alone(measure, contender, folder, options.rows, dim)
                 samples.append(sample)
                 print(
                     f"{label:16}{dim:5}{4e-9 * options.rows * dim:10.2f}{seconds:9.1f}"

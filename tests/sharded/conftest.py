@@ -18,6 +18,16 @@ def sharding(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def tf():
+    return pytest.importorskip("tensorflow")
+
+
+@pytest.fixture(scope="module")
+def keras(tf):
+    return pytest.importorskip("keras")
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

@@ -31,16 +31,6 @@ ROWS, DIM, BATCH, STEPS = 23, 6, 10, 5
 
 
 @pytest.fixture
-def tf():
-    return pytest.importorskip("tensorflow")
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-@pytest.fixture
 def rng():
     return np.random.default_rng(7)
 

@@ -32,16 +32,6 @@ pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
-def tf():
-    return pytest.importorskip("tensorflow")
-
-
-@pytest.fixture(scope="module")
-def keras(tf):
-    return pytest.importorskip("keras")
-
-
-@pytest.fixture(scope="module")
 def click_model(keras):
     """A subclassed model, which takes plain or routed ids."""
 

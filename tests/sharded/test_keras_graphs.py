@@ -27,16 +27,6 @@ print(json.dumps(result.numpy().tolist()))
 """
 
 
-@pytest.fixture(scope="module")
-def tf():
-    return pytest.importorskip("tensorflow")
-
-
-@pytest.fixture(scope="module")
-def keras(tf):
-    return pytest.importorskip("keras")
-
-
 def in_graph(tf, layer, inputs, **options):
     """One step on half the sum of squares, with no size known to the graph."""
 

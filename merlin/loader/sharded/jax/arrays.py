@@ -1,7 +1,7 @@
 """A table's weights or slot as one JAX array: its shards one after another, all of one height."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from merlin.loader.sharded.checkpoint import Checkpoint, Folder
 from merlin.loader.sharded.configs import FeatureConfig, TableConfig
 from merlin.loader.sharded.jax import hosts
 from merlin.loader.sharded.jax.exchange import by_rows
+from merlin.loader.sharded.live_table import StackedTable
 from merlin.loader.sharded.optimizers import Optimizer
 from merlin.loader.sharded.placement import PlacedTable, Placement, RowValues
 from merlin.loader.sharded.routing.router import Router
@@ -122,3 +123,13 @@ def _row_wise(config: TableConfig) -> TableConfig:
     config = copy.copy(config)  # `replace` would index the ids again.
     vars(config)["sharding"] = "div" if config.sharding == "div" else "mod"
     return config
+
+
+def live(table: PlacedTable, current: Callable[[], Tensor]) -> StackedTable:
+    """The table whose weights are `current()`, for `EmbeddingOperator`."""
+    starts = np.arange(table.layout.shards) * table.layout.height
+    return StackedTable(table.layout, table.dim, starts, current, ids=table.ids)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

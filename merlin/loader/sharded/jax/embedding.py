@@ -188,8 +188,7 @@ class ShardedEmbedding:
                 )
             return array
 
-        starts = np.arange(self.mesh.size) * table.layout.height
-        return StackedTable(table.layout, table.dim, starts, current, ids=table.ids)
+        return arrays.live(table, current)
 
     def weights(self, name: str, state: State) -> HostArray:
         """A copy of a whole table on the host, `(vocabulary_size, dim)`.
@@ -277,9 +276,7 @@ class ShardedEmbedding:
         return SkippedSteps()
 
     def _routed(self, inputs: Inputs, weights: Weights, features: Features) -> Routed:
-        if not isinstance(inputs, Routed) and any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((inputs, weights))
-        ):
+        if not isinstance(inputs, Routed) and arrays.is_traced((inputs, weights)):
             raise TypeError(
                 "Ids are routed on the host, so a jitted function cannot take them plain. Pass it "
                 "the result of preprocess, or of a loader's Preprocess operator."

@@ -8,7 +8,7 @@ import keras
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.sharded.keras.tables import is_exporting
 from merlin.loader.sharded.routing.array_router import KEY_PREFIX, ArrayRouter
-from merlin.loader.sharded.routing.router import Features, Weights, routed_twice
+from merlin.loader.sharded.routing.router import Features, Weights, check_routed_for, routed_twice
 
 
 def is_routed(inputs: Mapping[str, Any]) -> bool:
@@ -44,11 +44,8 @@ def checked_features(
             "DistributedEmbedding that looks them up."
         )
     routed = list(inputs["bags"])
-    if features is not None and (missing := [name for name in names if name not in routed]):
-        raise ValueError(
-            f"These ids were routed for the features {routed}, without {missing}. Name those in "
-            "the features= of preprocess."
-        )
+    if features is not None:
+        check_routed_for(names, routed)
     return [name for name in names if name in routed]
 
 

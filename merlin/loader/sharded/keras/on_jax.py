@@ -29,7 +29,7 @@ from merlin.loader.sharded.matching import LoadCounts
 from merlin.loader.sharded.optimizers import Optimizer
 from merlin.loader.sharded.placement import WEIGHTS, PlacedTable, RowValues, initial_values
 from merlin.loader.sharded.routing.array_router import ArrayRouter
-from merlin.loader.sharded.routing.partitions import FeatureSpan, Routes
+from merlin.loader.sharded.routing.partitions import FeatureSpan, Routes, side_by_side
 from merlin.loader.sharded.routing.router import Features, TableRouting, Weights
 
 _HALF = 2**16
@@ -98,7 +98,7 @@ class JaxTables:
             array = jax.lax.stop_gradient(self._variables[name][WEIGHTS].current())
             pooled = method.look_up(self._mesh, num_rows, array, own)
             activations.update(zip([span.feature for span in own.spans], pooled, strict=True))
-        if trains and _is_traced(self._counter.current()) and not is_exporting():
+        if trains and arrays.is_traced(self._counter.current()) and not is_exporting():
             return self._updating_on_backward(activations, routes, method)
         return activations
 
@@ -116,9 +116,7 @@ class JaxTables:
         )
 
     def live(self, table: PlacedTable) -> StackedTable:
-        starts = np.arange(self._mesh.size) * table.layout.height
-        current = self._variables[table.name][WEIGHTS].current
-        return StackedTable(table.layout, table.dim, starts, current, ids=table.ids)
+        return arrays.live(table, self._variables[table.name][WEIGHTS].current)
 
     def save(self, folder: Folder, keep: int) -> None:
         values = jax.tree.map(Overwritten.current, self._variables)
@@ -140,11 +138,11 @@ class JaxTables:
         self, inputs: Mapping[str, Any], weights: Weights, names: Sequence[str]
     ) -> tuple[ModuleType, int, dict[str, Routes]]:
         """The module that works on these routes, the rows of the batch, and the routes by table."""
-        tables = [t for t in self._router.tables if any(name in names for name, _ in t.features)]
+        tables = self._router.tables_reading(names)
         if not is_routed(inputs):
             for table in tables:
                 check_table_fits(table)
-            if _is_traced((inputs, weights)):
+            if arrays.is_traced((inputs, weights)):
                 return self._routed_in_graph(tables, inputs, weights, names)
             inputs = self._router.route(inputs, weights, names)
         bags, routes = inputs["bags"], {}
@@ -294,14 +292,9 @@ def _mesh_of(shards: int) -> Any:
 
 
 def _spans(table: TableRouting, bags: Mapping[str, Tensor]) -> tuple[FeatureSpan, ...]:
-    spans = list[FeatureSpan]()
-    for name in (name for name, _ in table.features if name in bags):
-        spans.append(FeatureSpan(name, spans[-1].stop if spans else 0, bags[name].shape[1:-1]))
-    return tuple(spans)
-
-
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return side_by_side(
+        {name: bags[name].shape[1:-1] for name, _ in table.features if name in bags}
+    )
 
 
 def _counter(step: Any) -> Tensor:

@@ -120,7 +120,7 @@ def _rows(wanted: range, layout: Layout, shards: Mapping[int, Any]) -> Iterator[
     """The `wanted` rows of a table, from its shards in another layout, or in the same."""
     for shard, array in shards.items():
         if shared := intersect(wanted, held := layout.rows(shard)):
-            yield positions(shared, wanted), to_numpy(array)[positions(shared, held)]
+            yield positions(shared, wanted), to_numpy(array[positions(shared, held)])
 
 
 def _write_table(table: TableConfig) -> dict[str, Any]:

@@ -31,6 +31,13 @@ class FeatureSpan:
         return self.start + math.prod(self.shape)
 
 
+def side_by_side(shapes: Mapping[str, tuple[int, ...]]) -> tuple[FeatureSpan, ...]:
+    spans = list[FeatureSpan]()
+    for name, shape in shapes.items():
+        spans.append(FeatureSpan(name, spans[-1].stop if spans else 0, shape))
+    return tuple(spans)
+
+
 @dataclass(frozen=True, eq=False)
 class Routes:
     """What each source slice of the batch asks of each shard of one table.
@@ -103,12 +110,9 @@ class Partitioner:
     def __init__(
         self, layout: Layout, combiner: str, features: Mapping[str, FeatureBags], slices: int
     ) -> None:
-        self.layout, self.spans = layout, list[FeatureSpan]()
-        for name, bags in features.items():
-            self.spans.append(
-                FeatureSpan(name, self.spans[-1].stop if self.spans else 0, bags.shape)
-            )
-        self.num_rows = num_rows = len(bags.starts)
+        self.layout = layout
+        self.spans = side_by_side({name: bags.shape for name, bags in features.items()})
+        self.num_rows = num_rows = len(next(iter(features.values())).starts)
         width, self.slice_rows = self.spans[-1].stop, -(-num_rows // slices)
         self.slice_bags = self.slice_rows * width
         most = max(slices * self.slice_bags, sum(len(bags.ids) for bags in features.values()))
@@ -144,7 +148,7 @@ class Partitioner:
         for owners, bounds, entries in self.parts:
             route.fill_partitions(owners, bounds, entries, self.slice_bags, cursors, stops, out)
         dropped = int(self.counts.sum() - counts.sum())
-        return Routes(rows, bags, weights, counts.astype(np.int32), tuple(self.spans), dropped)
+        return Routes(rows, bags, weights, counts.astype(np.int32), self.spans, dropped)
 
 
 def by_shard(

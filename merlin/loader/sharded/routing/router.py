@@ -1,6 +1,6 @@
 """`preprocess`: checks a batch's ids and sorts them by the shard that holds them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -123,21 +123,19 @@ class Router:
             for table, features in self._read(inputs, None, self.feature_names)
         }
 
+    def tables_reading(self, names: Sequence[str]) -> list[TableRouting]:
+        return [one for one in self.tables if any(name in names for name, _ in one.features)]
+
     @cached_property
     def _without_ids(self) -> "Router":
         """An equal router for routed ids to carry, since they may be pickled for each batch."""
         return replace(self, tables=tuple(replace(table, ids=None) for table in self.tables))
 
     def _narrow(self, routed: Routed, names: list[str]) -> Routed:
-        if missing := [name for name in names if name not in routed.feature_names]:
-            raise ValueError(
-                f"These ids were routed for the features {routed.feature_names}, without "
-                f"{missing}. Name those in the features= of preprocess."
-            )
+        check_routed_for(names, routed.feature_names)
         tables = {
             table.name: routed.tables[table.name].only(names, table.layout, routed.slice_rows)
-            for table in self.tables
-            if any(name in names for name, _ in table.features)
+            for table in self.tables_reading(names)
         }
         return replace(routed, tables=tables)
 
@@ -177,6 +175,14 @@ class Router:
                 "it (recommend_max_ids finds a value), or set allow_id_dropping=True."
             )
         return table.capacity
+
+
+def check_routed_for(names: Sequence[str], routed: Sequence[str]) -> None:
+    if missing := [name for name in names if name not in routed]:
+        raise ValueError(
+            f"These ids were routed for the features {routed}, without {missing}. Name those in "
+            "the features= of preprocess."
+        )
 
 
 def routed_twice(name: str) -> ValueError:
