@@ -1,9 +1,10 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from merlin.loader import ColumnSchema
+from merlin.loader import ColumnSchema, Dataset
 
 
 @pytest.mark.parametrize(
@@ -114,3 +115,24 @@ def test_equal_columns_hash_alike_and_survive_pickling():
 def test_a_name_is_a_string():
     with pytest.raises(TypeError, match="must be a string"):
         ColumnSchema(0)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pa.list_(pa.int32()),
+        pa.decimal128(9, 2),
+        pa.dictionary(pa.int8(), pa.utf8()),
+        pa.time32("s"),
+    ],
+    ids=str,
+)
+def test_an_arrow_type_that_numpy_lacks_is_not_taken_for_strings(kind):
+    with pytest.raises(TypeError, match="NumPy has no type"):
+        ColumnSchema("a", dtype=kind)
+    with pytest.raises(TypeError, match=r"dtypes\['a'\] must be a NumPy type"):
+        Dataset({"a": [1, 2]}, dtypes={"a": kind})
+
+
+def test_arrows_date32_counts_days():
+    assert ColumnSchema("a", dtype=pa.date32()).dtype == np.dtype("datetime64[D]")

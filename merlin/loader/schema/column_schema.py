@@ -216,7 +216,7 @@ def value_dtype(dtype: Any) -> np.dtype[Any]:
     Every kind of string is `object`. This is the one parser of arguments that name a type.
     """
     if isinstance(dtype, pa.DataType):
-        dtype = dtype.to_pandas_dtype()
+        dtype = _from_arrow(dtype)
     dtype = getattr(dtype, "to_numpy", dtype)  # merlin-core's DType.
     if isinstance(dtype, str) or type(dtype).__module__.startswith("pandas"):
         dtype = _PANDAS_NAMES.get(str(dtype), str(dtype))
@@ -224,6 +224,14 @@ def value_dtype(dtype: Any) -> np.dtype[Any]:
         raise TypeError("None names no type.")  # NumPy would take it for float64.
     resolved: np.dtype[Any] = np.dtype(dtype)
     return np.dtype(object) if resolved.kind in "UST" else resolved
+
+
+def _from_arrow(kind: pa.DataType) -> Any:
+    """pandas holds what NumPy lacks as `object`, which here would mean strings."""
+    lacking = pa.types.is_nested, pa.types.is_decimal, pa.types.is_dictionary, pa.types.is_time
+    if any(is_one(kind) for is_one in lacking):
+        raise TypeError(f"NumPy has no type for {kind}. Name the type of the innermost values.")
+    return "datetime64[D]" if kind == pa.date32() else kind.to_pandas_dtype()
 
 
 def _with_flags(name: str, shape: Shape, is_list: bool | None, is_ragged: bool | None) -> Shape:
