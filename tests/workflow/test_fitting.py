@@ -2,6 +2,7 @@ import pickle
 import threading
 import warnings
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -350,3 +351,23 @@ def test_a_cluster_gives_the_same_bits(tmp_path, passes):
     local = Workflow(graph).fit(tmp_path / "a.parquet")
     assert all(remote.vocabulary(name) == local.vocabulary(name) for name in ("id", "word"))
     assert_same(remote.transform(table[:99]), local.transform(table[:99]))
+
+
+@pytest.mark.parametrize(
+    ("make", "argument", "value"),
+    [
+        (ops.Normalize, "out_dtype", "f8"),
+        (ops.NormalizeMinMax, "out_dtype", "f8"),
+        (ops.Categorify, "start", 5),
+        (partial(ops.Bucketize, quantiles=2), "out_dtype", "i1"),
+    ],
+)
+def test_columns_picks_some_of_a_dict_when_learning_too(make, argument, value):
+    rows = {"a": [1, 2, 3], "b": [4, 5, 6]}
+    picked, plain = (
+        Workflow([make(**{argument: given}, columns="a")]).fit(rows).transform(rows)
+        for given in ({"a": value, "b": value}, value)
+    )
+    assert picked["a"].to_list() == plain["a"].to_list() != rows["a"]
+    assert picked["a"].dtype == plain["a"].dtype
+    assert picked["b"].to_list() == rows["b"]

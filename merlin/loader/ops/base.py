@@ -1,8 +1,8 @@
 """What the built-in operators share: `columns=`, and arguments that differ by column."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Container, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -164,6 +164,15 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
                 column = column.cpu()
             values = host_values(column)
         return nest(self._compute(values, setting, name), all_offsets(column))
+
+    def _for_columns(self, names: Container[str], **changes: Any) -> Self:
+        """`with_arguments`, less the dicts' entries for columns that nothing was learned of."""
+        dicts = {
+            key: {name: each for name, each in value.items() if name in names}
+            for key, value in self._builtin_arguments.items()
+            if isinstance(value, Mapping)
+        }
+        return self.with_arguments(**dicts | changes)
 
     def _setting(self, name: str) -> Setting:
         key = None if None in self._settings else name

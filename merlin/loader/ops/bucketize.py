@@ -86,7 +86,7 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         super().__init__(columns, boundaries=boundaries, quantiles=quantiles, out_dtype=out_dtype)
 
     def fitted(self, learned: dict[str, list[float]]) -> Self:
-        return self.with_arguments(boundaries=learned, quantiles=None)
+        return self._for_columns(learned, boundaries=learned, quantiles=None)
 
     def _learn(self, summary: Histogram, name: str) -> list[float]:
         return list(map(float, summary.quantiles(len(self._setting(name).given) + 1)))

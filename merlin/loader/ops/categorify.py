@@ -194,8 +194,10 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         }
 
     def fitted(self, learned: dict[str, Vocabulary]) -> Self:
-        vocabulary = learned[self.shared] if self.shared and learned else learned
-        return self.with_arguments(vocabulary=vocabulary, **dict.fromkeys(_LEARNING))
+        cleared = dict.fromkeys(_LEARNING)
+        if self.shared and learned:
+            return self.with_arguments(vocabulary=learned[self.shared], **cleared)
+        return self._for_columns(learned, vocabulary=learned, **cleared)
 
     def codings(self, col_selector: ColumnSelector) -> dict[str, Coding]:
         return {name: self._setting(name) for name in self._names(col_selector)}

@@ -73,7 +73,7 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
 
     def fitted(self, learned: dict[str, dict[str, Any]]) -> Self:
         mean, std = ({name: each[key] for name, each in learned.items()} for key in ("mean", "std"))
-        return self.with_arguments(mean=mean, std=std)
+        return self._for_columns(learned, mean=mean, std=std)
 
     def _learn(self, summary: Moments, name: str) -> dict[str, Any]:
         return _learned_scale(summary.mean, summary.std)
