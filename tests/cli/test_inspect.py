@@ -103,3 +103,16 @@ def test_a_column_that_one_file_lacks_is_explained(inspect):
     facts = inspect("in")
     assert facts["first_rows"] == [{"id": 1}, {"id": 3}]
     assert all(word in facts["advice"][0] for word in ("'extra'", "b.parquet", "--columns"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "advice", "flags"),
+    [
+        ("in.csv", "a\n2.5\n?\n4\n", "--null-values", ["--null-values", "?"]),
+        ("in.jsonl", '{"a":1}\n{"a":[1]}\n', "--dtypes 'a=string'", ["--dtypes", "a=string"]),
+    ],
+)
+def test_a_remedy_is_a_flag_that_the_command_takes(run, name, text, advice, flags):
+    Path(name).write_text(text)
+    assert advice in run("inspect", name, status=int(name == "in.jsonl")).err
+    assert run("inspect", name, *flags).err == ""

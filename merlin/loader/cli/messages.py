@@ -19,10 +19,11 @@ _AS_FLAGS = [
         (rf"({_OPTIONS})=False", r"--no-\1"),
         (r"names=\[\.\.\.\]", "--names A,B,..."),
         (r"dtypes=\{'(.+?)': \.\.\.\}", r"--dtypes '\1=TYPE'"),
+        (r"dtypes=\{'(.+?)': str\}", r"--dtypes '\1=string'"),
         (r"dtypes=\{'(.+?)': '(.+?)'\}", r"--dtypes '\1=\2'"),
         (rf"({_OPTIONS})=(?=[\"'\d])", r"--\1 "),
         (rf"({_OPTIONS})=(?=[ .,)]|$)", r"--\1"),
-        (r"--(cache|skip|list)_", r"--\1-"),
+        *((f"--{name}", f"--{name.replace('_', '-')}") for name in SOURCE_FLAGS if "_" in name),
     ]
 ]
 
