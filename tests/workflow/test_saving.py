@@ -129,7 +129,7 @@ def test_a_change_to_any_file_is_noticed(saved, tmp_path):
 
 def test_a_newer_format_is_refused(saved):
     manifest = saved / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     with pytest.raises(ValueError, match="newer merlin-loader"):
         Workflow.load(saved)
 

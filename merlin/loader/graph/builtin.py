@@ -9,14 +9,15 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from merlin.loader.graph.migrations import VERSION, explicit_arguments
 from merlin.loader.graph.node import BoundSelector, ColumnSelector
 from merlin.loader.graph.operator import Operator
 from merlin.loader.kernels.arithmetic import Instruction
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.old_operators import take_arguments
 
-_PICKLED = "__arguments__"
-"""The key of the arguments in a pickle."""
+_PICKLED, _VERSION = "__arguments__", "__version__"
+"""The keys that a pickle has besides the attributes."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class BuiltinOperator(Operator):
     """Arguments that `repr` leaves out while they have their defaults."""
 
     _builtin_class: ClassVar[type["BuiltinOperator"]]  # The nearest marked one.
+    _stored_version = VERSION  # A migrated subclass keeps its own: see `version_to_save`.
 
     def __init_subclass__(cls, builtin: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -122,7 +124,7 @@ class BuiltinOperator(Operator):
         # Only a plain instance can tell our private attributes from those of a subclass.
         ours = vars(self if is_builtin(self) else self._builtin_class(**arguments))
         kept = {k: v for k, v in vars(self).items() if not (k in ours and k.startswith("_"))}
-        return kept | {_PICKLED: arguments}
+        return kept | {_PICKLED: arguments, _VERSION: VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -130,11 +132,18 @@ class BuiltinOperator(Operator):
 
     def _rebuild(self) -> None:
         state, builtin = vars(self), self._builtin_class
-        if "_builtin_arguments" not in state:
-            arguments = state.pop(_PICKLED, None) or take_arguments(builtin.__name__, state)
-            kept = dict(state)
-            builtin.__init__(self, **arguments)
-            state.update(kept)
+        if "_builtin_arguments" in state:
+            return
+        arguments = state.pop(_PICKLED, None) or take_arguments(builtin.__name__, state)
+        version = state.pop(_VERSION, 1)
+        if version > VERSION:
+            raise ValueError(f"This {builtin.__name__} was pickled by a newer merlin-loader.")
+        changes = explicit_arguments(builtin.__name__, arguments) if version == 1 else {}
+        kept = {name: value for name, value in state.items() if name not in changes}
+        builtin.__init__(self, **arguments | changes)
+        state.update(kept)
+        if changes and _has_own_arguments(type(self)):
+            self._stored_version = version
 
     def __repr__(self) -> str:
         parameters = inspect.signature(self._builtin_class).parameters
@@ -148,6 +157,30 @@ class BuiltinOperator(Operator):
 
 def is_builtin(operator: Operator) -> bool:
     return isinstance(operator, BuiltinOperator) and operator._builtin_class is type(operator)
+
+
+def rebuilt(kind: type[Operator], arguments: dict[str, Any], version: int) -> Operator:
+    """The operator whose `config()` was saved, doing what it did in that version."""
+    if version == VERSION or not issubclass(kind, BuiltinOperator):
+        return kind(**arguments)
+    name = kind._builtin_class.__name__
+    if not _has_own_arguments(kind):
+        return kind(**arguments | explicit_arguments(name, arguments))
+    operator = kind(**arguments)
+    if changes := explicit_arguments(name, operator._builtin_arguments):
+        operator = operator.with_arguments(**changes)
+        operator._stored_version = version
+    return operator
+
+
+def version_to_save(operator: Operator) -> int:
+    """The `config()` of a subclass cannot hold what a migration set, so it is migrated again."""
+    return operator._stored_version if isinstance(operator, BuiltinOperator) else VERSION
+
+
+def _has_own_arguments(kind: type[BuiltinOperator]) -> bool:
+    ours = kind._builtin_class
+    return kind.__init__ is not ours.__init__ or kind.config is not ours.config
 
 
 def traits_of(operator: object) -> Traits:

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from merlin.loader import ops
-from merlin.loader.graph.builtin import BuiltinOperator, is_builtin, traits_of
+from merlin.loader.graph.builtin import (
+    BuiltinOperator,
+    is_builtin,
+    rebuilt,
+    traits_of,
+    version_to_save,
+)
+from merlin.loader.graph.migrations import VERSION, explicit_node
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, all_nodes
 from merlin.loader.graph.operator import FunctionOperator, Operator, as_operator, name_of
 from merlin.loader.io.text import CellRules
@@ -27,7 +34,7 @@ from merlin.loader.workflow.values import UnsavableError, ValueDecoder, ValueEnc
 
 Json = dict[str, Any]
 
-FORMAT, VERSION = "merlin-loader workflow", 1
+FORMAT = "merlin-loader workflow"
 _MANIFEST, _DOCUMENT = "manifest.json", "workflow.json"
 _OUR_FILES = re.compile(r"manifest\.json|workflow\.json|\d{4,}\.(npy|parquet)")
 
@@ -58,7 +65,7 @@ def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> F
         if not (isinstance(each, type) and issubclass(each, Operator)):
             raise TypeError(f"operators lists the classes of your own operators, got {each!r}.")
         classes[each.__name__] = each
-    files = _checked_files(_local(path))
+    version, files = _checked_files(_local(path))
     document, decoder = json.loads(files[_DOCUMENT].read_bytes()), ValueDecoder(files)
     schema = Schema(decode_columns(document["schema"]))
     inputs = {}
@@ -69,7 +76,8 @@ def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> F
     nodes: list[Node] = []
     lessons, tried = {}, {}
     for entry in document["nodes"]:
-        nodes.append(node := _decode_node(entry, nodes, decoder, classes))
+        node = _decode_node({"version": version} | entry, nodes, decoder, classes)
+        nodes.append(node := explicit_node(node, schema) if version == 1 else node)
         if isinstance(node, Apply) and "learned" in entry:
             learned = decoder.decode(entry["learned"])
             lessons[node] = Lesson(learned, node.operator.fitted(learned))
@@ -103,6 +111,8 @@ def _encode_node(node: Node, numbers: Mapping[int, int], fit: Fit, encoder: Valu
     operator = as_operator(node.operator)
     entry: Json = {"kind": "operator", "parents": parents, "class": type(operator).__name__}
     entry["builtin"] = is_builtin(operator)
+    if (version := version_to_save(operator)) != VERSION:
+        entry["version"] = version
     try:
         entry["arguments"] = {k: encoder.encode(v) for k, v in _arguments(operator).items()}
         if node in fit.lessons:
@@ -162,15 +172,15 @@ def _decode_node(
         )
     kind = getattr(ops, name) if entry["builtin"] else classes[name]
     try:
-        return Apply(
-            parents[0], kind(**{k: decoder.decode(v) for k, v in entry["arguments"].items()})
-        )
+        arguments = {name: decoder.decode(each) for name, each in entry["arguments"].items()}
+        return Apply(parents[0], rebuilt(kind, arguments, entry["version"]))
     except Exception as error:
         error.add_note(f"While making the workflow's operator {name}.")
         raise
 
 
-def _checked_files(folder: Path) -> dict[str, Path]:
+def _checked_files(folder: Path) -> tuple[int, dict[str, Path]]:
+    """The format's version, and the files by name."""
     if not (folder / _MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} is not a saved workflow: it has no {_MANIFEST}.")
     try:
@@ -191,7 +201,7 @@ def _checked_files(folder: Path) -> dict[str, Path]:
                 f"{folder / name} is missing, or has changed since it was saved. Copy the whole "
                 "folder again."
             )
-    return {name: folder / name for name in checksums}
+    return manifest["version"], {name: folder / name for name in checksums}
 
 
 def _check_replaceable(folder: Path) -> None:
