@@ -1,0 +1,28 @@
+"""A loader state of commit 3de99fc goes on with the rows that it would have given."""
+
+import json
+
+import pytest
+
+from tests.release import later_sources as sources
+
+PINNED = json.loads((sources.STORED / "states.json").read_text())
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_a_restored_loader_gives_the_same_rows(name, tmp_path):
+    pinned, dataset = PINNED[name], sources.SOURCES[name](tmp_path)
+    with sources.loader(dataset) as restored:
+        restored.load_state_dict(pinned["state"])
+        saved_again = restored.state_dict()
+        assert sources.rows(restored) == pinned["rest"]
+        assert sources.rows(restored) == pinned["next epoch"]
+    assert sources.second_rank(dataset, pinned["state"]) == pinned["resized"]
+    assert sources.second_rank(dataset, saved_again) == pinned["resized"]
+
+
+def test_a_new_loader_keeps_the_order_of_data_in_small_groups(tmp_path):
+    pinned = PINNED["small groups"]
+    with sources.loader(sources.SOURCES["small groups"](tmp_path)) as fresh:
+        fresh.set_epoch(1)
+        assert sources.rows(fresh) == pinned["seen"] + pinned["rest"]
