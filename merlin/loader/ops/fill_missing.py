@@ -13,7 +13,7 @@ from merlin.loader.columns.rows import without_filler
 from merlin.loader.graph import Columns, ColumnSelector
 from merlin.loader.kernels.arithmetic import FILL_FLOATS, FILL_INTEGERS, Instruction
 from merlin.loader.ops.base import Instructions, ValueOperator
-from merlin.loader.ops.schemas import PADDED, check_holds, with_new_values
+from merlin.loader.ops.schemas import check_holds, with_new_values
 from merlin.loader.schema import ColumnSchema
 
 
@@ -59,7 +59,7 @@ class FillMissing(ValueOperator[Any], builtin=True):
         return value
 
     def _output_schema(self, column: ColumnSchema, value: Any) -> ColumnSchema:
-        if column.properties.get(PADDED):
+        if column.facts.is_padded:
             raise ValueError(
                 f"Column {column.name!r} is padded, and its nulls cannot be told from its "
                 "padding. Put FillMissing before Padding."

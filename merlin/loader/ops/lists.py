@@ -12,7 +12,7 @@ from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import ColumnOperator, schema_of
-from merlin.loader.ops.schemas import PADDED, check_free, check_name
+from merlin.loader.ops.schemas import check_free, check_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 
 _LONGEST = 2**62
@@ -35,7 +35,7 @@ class ListOperator(ColumnOperator):
         if not (lists := self._lists(schema, selector)):
             raise ValueError(f"None of the columns {self._names(selector)} holds lists.")
         for column in lists:
-            if column.properties.get(PADDED) and not may_be_padded:
+            if column.facts.is_padded and not may_be_padded:
                 raise ValueError(
                     f"Column {column.name!r} is padded, so its lists have lost their lengths. Put "
                     f"{type(self).__name__} before Padding."

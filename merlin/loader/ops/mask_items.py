@@ -14,7 +14,6 @@ from merlin.loader.graph import Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.lists import TargetMaker, common_lengths
 from merlin.loader.ops.schemas import (
-    PADDING_VALUE,
     check_free,
     check_holds,
     check_name,
@@ -74,7 +73,7 @@ class MaskItems(TargetMaker, builtin=True):
                 "Select the items first, and put Categorify before MaskItems."
             )
         target = derived(first, self.name, np.int64).with_tags(Tags.TARGET)
-        added = [*map(self._masked, lists), target.with_properties({PADDING_VALUE: IGNORED})]
+        added = [*map(self._masked, lists), target.with_facts(ignored=IGNORED)]
         return input_schema + Schema(added)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:

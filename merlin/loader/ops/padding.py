@@ -10,7 +10,7 @@ from merlin.loader.columns.leaves import all_offsets, nest, owned
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.ops.base import ColumnOperator, host_values, schema_of
-from merlin.loader.ops.schemas import PADDED, PADDING_VALUE, check_free
+from merlin.loader.ops.schemas import check_free
 from merlin.loader.schema import ColumnSchema, Schema
 
 
@@ -60,7 +60,7 @@ class Padding(ColumnOperator, builtin=True):
                 continue
             self._check(column)
             shape = [self.padding_size if size is None else size for size in column.shape]
-            schema[column.name] = column.with_shape(shape).with_properties({PADDED: True})
+            schema[column.name] = column.with_shape(shape).with_facts(is_padded=True)
             if self.mask:
                 name, axes = f"{column.name}__mask", column.shape.count(None)
                 check_free(name, schema)
@@ -95,7 +95,7 @@ class Padding(ColumnOperator, builtin=True):
         return batch.with_columns(columns)
 
     def _fill(self, column: ColumnSchema) -> Any:
-        return column.properties.get(PADDING_VALUE, self.padding_value)
+        return column.facts.ignored or self.padding_value
 
     def _pad(self, column: Column, depth: int, fill: Any) -> ScalarColumn:
         is_marked = isinstance(column, ScalarColumn) and depth == 1 and column.valid is not None

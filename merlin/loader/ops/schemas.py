@@ -12,8 +12,6 @@ from merlin.loader.schema.column_schema import TIME_UNIT, value_dtype
 
 PADDED = "padded"
 """The property of a column in which what is not valid may be padding."""
-PADDING_VALUE = "masked_target_fill"
-"""The property of a target of `MaskItems`: what it is padded with, whatever other columns are."""
 
 
 def check_numbers(column: ColumnSchema) -> None:
@@ -58,17 +56,25 @@ def with_new_values(column: ColumnSchema, dtype: DType | None) -> ColumnSchema:
 
 def derived(column: ColumnSchema, name: str, dtype: DTypeLike | None) -> ColumnSchema:
     """A new column with a value for each of `column`'s. It has the same shape and padding."""
-    padded = {PADDED: True} if column.properties.get(PADDED) else None
-    return ColumnSchema(name, None, padded, dtype, column.shape)
+    return ColumnSchema(name, None, None, dtype, column.shape).with_facts(**layout_of(column))
 
 
-def with_codes(column: ColumnSchema, least: int, most: int) -> ColumnSchema:
-    if PADDING_VALUE in column.properties:
+def layout_of(column: ColumnSchema) -> dict[str, Any]:
+    """The facts that hold for anything with a value at each of `column`'s places."""
+    facts = column.facts
+    history = facts.history and replace(facts.history, column=None)
+    return {"history": history, "is_padded": facts.is_padded, "fixed_sizes": facts.fixed_sizes}
+
+
+def with_codes(column: ColumnSchema, least: int, most: int, absent: int = 0) -> ColumnSchema:
+    """`column` as codes from `least` to `most`. Its nulls and padding hold the code `absent`."""
+    if (ignored := column.facts.ignored) is not None:
         raise ValueError(
-            f"The {column.properties[PADDING_VALUE]} in the target {column.name!r} would get a "
-            "code like any id. Encode the items before MaskItems."
+            f"The {ignored} in the target {column.name!r} would get a code like any id. Encode "
+            "the items before MaskItems."
         )
     codes = with_new_values(column, None).with_dtype(np.int64).with_tags(Tags.CATEGORICAL)
+    codes = codes.with_facts(fill=absent, padding=absent)
     return codes.with_properties({"domain": {"min": least, "max": most, "name": column.name}})
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
+from merlin.loader.schema.facts import Facts
 from merlin.loader.schema.shapes import Shape as Shape
 from merlin.loader.schema.shapes import ShapeLike, checked_shape, implied_shape
 from merlin.loader.schema.tags import Tag, TagsLike, tag_set, with_overrides
@@ -15,6 +16,7 @@ from merlin.loader.schema.tags import Tag, TagsLike, tag_set, with_overrides
 TIME_UNIT = "time_unit"
 """The property of a column of times that says what its integers count: D, s, ms, us or ns."""
 
+_NO_FACTS = Facts()
 _PANDAS_NAMES = {"boolean": "bool", "string": "object"} | {
     f"{kind}{bits}": f"{kind.lower()}{bits}"
     for kind in ("Int", "UInt", "Float")
@@ -120,6 +122,19 @@ class ColumnSchema:
             return Domain(self.shape[1], self.shape[1])
         count = self.is_list and self.properties.get("value_count")
         return Domain(count.get("min"), count.get("max")) if count else None
+
+    @property
+    def facts(self) -> Facts:
+        """What the loader has recorded of the column among its properties."""
+        return Facts.of(self.properties) if self.properties else _NO_FACTS
+
+    def with_facts(self, **changes: Any) -> Self:
+        """A copy with other `facts`.
+
+        Args:
+            **changes: The new value of each fact, by name.
+        """
+        return replace(self, properties=replace(self.facts, **changes).stated_in(self.properties))
 
     def with_name(self, name: str) -> Self:
         """A copy with another name.

@@ -1,0 +1,96 @@
+"""What is known of a column beyond its type, and decides what is right to do with it.
+
+Facts are kept among a column's properties. So they go wherever its schema goes: through a graph,
+into `to_parquet`'s files and into a saved workflow.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+Fill = int | float | str | bytes
+
+
+@dataclass(frozen=True)
+class History:
+    """Says that a column's lists are events in time order, the oldest first."""
+
+    events: str = ""
+    """Lists for which this is the same, and not empty, have an item for each of the same events."""
+    length: int | None = None
+    """The most items that a list was given. A request's longer one is cut to its newest."""
+    column: str | None = None
+    """The column of the same rows whose earlier values it lists."""
+    by: tuple[str, ...] = ()
+    """The columns whose values the events of one list have in common."""
+    of_own_rows: bool = False
+    """Its events are other rows of the same data set, so a careless split leaks them."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Read them as `column.facts`, and change them with `column.with_facts`."""
+
+    history: History | None = None
+    is_weight: bool = False
+    """It weighs each row in the loss. As a feature it would give the label away."""
+    is_coded: bool = False
+    """It holds a vocabulary's codes, and no longer the raw ids."""
+    fill: Fill | None = None
+    """What its nulls hold by someone's choice. Without one, a null that is no NaN is an error
+    wherever `valid` is lost."""
+    is_padded: bool = False
+    """What is not valid in it may be padding."""
+    padding: Fill | None = None
+    """What its padding holds, or will hold unless `Padding` is told otherwise."""
+    ignored: int | None = None
+    """What a target holds where there is nothing to predict. It is always padded with this."""
+    fixed_sizes: tuple[int, ...] = ()
+    """The sizes of its first axes after the rows. They are held as ragged, since a later one is."""
+
+    @classmethod
+    def of(cls, properties: Mapping[str, Any]) -> Self:
+        stated = {name: properties[key] for name, key in _KEYS.items() if key in properties}
+        if history := stated.get("history"):
+            stated["history"] = History(**history | {"by": tuple(history["by"])})
+        if "fixed_sizes" in stated:
+            stated["fixed_sizes"] = tuple(stated["fixed_sizes"])
+        for name in "fill", "padding":
+            if isinstance(one := stated.get(name), Mapping):
+                stated[name] = bytes.fromhex(one["hex"]) if "hex" in one else float(one["float"])
+        return cls(**stated)
+
+    def stated_in(self, properties: Mapping[str, Any]) -> dict[str, Any]:
+        """`properties`, with these facts in place of any that it had."""
+        others = {key: value for key, value in properties.items() if key not in _KEYS.values()}
+        for name, key in _KEYS.items():
+            if (value := getattr(self, name)) is not getattr(Facts, name):  # Not the default.
+                others[key] = _plain(value)
+        return others
+
+
+_KEYS = {
+    "history": "event_list",
+    "is_weight": "sample_weight",
+    "is_coded": "categorified",
+    "fill": "null_fill",
+    "is_padded": "padded",
+    "padding": "padding_fill",
+    "ignored": "masked_target_fill",
+    "fixed_sizes": "fixed_sizes",
+}
+"""The property of each fact. Users' files hold these names."""
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, History):
+        return asdict(value) | {"by": list(value.by)}
+    if isinstance(value, bytes):
+        return {"hex": value.hex()}
+    if isinstance(value, float) and not np.isfinite(value):
+        return {"float": str(value)}
+    return list(value) if isinstance(value, tuple) else value
