@@ -7,7 +7,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset, Workflow, ops
-from merlin.loader.errors import UsageWarning
 from merlin.loader.ops import encodings
 from tests.graph.running import load, with_nulls
 
@@ -111,10 +110,12 @@ def test_partial_fit_after_loading_is_as_one_fit_on_all_rows(operator, tmp_path)
         pd.testing.assert_frame_equal(encoded(FRAME, workflow), expected)
 
 
-def test_folds_that_leave_nothing_to_learn_from_are_reported():
-    graph = ["item"] >> ops.TargetEncoding("click", fold_by="user")
-    with pytest.warns(UsageWarning, match="fewer than two folds"):
-        Workflow(graph).fit(Dataset(FRAME.assign(user=1)))
+@pytest.mark.parametrize(
+    ("change", "target"), [({"user": 1}, "click"), ({"stars": np.nan}, "stars")]
+)
+def test_folds_that_leave_nothing_to_learn_from_are_refused(change, target):
+    with pytest.raises(ValueError, match=f"'{target}' fill fewer than two folds"):
+        Workflow(["item"] >> ENCODER).fit(Dataset(FRAME.assign(**change)))
 
 
 @pytest.mark.parametrize(

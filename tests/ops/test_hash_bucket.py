@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from merlin.loader.ops import HashBucket
-from tests.graph.running import apply, make_loader
+from tests.graph.running import apply
 
 GOLDEN, WORD = 0x9E3779B97F4A7C15, 2**64
 
@@ -60,11 +60,6 @@ def test_the_width_of_an_integer_does_not_matter(dtype):
 def test_regular_ids_spread_evenly():
     counts = np.bincount(apply(HashBucket(16), np.arange(16_000) * 1024).values, minlength=16)
     assert 850 < counts.min() <= counts.max() < 1150
-
-
-def test_floats_are_refused_up_front():
-    with pytest.raises(TypeError, match="'x' is float64"):
-        make_loader({"x": [1.0]}, ["x"] >> HashBucket(5))
 
 
 @pytest.mark.parametrize("count", [0, 2.5, 2**63 + 1])

@@ -41,7 +41,7 @@ def test_it_has_a_default_name_and_a_domain_and_is_saved(tmp_path):
     ("data", "message"),
     [
         ({"a": [1]}, "two or more"),
-        ({"a": [1], "b": [0.5]}, "ids are integers or strings"),
+        ({"a": [1], "b": [0.5]}, "'b' is float64 and has the value 0.5"),
         ({"a": [[1], []], "b": [[], [1]]}, "differ in length"),
     ],
 )

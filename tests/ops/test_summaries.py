@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset, Workflow, ops
-from merlin.loader.errors import UsageWarning
+from merlin.loader.ops import summaries
 from tests.graph.running import assert_same, load, with_nulls
 
 RNG = np.random.default_rng(0)
@@ -83,6 +83,15 @@ def test_a_constant_column_gives_0(operator, rows, tmp_path):
     assert not as_frame(workflow, data).values.any()
 
 
+@pytest.mark.parametrize("operator", LEARNERS[:2], ids=repr)
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_a_spread_that_is_only_rounding_is_not_scaled_up(operator, kind):
+    rounded = np.array([0.3, np.nextafter(kind(0.3), kind(1)), 0.3], kind)
+    workflow = fitted(operator, {"rounded": rounded, "tiny": np.array([0, 1e-12, 2e-12], kind)})
+    result = workflow.transform({"rounded": 0.4, "tiny": 2e-12})
+    assert [*result["rounded"], *result["tiny"]] == pytest.approx([0.1, 1], rel=1e-5)
+
+
 def test_a_list_has_one_mean_without_its_padding_and_each_place_of_a_vector_has_its_own():
     data = {"seen": [[1.0], [3.0, None], [5.0]], "a": [1, 2, 3], "b": [30, 20, 10]}
     graph = (["seen"] >> ops.Padding(2)) + (["a", "b"] >> ops.Stack("both")) >> ops.Normalize()
@@ -116,7 +125,24 @@ def test_equal_values_share_a_bucket_and_the_domain_has_them_all():
     data = {"x": [0] * 8 + [5, np.inf]}
     workflow = fitted(ops.Bucketize(quantiles={"x": 5}, out_dtype="int8"), data)
     result = load(data, workflow)["x"]
-    assert (result.to_list(), result.dtype) == ([3] * 8 + [4, 4], np.int8)
+    assert (result.to_list(), result.dtype) == ([0] * 8 + [4, 4], np.int8)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float16", "float32", "float64"])
+@pytest.mark.parametrize(("frequent", "count"), [(0, 90), (0, 5), (5, 40), (11, 90)])
+def test_a_value_that_fills_a_quantile_has_a_bucket_to_itself(frequent, count, dtype):
+    data = {"x": np.array([frequent] * count + [*range(1, 11)], dtype)}
+    workflow = fitted(ops.Bucketize(quantiles=4), data)
+    values = np.arange(0, 13, 1 if dtype == "int64" else 0.5).astype(dtype)
+    buckets = workflow.transform({"x": values})["x"].values
+    assert values[buckets == buckets[values == frequent]].tolist() == [frequent]
+
+
+def test_a_frequent_value_is_cut_off_also_where_values_are_binned(monkeypatch):
+    monkeypatch.setattr(summaries, "MAX_BINS", 64)
+    data = {"x": np.concatenate([np.full(9000, 5.3), np.linspace(1, 9, 1000)])}
+    buckets = fitted(ops.Bucketize(quantiles=4), data).transform({"x": [5.0, 5.3, 5.6]})["x"]
+    assert buckets.to_list() == [0, 1, 3]
 
 
 @pytest.mark.parametrize("operator", LEARNERS, ids=repr)
@@ -137,8 +163,14 @@ def test_columns_that_cannot_be_learned_from_are_named(operator):
         load(FRAME, NAMES >> operator)
     with pytest.raises(TypeError, match="'city' holds strings"):
         fitted(operator, {"city": ["Oslo"]})
-    with pytest.warns(UsageWarning, match="only nulls in column 'x'"):
+    with pytest.raises(ValueError, match="only nulls in column 'x', and"):
         fitted(operator, {"x": [np.nan]})
+
+
+def test_a_place_of_a_vector_that_has_only_nulls_is_named():
+    graph = ["a", "b"] >> ops.Stack("both") >> ops.Normalize()
+    with pytest.raises(ValueError, match=r"'both' at the place \[1\]"):
+        Workflow(graph).fit({"a": [1.0, 2.0], "b": [np.nan, np.nan]})
 
 
 def test_an_infinite_value_has_no_moments():

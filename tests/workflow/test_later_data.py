@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
-from merlin.loader.errors import UsageWarning
 
 
 def events():
@@ -35,13 +34,19 @@ def test_folds_of_raw_ids_or_of_lasting_codes_allow_partial_fit():
         assert served["TE_item_y"].to_list() == [pytest.approx((40 + 20 * 0.5) / 60)]
 
 
-def test_a_data_set_without_the_folds_uses_all_and_a_loader_warns():
-    workflow = Workflow(["item"] >> ops.TargetEncoding("y", fold_by="user")).fit(events())
-    later, expected = Dataset({"item": [1]}), [0.25]
-    assert workflow.transform(later).compute()["TE_item_y"].tolist() == expected
-    with pytest.warns(UsageWarning, match=r"lacks the fold_by columns \['user'\]"):
-        ((features, _),) = LoaderBase(later, 1, transforms=workflow)
-    assert features["TE_item_y"].to_list() == expected
+def test_only_a_plain_request_may_lack_the_folds():
+    workflow = Workflow((["item"] >> ops.TargetEncoding("y", fold_by="user")) + ["item"])
+    workflow.fit(events())
+    rows = {"item": [1]}
+    assert workflow.transform(rows)["TE_item_y"].to_list() == [0.25]
+    assert workflow.transform(Dataset(rows), columns="item").compute()["item"].tolist() == [1]
+    for use in (
+        lambda: LoaderBase(Dataset(rows), 1, transforms=workflow),
+        lambda: workflow.transform(Dataset(rows)),
+        lambda: workflow.transform(pd.DataFrame(rows), training=True),
+    ):
+        with pytest.raises(ValueError, match=r"lacks the fold_by columns \['user'\]"):
+            use()
 
 
 def test_partial_fit_beside_a_function_needs_only_what_it_learns_from():

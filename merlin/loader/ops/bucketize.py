@@ -51,9 +51,9 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
     Args:
         boundaries: numbers in ascending order, or a dict of them by column.
         quantiles: in place of `boundaries`, the number of equally full buckets for a `Workflow` to
-            learn, or a dict of that by column. Equal values share a bucket, which may leave others
-            empty. The boundaries are exact for up to 131,072 distinct values; the manual's page
-            on operators gives the error beyond that.
+            learn, or a dict of that by column. A value that fills whole quantiles has a bucket to
+            itself, which may leave others empty. The boundaries are exact for up to 131,072
+            distinct values; the manual's page on operators gives the error beyond that.
         out_dtype: the integer type of the result, or a dict of them by column; by default int64.
         columns: the names or tags of the columns to work on; by default all that are selected.
 
@@ -89,7 +89,7 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         return self._for_columns(learned, boundaries=learned, quantiles=None)
 
     def _learn(self, summary: Histogram, name: str) -> list[float]:
-        return list(map(float, summary.quantiles(len(self._setting(name).given) + 1)))
+        return list(map(float, summary.boundaries(len(self._setting(name).given) + 1)))
 
     def _prepare(
         self, boundaries: Any, quantiles: int | None, out_dtype: DTypeLike | None

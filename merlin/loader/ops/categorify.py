@@ -29,6 +29,7 @@ from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import value_dtype
 from merlin.loader.tables.counts import Counts, merge_by_name
 from merlin.loader.tables.files import read_ids
+from merlin.loader.tables.ids import as_ids, described_as_ids
 from merlin.loader.tables.index import IdIndex, id_kind
 from merlin.loader.tables.vocabulary import Vocabulary, check_limits
 
@@ -164,7 +165,7 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
                 selected.select_by_name(list(limits))  # A misspelt name would set no limit.
         for column in selected:
             if column.dtype is not None:
-                id_kind(column)
+                id_kind(described_as_ids(column))
         if self._counted is None:
             return names
         if not (counted := self._counted.resolve(selected)):
@@ -172,7 +173,7 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         return counted
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Counts]:
-        counts = {name: Counts.of(batch[name]) for name in col_selector.names}
+        counts = {name: Counts.of(batch[name], name) for name in col_selector.names}
         shared = self.shared
         return {shared: reduce(Counts.merge, counts.values())} if shared and counts else counts
 
@@ -242,20 +243,21 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         return Coding(index, start, unknown, dtype, counted)
 
     def _output_schema(self, column: ColumnSchema, coding: Coding) -> ColumnSchema:
-        coding.vocabulary.check(column)
+        coding.vocabulary.check(described_as_ids(column))
         last = coding.start + len(coding.vocabulary) - 1
         codes = with_codes(column, min(0, coding.unknown), max(0, last, coding.unknown))
         return codes.with_dtype(coding.dtype).with_properties({CATEGORIFIED: True})
 
     def _compute(self, values: ScalarColumn, coding: Coding, name: str) -> ScalarColumn:
+        values = as_ids(values, name)
         if values.valid is not None or coding.unknown != coding.start + UNKNOWN:
-            return self._compute_on_device(HOST, values, coding)  # It works on any backend.
+            return _encoded(HOST, values, coding)
         codes = coding.vocabulary.find(values)
         codes += coding.start
         return ScalarColumn.unchecked(codes.astype(coding.dtype, copy=False))
 
     def _instructions(self, before: DType, after: DType, coding: Coding) -> Instructions:
-        if (slots := coding.vocabulary.signed_slots) is None:
+        if (slots := coding.vocabulary.signed_slots) is None or before.kind == "f":
             return None
         return [
             Instruction(FIND, (address(slots), len(slots)), keeps=slots),
@@ -265,16 +267,18 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
 
     def _compute_on_device(
         self, backend: Backend, values: ScalarColumn, coding: Coding
-    ) -> ScalarColumn:
-        rows = coding.vocabulary.find(values)
-        unknown = coding.unknown if backend.on_host else backend.device.scalar(coding.unknown, "i8")
-        codes = backend.xp.where(rows < 0, unknown, rows + coding.start)
-        column = as_codes(backend, codes, values.valid, 0 if coding.start else coding.unknown)
-        if coding.dtype == np.int64:
-            return column
-        return ScalarColumn.unchecked(
-            backend.device.cast(column.stored, coding.dtype), values.valid
-        )
+    ) -> ScalarColumn | None:
+        return None if values.dtype.kind in "bf" else _encoded(backend, values, coding)
+
+
+def _encoded(backend: Backend, values: ScalarColumn, coding: Coding) -> ScalarColumn:
+    rows = coding.vocabulary.find(values)
+    unknown = coding.unknown if backend.on_host else backend.device.scalar(coding.unknown, "i8")
+    codes = backend.xp.where(rows < 0, unknown, rows + coding.start)
+    column = as_codes(backend, codes, values.valid, 0 if coding.start else coding.unknown)
+    if coding.dtype == np.int64:
+        return column
+    return ScalarColumn.unchecked(backend.device.cast(column.stored, coding.dtype), values.valid)
 
 
 def _check_learning(vocabulary: Any, start: Any, unknown: Any, learning: dict[str, Any]) -> None:

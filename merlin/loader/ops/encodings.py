@@ -1,6 +1,5 @@
 """Ids to what was seen with them: how often they occurred, and their targets' means."""
 
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -12,7 +11,6 @@ from merlin.loader.arguments import check_integer, check_number
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, nest
-from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import Columns, ColumnSelector, LearningOperator, Operator
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import DerivingOperator, host_values, row_numbers, schema_of
@@ -21,6 +19,7 @@ from merlin.loader.ops.schemas import check_name, check_numbers, derived
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.counts import Counts, merge_by_name, valid_ids
+from merlin.loader.tables.ids import as_ids
 from merlin.loader.tables.index import IdIndex
 from merlin.loader.tables.vocabulary import Vocabulary
 
@@ -71,7 +70,7 @@ class CountEncoding(_Encoding, builtin=True):
         super().__init__(columns)
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Counts]:
-        return {name: Counts.of(batch[name]) for name in col_selector.names}
+        return {name: Counts.of(batch[name], name) for name in col_selector.names}
 
     def merge(self, first: dict[str, Counts], second: dict[str, Counts]) -> dict[str, Counts]:
         return merge_by_name(first, second)
@@ -94,7 +93,7 @@ class CountEncoding(_Encoding, builtin=True):
     def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
         columns = {}
         for name in selected.column_names:
-            ids = host_values(column := to_host(batch[name]))
+            ids = as_ids(host_values(column := to_host(batch[name])), name)
             counts, rows = self._find(name, ids)
             found = ScalarColumn.unchecked(counts[rows], ids.valid)
             columns[f"CE_{name}"] = nest(found, all_offsets(column))
@@ -111,9 +110,11 @@ class _Labels:
 
     by_fold: HostArray
     by_id: dict[str, list[pa.Table]]  # For each column: tables of an id, a fold, and those sums.
+    has_rows: bool = True
 
     def merge(self, other: "_Labels") -> Self:
         self.by_fold = self.by_fold + other.by_fold
+        self.has_rows |= other.has_rows
         for name, tables in self.by_id.items():
             tables += other.by_id[name]
             if sum(map(len, tables[1:])) > max(len(tables[0]), _WAITING):
@@ -126,8 +127,8 @@ class TargetEncoding(_Encoding, builtin=True):
 
     A row's fold is a hash of its `fold_by` columns. It gets `(sum + p_smooth * prior) / (count +
     p_smooth)` over its id's rows in the other folds, where the prior is the mean of all rows in
-    those folds. So its own label never reaches it. A request without `fold_by` uses all folds, and
-    an unknown id gets the prior. A `Workflow` learns the sums, and `partial_fit` adds to them.
+    those folds. So its own label never reaches it. Only a request may lack `fold_by`, and then uses
+    all folds. An unknown id gets the prior. A `Workflow` learns the sums; `partial_fit` adds more.
 
     Args:
         target: the name of a column of numbers, or several. Nulls and NaNs are not counted.
@@ -186,23 +187,22 @@ class TargetEncoding(_Encoding, builtin=True):
         by_fold = np.stack([np.bincount(folds, each, self._kfold) for each in sums], axis=1)
         by_id = {}
         for name in col_selector.names:
-            column = to_host(batch[name])
-            rows = row_numbers(column)[HOST.valid_values(column)]
-            table = {"id": valid_ids(column), "fold": folds[rows]}
+            ids = as_ids(host_values(column := to_host(batch[name])), name)
+            rows = row_numbers(column)[HOST.valid_values(ids)]
+            table = {"id": valid_ids(ids), "fold": folds[rows]}
             by_id[name] = [pa.table(table | {str(i): each[rows] for i, each in enumerate(sums)})]
-        return _Labels(by_fold, by_id)
+        return _Labels(by_fold, by_id, batch.num_rows > 0)
 
     def merge(self, first: _Labels, second: _Labels) -> _Labels:
         return first.merge(second)
 
     def finish(self, summary: _Labels) -> dict[str, Any]:
-        counts = summary.by_fold[:, : len(self._targets)]
-        if counts.any() and np.count_nonzero(counts, axis=0).min() < 2:
-            warnings.warn(
-                f"The labels of {self._targets} fill fewer than two folds, so the rows have none "
-                "to be encoded by, and get 0. Choose a fold_by that has more values.",
-                UsageWarning,
-                stacklevel=2,
+        folds = np.count_nonzero(summary.by_fold[:, : len(self._targets)], axis=0)
+        if summary.has_rows and folds.min() < 2:
+            raise ValueError(
+                f"The labels of {self._targets[folds.argmin()]!r} fill fewer than two folds of "
+                f"fold_by={self._fold_by}, so a row has no others to be encoded by. Fit on more "
+                "labelled rows, or choose a fold_by that has more values."
             )
         by_id = {name: _grouped(tables) for name, tables in summary.by_id.items()}
         return {"by_fold": summary.by_fold, "by_id": by_id}
@@ -232,7 +232,7 @@ class TargetEncoding(_Encoding, builtin=True):
         folds = self._folds(batch) if has_folds else np.full(batch.num_rows, self._kfold)
         columns = {}
         for name in selected.column_names:
-            ids = host_values(column := to_host(batch[name]))
+            ids = as_ids(host_values(column := to_host(batch[name])), name)
             (means, rows), own = self._find(name, ids), folds[row_numbers(column)]
             for number, target in enumerate(self._targets):
                 found = ScalarColumn.unchecked(means[rows, own, number], ids.valid)

@@ -15,6 +15,7 @@ from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.ops.base import Instructions, ValueOperator, as_codes
 from merlin.loader.ops.schemas import with_codes
 from merlin.loader.schema import ColumnSchema
+from merlin.loader.tables.ids import as_ids, described_as_ids
 from merlin.loader.tables.index import id_kind
 
 
@@ -44,10 +45,11 @@ class HashBucket(ValueOperator[int], builtin=True):
 
     def _output_schema(self, column: ColumnSchema, num_buckets: int) -> ColumnSchema:
         if column.dtype is not None:
-            id_kind(column)
+            id_kind(described_as_ids(column))
         return with_codes(column, 0, num_buckets - 1)
 
     def _compute(self, values: ScalarColumn, num_buckets: int, name: str) -> ScalarColumn:
+        values = as_ids(values, name)
         data, count = values.stored, np.uint64(num_buckets)
         if isinstance(data, Strings):
             hashes = hash_strings(data.data, data.offsets)
@@ -59,13 +61,16 @@ class HashBucket(ValueOperator[int], builtin=True):
     def _instructions(self, before: DType, after: DType, num_buckets: int) -> Instructions:
         return (
             [Instruction(HASH, (num_buckets, 0)), Instruction(BLANK)]
-            if num_buckets < 2**63
+            if num_buckets < 2**63 and before.kind != "f"
             else None
         )
 
     def _compute_on_device(
         self, backend: Backend, values: ScalarColumn, num_buckets: int
     ) -> ScalarColumn | None:
+        if values.dtype.kind in "bf":
+            return None
+
         def word(number: int) -> Array:
             return backend.device.scalar(number, np.uint64)
 

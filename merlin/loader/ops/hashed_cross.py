@@ -16,6 +16,7 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import DerivingOperator, as_codes, host_values, row_numbers
 from merlin.loader.ops.schemas import check_name, derived, with_codes
 from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.tables.ids import as_ids, described_as_ids
 from merlin.loader.tables.index import id_kind
 
 
@@ -60,8 +61,8 @@ class HashedCross(DerivingOperator, builtin=True):
             raise ValueError(f"A cross needs two or more columns, got {selected.column_names}.")
         widest = max(selected, key=lambda column: len(column.shape))
         for column in selected:
-            if column.dtype is not None and column.dtype.kind != "b":
-                id_kind(column)
+            if column.dtype is not None:
+                id_kind(described_as_ids(column))
             if column.is_list and column.shape != widest.shape:
                 raise ValueError(f"Crossed lists need one shape, got {widest} and {column}.")
         cross = derived(widest, self._name_for(selected.column_names), None)
@@ -76,7 +77,7 @@ class HashedCross(DerivingOperator, builtin=True):
                 column = HOST.take(host_values(column), row_numbers(widest).ravel())
             elif not HOST.same_lists(widest, column):
                 raise ValueError(f"The lists in columns {name!r} and {other!r} differ in length.")
-            parts.append(host_values(column))
+            parts.append(as_ids(host_values(column), other))
         shape = leaf(widest).stored.shape
         masks = [
             valid.reshape(shape) for part in parts if (valid := valid_values(part)) is not None

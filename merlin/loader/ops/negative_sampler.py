@@ -113,16 +113,19 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
                 f"To learn the ids of {self.name!r}, select columns of integers or of strings; got "
                 f"{selected.column_names}."
             )
-        columns = [batch[name] for name in selected.column_names]
+        names = selected.column_names
+        columns = [batch[name] for name in names]
         dtype = np.result_type(*(column.dtype for column in columns))
-        return _Seen(reduce(Counts.merge, map(Counts.of, columns)), dtype.name, batch.num_rows)
+        return _Seen(
+            reduce(Counts.merge, map(Counts.of, columns, names)), dtype.name, batch.num_rows
+        )
 
     def merge(self, first: _Seen, second: _Seen) -> _Seen:
         return _Seen(first.counts.merge(second.counts), first.dtype, first.rows + second.rows)
 
     def finish(self, summary: _Seen) -> dict[str, Any]:
         # Without rows, a workflow only wants to know the schema, for which any id will do.
-        anything = Counts.of(ScalarColumn.unchecked(blank((1,), np.dtype(summary.dtype))))
+        anything = Counts.of(ScalarColumn.unchecked(blank((1,), np.dtype(summary.dtype))), "")
         ids = Vocabulary.from_counts(summary.counts if summary.rows else anything)
         if not len(ids):
             raise ValueError(f"The data has only nulls, and no ids to draw {self.name!r} from.")

@@ -34,7 +34,7 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
     """Gives `(x - mean) / std`, as float32 unless the column is float64.
 
     Without `mean` and `std`, a `Workflow` learns the mean and the sample standard deviation. For a
-    constant column it takes `std` to be 1, so that the result is 0.
+    column that is constant but for rounding it takes `std` to be 1, so that the result is 0.
 
     Args:
         mean: a number, or an array with an entry for each place in a dense column's rows; or a dict
@@ -76,7 +76,7 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
         return self._for_columns(learned, mean=mean, std=std)
 
     def _learn(self, summary: Moments, name: str) -> dict[str, Any]:
-        return _learned_scale(summary.mean, summary.std)
+        return _learned_scale(summary, summary.mean, summary.std)
 
     def _prepare(self, mean: Any, std: Any, out_dtype: DTypeLike | None) -> _Scale:
         mean, std = (0, 1) if self._learns else (mean, std)
@@ -169,11 +169,14 @@ class NormalizeMinMax(NumberLearner[Moments], builtin=True):
 
     def _learn(self, summary: Moments, name: str) -> dict[str, Any]:
         least = np.where(summary.size, summary.least, 0)
-        return _learned_scale(least, summary.most - least)
+        return _learned_scale(summary, least, summary.most - least)
 
 
-def _learned_scale(mean: HostArray, std: HostArray) -> dict[str, Any]:
-    return {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()}
+def _learned_scale(summary: Moments, mean: HostArray, std: HostArray) -> dict[str, Any]:
+    return {
+        "mean": mean.tolist(),
+        "std": np.where(summary.is_constant | (std <= 0), 1, std).tolist(),
+    }
 
 
 def _types(given: DType, scale: _Scale) -> tuple[DType, DType]:

@@ -1,13 +1,12 @@
 """Moments and quantiles of columns of numbers, from summaries of their batches."""
 
-import warnings
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns.convert import DType
 from merlin.loader.columns.leaves import valid_values
-from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import ColumnSelector, LearningOperator
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.moments import moments
@@ -17,6 +16,8 @@ from merlin.loader.schema import ColumnSchema
 
 MAX_BINS = 1 << 17
 """Up to this many distinct values, quantiles are exact. The error beyond it is documented."""
+_ROUNDING = 4
+"""Floats that differ by no more units in their last place than this are one value."""
 
 
 class Moments(NamedTuple):
@@ -27,6 +28,7 @@ class Moments(NamedTuple):
     squares: HostArray  # The sum of squared distances from the mean.
     least: HostArray
     most: HostArray
+    dtype: DType  # The column's.
 
     @classmethod
     def of(cls, values: ScalarColumn, column: ColumnSchema) -> Self:
@@ -41,7 +43,8 @@ class Moments(NamedTuple):
                 f"Column {column.name!r} has values that are infinite, or too large to square. "
                 "Put Clip first."
             )
-        return cls(*found.reshape(5, *places))
+        size, mean, squares, least, most = found.reshape(5, *places)
+        return cls(size, mean, squares, least, most, values.dtype)
 
     def merge(self, other: "Moments") -> "Moments":
         """Chan's formulas, which never subtract one large sum from another."""
@@ -53,6 +56,7 @@ class Moments(NamedTuple):
             self.squares + other.squares + step * self.size * step * share,
             np.minimum(self.least, other.least),
             np.maximum(self.most, other.most),
+            self.dtype,
         )
 
     @property
@@ -60,6 +64,13 @@ class Moments(NamedTuple):
         """The sample standard deviation."""
         variance = np.maximum(self.squares, 0) / np.maximum(self.size - 1, 1)
         return np.asarray(np.sqrt(variance))
+
+    @property
+    def is_constant(self) -> HostArray:
+        """Whether the values differ only by rounding, which scaling would blow up."""
+        unit = float(np.finfo(self.dtype).eps) if self.dtype.kind == "f" else 0
+        largest = np.where(self.size, np.maximum(abs(self.least), abs(self.most)), 0)
+        return np.asarray(self.most - self.least <= _ROUNDING * unit * largest)
 
 
 class Histogram(NamedTuple):
@@ -72,19 +83,20 @@ class Histogram(NamedTuple):
     least: HostArray  # Of each bin, in ascending order.
     counts: HostArray
     shift: int
+    dtype: DType  # The column's.
 
     @classmethod
     def of(cls, values: ScalarColumn, column: ColumnSchema) -> "Histogram":
         data, valid = np.asarray(values.numbers), valid_values(values)
         data = (data.ravel() if valid is None else data[valid]).astype(np.float64) + 0.0  # No -0.
         least, counts = np.unique(data[~np.isnan(data)], return_counts=True)
-        return _binned(least, counts, 0)
+        return _binned(least, counts, 0, values.dtype)
 
     def merge(self, other: "Histogram") -> "Histogram":
         least = np.concatenate([self.least, other.least])
         order = np.argsort(least, kind="stable")  # It merges two sorted runs in linear time.
         counts = np.concatenate([self.counts, other.counts])
-        return _binned(least[order], counts[order], max(self.shift, other.shift))
+        return _binned(least[order], counts[order], max(self.shift, other.shift), self.dtype)
 
     @property
     def size(self) -> int:
@@ -101,8 +113,21 @@ class Histogram(NamedTuple):
             between = low + (high - low) * (rest / parts)
         return np.asarray(np.where(np.isfinite(between), between, low))
 
+    def boundaries(self, parts: int) -> HostArray:
+        """The quantiles, but a value that fills a whole part is cut off from those above it."""
+        cuts = self.quantiles(parts)
+        if not self.size:
+            return cuts
+        is_filled = cuts == np.concatenate([self.least[:1], cuts[:-1]])
+        kind = self.dtype.type if self.dtype.kind == "f" else np.float64
+        with np.errstate(over="ignore"):
+            above = np.nextafter(cuts.astype(kind), kind(np.inf))
+        if self.shift:  # A bin stands for several values, of which any may be the frequent one.
+            above = np.append(self.least, np.inf)[np.searchsorted(self.least, cuts, "right")]
+        return np.maximum.accumulate(np.where(is_filled, above, cuts))
 
-def _binned(values: HostArray, counts: HostArray, shift: int) -> Histogram:
+
+def _binned(values: HostArray, counts: HostArray, shift: int, dtype: DType) -> Histogram:
     """The histogram of sorted `values`. Neighbouring floats share their leading bits."""
     bits = values.view(np.uint64)
     changes = bits[1:] ^ bits[:-1]
@@ -110,7 +135,7 @@ def _binned(values: HostArray, counts: HostArray, shift: int) -> Histogram:
         largest_ignored = np.partition(changes, -MAX_BINS)[-MAX_BINS]
         shift = max(shift, int(largest_ignored).bit_length())
     starts = np.flatnonzero(np.concatenate([[len(values) > 0], changes >= np.uint64(1 << shift)]))
-    return Histogram(values[starts], np.add.reduceat(counts, starts), shift)
+    return Histogram(values[starts], np.add.reduceat(counts, starts), shift, dtype)
 
 
 Summary = TypeVar("Summary", Moments, Histogram)
@@ -144,11 +169,11 @@ class NumberLearner(ColumnOperator, LearningOperator, Generic[Summary]):
         rows, summaries = summary
         for name, each in summaries.items():
             if rows and not np.all(each.size):
-                warnings.warn(
-                    f"{type(self).__name__} found only nulls in column {name!r}, and takes its "
-                    "values to be 0. Fit on rows that have values, or leave the column out.",
-                    UsageWarning,
-                    stacklevel=2,
+                empty = np.argwhere(np.equal(each.size, 0))[0].tolist()
+                raise ValueError(
+                    f"{type(self).__name__} found only nulls in column {name!r}"
+                    f"{f' at the place {empty}' if empty else ''}, and has nothing to learn from. "
+                    "Fit on rows that have values, put FillMissing first, or leave the column out."
                 )
         return {name: self._learn(each, name) for name, each in summaries.items()}
 

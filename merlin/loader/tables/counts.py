@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from merlin.loader.arrays import Strings
-from merlin.loader.columns import Batch, Column
+from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.leaves import leaf, valid_values
 from merlin.loader.graph import ColumnSelector, LearningOperator
 from merlin.loader.graph.summaries import in_threads
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.tables.ids import as_ids
 
 _WAITING = 1 << 18
 """How many ids may wait to be counted. Counting them per batch and then again costs double."""
@@ -32,9 +33,9 @@ class Counts:
         self._table: CountTable | None = None
 
     @classmethod
-    def of(cls, column: Column) -> Self:
+    def of(cls, column: Column, name: str) -> Self:
         """The innermost values of a column of ids, less nulls and padding."""
-        if pa.types.is_integer((ids := valid_ids(column)).type):
+        if pa.types.is_integer((ids := valid_ids(as_ids(leaf(column.cpu()), name))).type):
             return cls(ids)
         found = pc.value_counts(ids)
         return cls(found.field(0), found.field(1).to_numpy())
@@ -104,17 +105,13 @@ class Counts:
         return encoded.dictionary, counts
 
 
-def valid_ids(column: Column) -> pa.Array:
-    """The innermost values that are valid, in one of the types that `Counts` takes."""
-    values = leaf(column.cpu())
+def valid_ids(values: ScalarColumn) -> pa.Array:
+    """The host values that are valid, in one of the types that `Counts` takes."""
     data, valid = values.stored, valid_values(values)
     if isinstance(data, Strings):
         return data.to_arrow() if valid is None else data.to_arrow().filter(valid.ravel())
     if data.dtype.kind not in "iu":
-        raise TypeError(
-            f"Ids are integers or strings, not {data.dtype}. If they are whole numbers, read "
-            "them as integers with Dataset(dtypes=...)."
-        )
+        raise TypeError(f"Ids are integers or strings, not {data.dtype}.")
     data = values.numbers.ravel() if valid is None else values.numbers[valid]
     return pa.array(data if data.dtype == np.uint64 else data.astype(np.int64, copy=False))
 
@@ -131,7 +128,7 @@ class CountIds(LearningOperator):
     """Counts the ids of all the selected columns together."""
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> Counts:
-        return reduce(Counts.merge, (Counts.of(batch[name]) for name in col_selector.names))
+        return reduce(Counts.merge, (Counts.of(batch[name], name) for name in col_selector.names))
 
     def merge(self, first: Counts, second: Counts) -> Counts:
         return first.merge(second)

@@ -206,7 +206,7 @@ def _as_ids(source: Any, what: str) -> HostArray | Strings:
                 f"{what} has {ids.dtype} values such as {wrong[0]}, which are not whole or are "
                 "too large to be exact. Store the ids as integers."
             )
-    elif ids.dtype.kind not in "iu":
+    elif ids.dtype.kind not in "biu":
         raise TypeError(f"{what} must hold integers or strings, got {ids.dtype}.")
     integers: HostArray = ids if ids.dtype == np.uint64 else ids.astype(np.int64, copy=False)
     return integers

@@ -15,7 +15,7 @@ from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.io.dataset import Dataset
 from merlin.loader.schema import Schema, Tags
 from merlin.loader.schema.schema import UnknownColumnError, target_names
-from merlin.loader.workflow.folds import check_folds, warn_of_absent_folds
+from merlin.loader.workflow.folds import check_folds, require_folds
 from merlin.loader.workflow.inputs import Input, read_as
 from merlin.loader.workflow.learn import Lesson, blank_batch, learn
 from merlin.loader.workflow.request import Request
@@ -92,8 +92,7 @@ class Fit:
         program, absent = self.program, self.inputs.keys() - set(schema.column_names)
         if absent or columns is not None or purpose != "training":
             program = self._narrowed(columns, purpose, absent, "data set")
-            if purpose == "training":
-                warn_of_absent_folds(program)
+            require_folds(program, "data set")
         dataset = dataset.repartition()  # A copy.
         dataset.schema = schema
         read = (self.inputs[name] for name in program.input_schema.column_names)
@@ -115,6 +114,8 @@ class Fit:
         if (plan := self._plans.get(key := (columns, purpose, present))) is None:
             absent = set() if present is None else self.inputs.keys() - set(present)
             program = self._narrowed(columns, purpose, absent, "request")
+            if purpose == "training":
+                require_folds(program, "request")
             inputs = [self.inputs[name] for name in program.input_schema.column_names]
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()

@@ -1,9 +1,7 @@
 """Guards against the ways in which a row's own label could reach its target encoding."""
 
-import warnings
 from collections.abc import Mapping
 
-from merlin.loader.errors import UsageWarning
 from merlin.loader.graph.narrowing import Lineage, dependencies_of
 from merlin.loader.graph.node import Apply
 from merlin.loader.graph.operator import name_of
@@ -34,15 +32,14 @@ def check_folds(program: Program, lessons: Mapping[Apply, Lesson]) -> None:
                     )
 
 
-def warn_of_absent_folds(program: Program) -> None:
-    """Using all folds is right for a request, but not for the rows that were learned from."""
+def require_folds(program: Program, what: str) -> None:
+    """Using all folds is right for a request, but not for rows that may have been learned from."""
     for step in _encodings(program):
         if absent := [name for name in step.operator.dependencies if name not in step.inputs]:
-            warnings.warn(
-                f"The data set lacks the fold_by columns {absent}, so TargetEncoding uses all "
-                "folds. A row that it was fitted on then sees its own label. Read those columns.",
-                UsageWarning,
-                stacklevel=2,
+            raise ValueError(
+                f"The {what} lacks the fold_by columns {absent}, without which TargetEncoding "
+                "would give a row that it was fitted on its own label. Add those columns. To "
+                "serve new rows, pass transform a frame or a dict, without training=True."
             )
 
 
