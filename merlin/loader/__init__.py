@@ -6,7 +6,6 @@ except ImportError as error:
     error.add_note("pyarrow 26 and later need NumPy 2. Beside NumPy 1: pip install 'pyarrow<26'")
     raise
 
-from merlin.loader import old_names as old_names  # First: it sees the other modules load.
 from merlin.loader.columns import Batch, ListColumn, ScalarColumn
 from merlin.loader.graph import ColumnSelector, LearningOperator, Operator
 from merlin.loader.io import Dataset

@@ -3,7 +3,8 @@
     git worktree add ../release e5a5c48
     PYTHONPATH=../release python tests/release/make.py [interface data states graphs models]
 
-They stand for what users have stored, so never make them again with later code.
+They stand for what users have stored, so never make them again with later code. The pickles
+are kept as 3de99fc wrote them out again: see make_operators.py.
 """
 
 import contextlib

@@ -21,7 +21,7 @@ def check(name, step, model):
 
 
 def test_pickled_numpy_tables():
-    tables = pickle.loads((STORED / "tables.pickle").read_bytes())
+    tables = pickle.loads((STORED / "3de99fc/tables.pickle").read_bytes())
     check("tables.pickle", models.numpy_step, tables)
     assert tables.step == 4
 
@@ -38,7 +38,7 @@ def test_a_pytorch_state_dict():
 @pytest.mark.heavy
 def test_a_whole_pytorch_model():
     torch = pytest.importorskip("torch")
-    model = torch.load(STORED / "model.pt", weights_only=False)
+    model = torch.load(STORED / "3de99fc/model.pt", weights_only=False)
     check("model.pt", models.torch_step, model)
     assert model["tables"].steps == 6
 

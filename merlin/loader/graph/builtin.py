@@ -14,7 +14,6 @@ from merlin.loader.graph.node import BoundSelector, ColumnSelector
 from merlin.loader.graph.operator import Operator
 from merlin.loader.kernels.arithmetic import Instruction
 from merlin.loader.kernels.pad import Pad
-from merlin.loader.old_operators import take_arguments
 
 _PICKLED, _VERSION = "__arguments__", "__version__"
 """The keys that a pickle has besides the attributes."""
@@ -74,7 +73,7 @@ class BuiltinOperator(Operator):
             cls.__setstate__ = restore_and_rebuild  # type: ignore[method-assign]
 
     def __init__(self, **arguments: Any) -> None:
-        self._builtin_arguments = arguments
+        self._builtin_arguments, self._built_by_version = arguments, VERSION
 
     @property
     def traits(self) -> Traits:
@@ -132,14 +131,20 @@ class BuiltinOperator(Operator):
 
     def _rebuild(self) -> None:
         state, builtin = vars(self), self._builtin_class
-        if "_builtin_arguments" in state:
-            return
-        arguments = state.pop(_PICKLED, None) or take_arguments(builtin.__name__, state)
-        version = state.pop(_VERSION, 1)
+        version = state.pop(_VERSION, state.get("_built_by_version", 1))
         if version > VERSION:
             raise ValueError(f"This {builtin.__name__} was pickled by a newer merlin-loader.")
+        # A subclass that pickles all its attributes has ours too.
+        arguments = state.pop(_PICKLED, state.get("_builtin_arguments"))
+        if arguments is None:
+            raise ValueError(
+                f"This {builtin.__name__} was pickled by the first release, commit e5a5c48. Load "
+                "the pickle and dump it again with commit 3de99fc, or build the graph anew."
+            )
+        if state.get("_built_by_version") == VERSION:
+            return
         changes = explicit_arguments(builtin.__name__, arguments) if version == 1 else {}
-        kept = {name: value for name, value in state.items() if name not in changes}
+        kept = {k: v for k, v in state.items() if not (k.startswith("_") or k in changes)}
         builtin.__init__(self, **arguments | changes)
         state.update(kept)
         if changes and _has_own_arguments(type(self)):
