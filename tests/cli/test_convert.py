@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import ColumnSchema, Dataset, Schema, Tags
+from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.parquet import writer
 from merlin.loader.io.writing import shuffle
 from tests.io.reading import read, write
@@ -157,10 +158,10 @@ def test_groups_and_files_are_cut_by_rows_and_by_bytes(run, monkeypatch):
     columns = {"id": list(range(1234)), "wide": ["x" * 996] * 1234}
     write(Path("in.parquet"), columns, row_group_size=77)
     run("convert", "in.parquet", "narrow", "--columns", "id")
-    assert Dataset("narrow")._source.group_rows == [100] * 12 + [34]
+    assert contents_of(Dataset("narrow")).source.group_rows == [100] * 12 + [34]
     assert len(list(Path("narrow").iterdir())) > 2
     run("convert", "in.parquet", "wide")
-    assert max(Dataset("wide")._source.group_rows) == 9
+    assert max(contents_of(Dataset("wide")).source.group_rows) == 9
     assert read(Dataset("wide"), 100) == columns
 
 

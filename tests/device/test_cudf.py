@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset
+from merlin.loader.io.dataset import contents_of
 from tests.device.samples import assert_same_batches, table
 
 OPTIONS = {"targets": "label", "fill_null": {"item": 7, "history": 0, "price": -1}}
@@ -37,7 +38,10 @@ def test_parquet_gives_the_hosts_batches(cudf, files, filters):
 
 @pytest.mark.gpu
 def test_numbers_and_their_lists_are_decoded_on_the_gpu(cudf, files):
-    source, names = Dataset(files, "cudf")._source.parts[0], ["item", "price", "flag", "history"]
+    source, names = (
+        contents_of(Dataset(files, "cudf")).source.parts[0],
+        ["item", "price", "flag", "history"],
+    )
     with source.device.active():
         assert list(source.read_on_device(0, names)) == names
 

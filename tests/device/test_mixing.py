@@ -8,6 +8,7 @@ import pytest
 from merlin.loader import ColumnSchema, Dataset, ListColumn, LoaderBase, ScalarColumn, Schema
 from merlin.loader.arrays.device import device_of, is_device_array
 from merlin.loader.columns.leaves import all_offsets, leaf
+from merlin.loader.io.dataset import contents_of
 from tests.device.samples import (
     assert_same,
     assert_same_batches,
@@ -68,11 +69,11 @@ def test_device_arrays_give_the_batches_of_host_arrays(device, options):
 
 def test_splits_and_heads_choose_the_hosts_rows_without_copying_any_back(device):
     host, moved = (each.split([0.7, 0.3], seed=4)[0].head(50) for each in both(device))
-    reader = moved._reader(moved.schema)
+    reader = contents_of(moved).reader(moved.schema)
     with downloads(device) as sizes:
         group = reader.read(0)
     assert sizes == []
-    assert_same(group, host._reader(host.schema).read(0))
+    assert_same(group, contents_of(host).reader(host.schema).read(0))
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
+from merlin.loader.io.dataset import contents_of
 
 
 def write(path, columns, **options):
@@ -28,7 +29,7 @@ def values_of(column):
 
 def read(dataset, stream_rows=3):
     """Every column's rows, having checked that whole groups and streams agree with the schema."""
-    reader = dataset._reader(dataset.schema)
+    reader = contents_of(dataset).reader(dataset.schema)
     groups = range(len(reader.group_rows))
     whole = [reader.read(group) for group in groups]
     streamed = [batch for group in groups for batch in reader.stream(group, stream_rows)]

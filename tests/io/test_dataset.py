@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import ColumnSchema, Dataset, Schema, Tags
+from merlin.loader.io.dataset import contents_of
 from tests.io.reading import ids, read, write
 
 COLUMNS = {"id": range(10), "x": [[0.5, 1.5]] * 10, "y": [1] * 10}
@@ -63,7 +64,7 @@ def test_a_bad_argument_is_named(path, options):
 def test_an_edited_schema_is_followed_and_completed(path):
     dataset = Dataset(path)
     dataset.schema = Schema([ColumnSchema("y", dtype="int8"), "x"])
-    schema = dataset._reader(dataset.schema).schema
+    schema = contents_of(dataset).reader(dataset.schema).schema
     assert [(one.dtype, one.shape) for one in schema] == [("i1", (None,)), ("f8", (None, None))]
     assert read(dataset) == {"y": COLUMNS["y"], "x": COLUMNS["x"]}
 
@@ -113,10 +114,10 @@ def test_the_cache_serves_every_reader_without_the_files(path):
     dataset = Dataset(path, cache="memory")
     expected, size = read(dataset), len(pickle.dumps(Dataset(path, cache="memory")))
     assert len(pickle.dumps(dataset)) <= size + 16
-    first = dataset._reader(dataset.schema).read(1)["x"]
+    first = contents_of(dataset).reader(dataset.schema).read(1)["x"]
     path.unlink()
-    assert dataset._reader(dataset.schema.select_by_name("x")).read(1)["x"] is first
-    assert dataset._reader(dataset.schema).read(2)["id"].to_list() == expected["id"][8:]
+    assert contents_of(dataset).reader(dataset.schema.select_by_name("x")).read(1)["x"] is first
+    assert contents_of(dataset).reader(dataset.schema).read(2)["id"].to_list() == expected["id"][8:]
 
 
 def test_the_cache_keeps_types_and_subsets_apart(path):
@@ -131,7 +132,10 @@ def test_a_pickled_data_set_reads_the_same(path):
     dataset = Dataset(path, filters=[("id", ">", 0)]).split([0.5, 0.5])[0].head(3)
     expected = read(dataset)
     copy = pickle.loads(pickle.dumps(dataset))
-    assert (read(copy), copy._fingerprint()) == (expected, dataset._fingerprint())
+    assert (read(copy), contents_of(copy).fingerprint()) == (
+        expected,
+        contents_of(dataset).fingerprint(),
+    )
 
 
 @pytest.mark.heavy
@@ -150,7 +154,10 @@ def test_a_forked_child_reads_beside_its_parent(path):
 
 def test_the_fingerprint_survives_a_move_and_a_choice_of_columns(path, tmp_path):
     moved = shutil.copytree(path.parent, tmp_path / "moved", copy_function=shutil.copy)
-    assert Dataset(moved, columns="x")._fingerprint() == Dataset(path)._fingerprint()
+    assert (
+        contents_of(Dataset(moved, columns="x")).fingerprint()
+        == contents_of(Dataset(path)).fingerprint()
+    )
 
 
 def test_the_fingerprint_tells_rows_apart(path, tmp_path):
@@ -166,13 +173,13 @@ def test_the_fingerprint_tells_rows_apart(path, tmp_path):
         Dataset(write(tmp_path / "c.parquet", COLUMNS | {"id": range(1, 11)}, row_group_size=4)),
         *(Dataset({"x": values}) for values in ([1, 2], [2, 1], ["a", "b"], ["a", "c"])),
     ]
-    assert len({one._fingerprint() for one in datasets}) == len(datasets)
+    assert len({contents_of(one).fingerprint() for one in datasets}) == len(datasets)
 
 
 def test_the_fingerprint_is_the_same_in_every_release(path):
     subset = Dataset(path, filters=[("id", "in", {1, 5, 6})]).split([0.5, 0.5])[0].head(1)
     memory = Dataset({"id": np.arange(9), "s": list("abcdefghi"), "f": np.ones(9)})
-    assert [one._fingerprint() for one in (Dataset(path), subset, memory)] == [
+    assert [contents_of(one).fingerprint() for one in (Dataset(path), subset, memory)] == [
         "195cc06a2f42689e",
         "b9919dc78d98a4cb",
         "98e4c07d6f604684",
@@ -189,5 +196,17 @@ def test_row_bytes_sees_through_encodings(tmp_path, stored):
         }
     )
     dataset = Dataset(write(tmp_path / "a.parquet", table) if stored else table)
-    sizes = [dataset._reader(Schema([name])).row_bytes for name in table.column_names]
+    sizes = [contents_of(dataset).reader(Schema([name])).row_bytes for name in table.column_names]
     assert sizes == [508, 808, 2]
+
+
+def test_filters_compare_in_the_declared_type_however_it_was_declared():
+    rows, small = {"id": ["9", "10", "11"]}, [("id", "<", 11)]
+    declared, edited = Schema([ColumnSchema("id", dtype="int64")]), Dataset(rows)
+    edited.schema["id"] = declared["id"]
+    for dataset in (
+        Dataset(rows, dtypes={"id": "int64"}, filters=small),
+        Dataset(rows, schema=declared, filters=small),
+        edited.filter(small),
+    ):
+        assert read(dataset) == {"id": [9, 10]}

@@ -33,16 +33,22 @@ def test_each_part_keeps_its_options(tmp_path):
     assert read(Dataset([joined], columns="code", filters=[("code", "<", 8)])) == {"code": [7, 1]}
 
 
-def test_each_part_fills_its_own_nulls():
+def test_the_parts_nulls_stay_nulls_and_hold_one_fill():
     columns = {"a": [None, 1], "b": [None, 1.0], "c": [[None], [1]], "d": pa.nulls(2)}
-    parts = [
-        Dataset(columns, fill_null=-1),
-        Dataset(columns, fill_null={"a": -1, "b": 5, "c": 6, "d": 7}),
-    ]
-    expected = {"a": [-1, 1, -1, 1], "b": [-1, 1, 5, 1], "c": [-1, 1, 6, 1], "d": [-1, -1, 7, 7]}
-    assert held(Dataset(parts)) == expected
-    assert read(Dataset(parts))["a"] == [None, 1, None, 1]
-    assert held(Dataset(parts, fill_null=9))["b"] == [9, 1, 9, 1]
+    parts = [Dataset(columns, fill_null={"a": -1, "b": 5}), Dataset(columns, fill_null={"a": -1})]
+    parts.append(Dataset(columns, fill_null={"c": 6, "d": 7}))
+    joined = Dataset(parts)
+    assert held(joined) == {"a": [-1, 1] * 3, "b": [5, 1] * 3, "c": [6, 1] * 3, "d": [7, 7] * 3}
+    assert read(joined)["b"] == [None, 1] * 3
+    assert joined.filter([("b", "is", None)]).num_rows == 3
+
+
+def test_fills_that_differ_need_a_choice():
+    parts = [Dataset({"a": [None, 1], "b": [1, 2]}, fill_null={"a": fill}) for fill in (-1, 5)]
+    with pytest.raises(ValueError, match=r"'a' with different values, \[-1, 5\].*fill_null="):
+        Dataset(parts)
+    assert held(Dataset(parts, fill_null=9))["a"] == [9, 1, 9, 1]
+    assert held(Dataset(parts, columns="b")) == {"b": [1, 2, 1, 2]}
 
 
 def test_times_take_the_finer_unit():

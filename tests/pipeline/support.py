@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin.loader import Dataset, LoaderBase
+from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.sources.memory import MemorySource
 
 ROW_BYTES = 12
@@ -51,11 +52,11 @@ class Watched(MemorySource):
 
 
 def grouped(group_rows, on_read=None):
-    return Dataset(numbered(0))._derive(Watched(group_rows, on_read))
+    return Dataset(contents_of(Dataset(numbered(0))).with_rows(Watched(group_rows, on_read)))
 
 
 def reads(dataset):
-    return dataset._source.reads
+    return contents_of(dataset).source.reads
 
 
 def ids(step):

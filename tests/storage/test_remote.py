@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset, LoaderBase, Schema
+from merlin.loader.io.dataset import contents_of
 from merlin.loader.ops import EmbeddingOperator
 from merlin.loader.storage import remote
 from tests.io.reading import ids, notes, read
@@ -124,7 +125,7 @@ def test_only_the_bytes_of_the_chosen_columns_are_fetched(store):
     )
     dataset = store.dataset(columns=["a", "c"])
     assert len(store.ranges) == 1
-    batch = dataset._reader(dataset.schema).read(1)
+    batch = contents_of(dataset).reader(dataset.schema).read(1)
     assert (batch["c"].values == noise[2, 20_000:]).all()
     assert store.ranges[1:] == [pytest.approx(8 * 20_000, rel=0.01)] * 2
 

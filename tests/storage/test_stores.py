@@ -11,6 +11,7 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase
 from merlin.loader.errors import PerformanceWarning
+from merlin.loader.io.dataset import contents_of
 from merlin.loader.ops import EmbeddingOperator
 from merlin.loader.storage import remote
 from tests.io.reading import ids, read, write
@@ -110,7 +111,7 @@ def test_a_file_replaced_by_one_of_its_size_is_detected(server, store, cache):
 @pytest.mark.parametrize("store", STORES)
 def test_a_refusal_is_not_retried(server, store):
     dataset = server.dataset(store, columns="id")
-    reader = dataset._reader(dataset.schema)
+    reader = contents_of(dataset).reader(dataset.schema)
     server.faults = [403] * 100
     with pytest.raises(PermissionError, match="refused"):
         reader.read(0)
@@ -121,13 +122,13 @@ def test_a_refusal_is_not_retried(server, store):
 def test_a_spell_of_errors_over_http_is_outlived(server, good):
     server.faults = [503] * 4
     dataset = server.dataset("web", columns="id")
-    reader = dataset._reader(dataset.schema)
+    reader = contents_of(dataset).reader(dataset.schema)
     for group in range(good):
         reader.read(group)
     server.faults = [503] * 6
     assert epoch(dataset) == list(range(ROWS))
     server.faults = [503] * 4
-    dataset._source.files()[0].file.check_unchanged()
+    contents_of(dataset).source.files()[0].file.check_unchanged()
     assert not server.faults
 
 

@@ -1,30 +1,26 @@
 """`Dataset`: where the rows are, and what their columns mean."""
 
-import hashlib
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from merlin.loader.arguments import check_choice, check_integer, parse_bytes
-from merlin.loader.arrays.device import Device
 from merlin.loader.arrays.libraries import is_instance
-from merlin.loader.io import describe
-from merlin.loader.io.deriving import Derivable
-from merlin.loader.io.device_reader import DeviceReader
+from merlin.loader.io import deriving, describe
+from merlin.loader.io.contents import Contents, Fingerprint
+from merlin.loader.io.events.engine import DEFAULT_MEMORY_LIMIT, EventEngine
+from merlin.loader.io.events.sequences import Gap
+from merlin.loader.io.joining import join
 from merlin.loader.io.opening import Options, open_source
-from merlin.loader.io.reader import Reader, Shared, known_field
-from merlin.loader.io.settings import join
+from merlin.loader.io.reader import Shared
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.merlin import unpack_merlin
 from merlin.loader.io.text import CellRules, TextOptions, as_detected
-from merlin.loader.io.types.fields import Field
-from merlin.loader.io.views import subsets
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.writing.destination import OutputPath, local_places
 from merlin.loader.io.writing.rewrite import rewrite
@@ -41,7 +37,7 @@ if TYPE_CHECKING:
     import pandas
 
 
-class Dataset(Derivable):
+class Dataset:
     """Rows that loaders can read, with a schema and an exact length.
 
     A data set holds no position and can serve many loaders. It can be pickled to pass to another
@@ -132,6 +128,9 @@ class Dataset(Derivable):
         part_mem_fraction: float | None = None,
         npartitions: int | None = None,
     ) -> None:
+        if isinstance(source, Contents):  # From one of our own methods.
+            self._contents, self._schema = source, Schema(source.schema)
+            return
         check_choice("cache", cache, (None, "memory", "disk"))
         limit = parse_bytes("cache_size", cache_size)
         ranges = RangeCache(cache_folder(cache_dir) / "ranges", limit) if cache == "disk" else None
@@ -142,18 +141,17 @@ class Dataset(Derivable):
             items = list(source)
             source = items if _datasets(items) else iter(items)  # Paths are then put in order.
         given = source if isinstance(source, list | tuple) else [source]
-        self._places = local_places(given)
-        if parts := _datasets(given):
+        places, joined = local_places(given), None
+        if parts := list(map(contents_of, _datasets(given))):
             if ranges:
                 raise ValueError("Give cache='disk' to each of the data sets that are joined.")
-            joined = join(parts, own_fills=fill_null is None)
+            joined = join(parts)
             if schema is None and columns is None:
                 joined.refuse_odd_columns()
             source, schema = joined.source, joined.schema if schema is None else schema
-            fill_null = joined.fills if fill_null is None else fill_null
-            cache_dir = next(filter(None, [cache_dir, *(part._cache_dir for part in parts)]), None)
-            cache = "memory" if all(part._shared.cache is not None for part in parts) else cache
-            self._places = [place for part in parts for place in part._places]
+            cache_dir = next(filter(None, [cache_dir, *(part.cache_dir for part in parts)]), None)
+            cache = "memory" if all(part.shared.cache is not None for part in parts) else cache
+            places = [place for part in parts for place in part.places]
         types, conditions = describe.parse_dtypes(dtypes), Filters.parse(filters)
         hexes = tuple(name for name, dtype in (dtypes or {}).items() if describe.is_hex(dtype))
         dialect = encoding, decimal, header, skip_rows, quote, escape, cast(Any, null_values), hexes
@@ -164,25 +162,27 @@ class Dataset(Derivable):
         options = Options(
             engine, storage_options, cache_dir, text, types, conditions, version, ranges, chosen
         )
-        self._source, listing = open_source(source, options)
-        self._text: TextOptions | None = parts[0]._text if parts else None
-        self._is_json: bool = parts[0]._is_json if parts else False
-        if listing and listing.format in (CSV.name, JSONL.name):
-            self._text = as_detected(text, self._source.files()[0].file)
-            self._is_json = listing.format == JSONL.name
-        self._version = listing.version if listing else None
-        self._device = self._source.device
-        self._places += [file.name for file in listing.files] if listing else []
-        self._dtypes = types
-        self._cache_dir = None if cache_dir is None else cache_folder(cache_dir)
-        self._chosen_by_file: set[str] | None = None
-        self._fields = describe.with_declared_kinds(self._source.fields, types)
-        self._fill_null = _checked_fill(fill_null, self._fields)
-        self._shared = Shared({} if cache == "memory" else None)
-        self._npartitions = None if npartitions is None else _count("npartitions", npartitions, 1)
-        self._digest: str | None = None
-        self._schema = self._describe(schema, listing, columns, targets)
-        self._source = self._filtered(conditions)
+        rows, listing = open_source(source, options)
+        specs = describe.opened_specs(rows.fields, types, fill_null, _cells(text, listing, rows))
+        described, by_file = describe.first_schema(
+            rows, listing, specs, _loaded(schema), columns, targets
+        )
+        if joined:
+            specs = joined.with_options(specs, described, own_fills=fill_null is None)
+        contents = Contents(
+            rows,
+            specs,
+            described,
+            Fingerprint(rows),
+            device=rows.device,
+            shared=Shared({} if cache == "memory" else None),
+            cache_dir=None if cache_dir is None else cache_folder(cache_dir),
+            places=[*places, *(file.name for file in (listing.files if listing else ()))],
+            version=listing.version if listing else None,
+            chosen_by_file=by_file,
+        )
+        contents = _partitioned(deriving.filtered(contents, conditions), npartitions)
+        self._contents, self._schema = contents, Schema(described)
 
     @property
     def schema(self) -> Schema:
@@ -196,19 +196,19 @@ class Dataset(Derivable):
     @property
     def num_rows(self) -> int:
         """The exact number of rows, after any filters."""
-        return sum(self._source.group_rows)
+        return sum(self._contents.source.group_rows)
 
     @property
     def version(self) -> int | None:
         """The `version=` that reads a Delta or Iceberg table's same rows again, and else None."""
-        return self._version
+        return self._contents.version
 
     @property
     def npartitions(self) -> int:
         """The number of groups in which the rows are read, unless `repartition` chose one."""
-        return self._npartitions or max(1, len(self._source.group_rows))
+        return self._contents.npartitions or max(1, len(self._contents.source.group_rows))
 
-    def head(self, n: int = 5) -> Self:
+    def head(self, n: int = 5) -> "Dataset":
         """The first rows, as a data set.
 
         Args:
@@ -219,12 +219,210 @@ class Dataset(Derivable):
             >>> Dataset({"item": range(100)}).head(3)
             Dataset(3 rows, columns ['item'])
         """
-        self._refuse_redraws("head")
-        return self._derive(subsets.Head(self._source, _count("n", n, 0)))
+        return Dataset(deriving.head(contents_of(self), _count("n", n, 0)))
+
+    def split(
+        self, fractions: Iterable[float], seed: int = 0, *, by: Names | None = None
+    ) -> list["Dataset"]:
+        """Deal the rows at random into data sets that share none.
+
+        The same data, layout and seed give the same parts, on any machine and in any release.
+
+        Args:
+            fractions: Each part's share of the rows. They add up to 1.
+            seed: Chooses which rows go to which part.
+            by: The columns of a key whose rows stay together. A hash of the key chooses its part,
+                so the shares are approximate, and a key goes to the same part in any data set.
+                A part that is split again by the same key draws anew.
+
+        Examples:
+            >>> from merlin.loader import Dataset
+            >>> train, test = Dataset({"item": range(100)}).split([0.8, 0.2], seed=1)
+            >>> train.num_rows, test.num_rows
+            (80, 20)
+        """
+        return list(map(Dataset, deriving.split(contents_of(self), fractions, seed, by)))
+
+    def filter(self, filters: Sequence[Any]) -> "Dataset":
+        """The rows that meet conditions, in their order.
+
+        Args:
+            filters: `[(column, operator, value), ...]` that must all hold, or a list of such lists
+                of which one must.
+
+        Examples:
+            >>> from merlin.loader import Dataset
+            >>> Dataset({"day": [1, 2, 3]}).filter([("day", "<", 3)]).num_rows
+            2
+        """
+        return Dataset(deriving.filtered(contents_of(self), Filters.parse(filters)))
+
+    def sample(
+        self,
+        fraction: float | Mapping[Any, float],
+        *,
+        by: str | None = None,
+        weight: str | None = None,
+        redraw: bool = False,
+        seed: int = 0,
+    ) -> "Dataset":
+        """A random share of the rows, rounded to the nearest row, in their order.
+
+        Args:
+            fraction: The share to keep, from 0 to 1. With `by`, a dict of shares by value; the
+                rows with other values are all kept.
+            by: The column whose values have shares of their own.
+            weight: The name of a new float32 column that holds 1 / share.
+            redraw: Whether a shuffled loader draws other rows in each epoch, always as many.
+                Everything else sees the first draw, and only `Dataset([...])` may follow.
+            seed: Chooses the rows.
+
+        Examples:
+            >>> from merlin.loader import Dataset
+            >>> clicks = Dataset({"label": [1] * 10 + [0] * 990})
+            >>> clicks.sample({0: 0.1}, by="label", weight="weight")
+            Dataset(109 rows, columns ['label', 'weight'])
+        """
+        return Dataset(deriving.sample(contents_of(self), fraction, by, weight, redraw, seed))
+
+    def k_core(
+        self,
+        columns: Names,
+        k: int,
+        *,
+        client: Any = None,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> "Dataset":
+        """Drop the rows of rare values, again and again, until none is rare. The order stays.
+
+        Args:
+            columns: The columns whose values are counted, each on its own.
+            k: How many rows every value that is left has, at least.
+            client: A Dask client whose cluster does the sorting, into a shared `cache_dir`.
+            memory_limit: What sorting may use before it spills to the cache folder.
+
+        Examples:
+            >>> from merlin.loader import Dataset
+            >>> log = Dataset({"user": [1, 1, 2, 2, 3, 3], "item": [7, 8, 7, 8, 8, 9]})
+            >>> log.k_core(["user", "item"], 2).num_rows
+            4
+        """
+        rows, engine = self._to_sort(client, memory_limit)
+        return Dataset(deriving.k_core(rows, columns, k, engine))
+
+    def split_last(
+        self,
+        n: int,
+        by: Names,
+        order_by: str,
+        *,
+        client: Any = None,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> tuple["Dataset", "Dataset"]:
+        """Set each key's latest rows apart, as `(rest, last)`. Both keep this data set's order.
+
+        Args:
+            n: How many rows of each key go to `last`. A key with no more than `n` stays in `rest`.
+            by: The columns of the key, such as the user.
+            order_by: The column of times. Ties go by the order of the original source.
+            client: A Dask client whose cluster does the sorting, into a shared `cache_dir`.
+            memory_limit: What sorting may use before it spills to the cache folder.
+
+        Examples:
+            >>> from merlin.loader import Dataset
+            >>> log = Dataset({"user": [1, 1, 1, 2], "time": [3, 1, 2, 5]})
+            >>> train, test = log.split_last(1, by="user", order_by="time")
+            >>> train.num_rows, test.num_rows
+            (3, 1)
+        """
+        rows, engine = self._to_sort(client, memory_limit)
+        rest, last = deriving.split_last(rows, n, by, order_by, engine)
+        return Dataset(rest), Dataset(last)
+
+    def with_history(
+        self,
+        columns: Names,
+        by: Names,
+        order_by: str,
+        length: int,
+        *,
+        where: Sequence[Any] | None = None,
+        events: "Dataset | None" = None,
+        strict: bool = True,
+        suffix: str = "_history",
+        client: Any = None,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> "Dataset":
+        """Every row, with lists of the values that its key had earlier, oldest first.
+
+        The events are sorted into the cache once, and the lists are cut as rows are read.
+
+        Args:
+            columns: The columns to list.
+            by: The columns of the key, such as the user.
+            order_by: The column of times.
+            length: How many of the latest earlier events a list holds, at most.
+            where: Filters that say which events count, such as clicks. No row is dropped.
+            events: Another data set to take the events from, with the same key and time columns.
+            strict: Whether events at a row's own time are left out. If not, those earlier in the
+                original source count, and with `events` all of them do.
+            suffix: What is added to a column's name to name its list.
+            client: A Dask client whose cluster does the sorting, into a shared `cache_dir`.
+            memory_limit: What sorting may use before it spills to the cache folder.
+
+        Examples:
+            >>> from merlin.loader import Dataset, LoaderBase
+            >>> log = Dataset({"user": [1, 1, 1], "item": [9, 7, 8], "time": [3, 1, 2]})
+            >>> rows = log.with_history("item", by="user", order_by="time", length=50)
+            >>> inputs, _ = LoaderBase(rows, 3).peek()
+            >>> inputs["item"].to_list(), inputs["item_history"].to_list()
+            ([7, 8, 9], [[], [7], [7, 8]])
+        """
+        if not isinstance(events, Dataset | None):
+            raise TypeError(f"events must be a Dataset, got a {type(events).__name__}.")
+        rows, engine = self._to_sort(client, memory_limit)
+        other = None if events is None else contents_of(events)
+        return Dataset(
+            deriving.with_history(
+                rows, columns, by, order_by, length, where, other, bool(strict), suffix, engine
+            )
+        )
+
+    def sequences(
+        self,
+        by: Names,
+        order_by: str,
+        *,
+        min_length: int = 1,
+        max_length: int | None = None,
+        gap: Gap | None = None,
+        client: Any = None,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> "Dataset":
+        """One row for each key, with every other column as a list in time order.
+
+        Args:
+            by: The columns of the key, such as the user.
+            order_by: The column of times. Ties go by the order of the original source.
+            min_length: Sequences with fewer events are dropped.
+            max_length: How many of its latest events a sequence keeps, at most.
+            gap: A longer pause starts a new row. It is a `datetime.timedelta` for a column of
+                times, and a number for a column of numbers.
+            client: A Dask client whose cluster does the sorting, into a shared `cache_dir`.
+            memory_limit: What sorting may use before it spills to the cache folder.
+
+        Examples:
+            >>> from merlin.loader import Dataset
+            >>> log = Dataset({"user": [1, 1, 1, 2], "item": [7, 8, 9, 7], "time": [1, 2, 90, 5]})
+            >>> log.sequences("user", "time", gap=30)
+            Dataset(3 rows, columns ['user', 'item', 'time'])
+        """
+        rows, engine = self._to_sort(client, memory_limit)
+        return Dataset(deriving.sequences(rows, by, order_by, min_length, max_length, gap, engine))
 
     def repartition(
         self, npartitions: int | None = None, partition_size: int | str | None = None
-    ) -> Self:
+    ) -> "Dataset":
         """The same rows, reporting `npartitions`, for code that was written for Merlin.
 
         Loaders divide rows among ranks exactly whatever the layout, so nothing has to move.
@@ -238,10 +436,7 @@ class Dataset(Derivable):
             >>> Dataset({"item": range(100)}).repartition(4).npartitions
             4
         """
-        dataset = self._derive(self._source)
-        if npartitions is not None:
-            dataset._npartitions = _count("npartitions", npartitions, 1)
-        return dataset
+        return Dataset(_partitioned(contents_of(self), npartitions))
 
     def to_parquet(
         self,
@@ -273,18 +468,19 @@ class Dataset(Derivable):
             >>> clicks.head(2).to_parquet("train", shuffle=True)
             Dataset(2 rows, columns ['item', 'label'])
         """
-        destination = OutputPath.of(path, overwrite, self._places)
-        rows = StoredRows(self._source, self._fields, self._columns_to_write())
+        rows = contents_of(self)
+        destination = OutputPath.of(path, overwrite, rows.places)
         order = check_integer("seed", seed, -(2**63)) if shuffle else None
-        fields = rewrite(rows, self._schema, destination, order)
-        cache = None if self._shared.cache is None else "memory"
-        written = Dataset(destination.path, "parquet", schema=self._schema, cache=cache)
-        written._fields, written._fill_null = fields, self._fill_null
-        written._schema = describe.describe(
-            fields, self._schema.column_names, self._schema, None, {}
-        )
-        written._cache_dir = self._cache_dir
-        return written
+        fields = rewrite(StoredRows(rows, _columns_to_write(rows)), rows.schema, destination, order)
+        cache = None if rows.shared.cache is None else "memory"
+        written = contents_of(Dataset(destination.path, "parquet", schema=rows.schema, cache=cache))
+        opened = {
+            name: replace(rows.specs[name], stored=field, kind=field.arrow_type, cells=None)
+            for name, field in fields.items()
+            if name in rows.specs
+        }
+        schema = describe.complete_schema(opened, rows.schema.column_names, rows.schema)
+        return Dataset(replace(written.read_as(opened, schema), cache_dir=rows.cache_dir))
 
     def to_iter(self, columns: Names | None = None) -> Iterator["pandas.DataFrame"]:
         """The rows in order, as pandas frames of at most 65,536 rows each.
@@ -299,11 +495,11 @@ class Dataset(Derivable):
             >>> [frame.shape for frame in Dataset({"a": [1, 2], "b": [3, 4]}).to_iter(["a"])]
             [(2, 1)]
         """
-        names = (
-            self._schema.column_names if columns is None else describe.expand(self._fields, columns)
+        rows = contents_of(self)
+        chosen = (
+            rows.schema if columns is None else rows.schema[describe.expand(rows.fields, columns)]
         )
-        rows = StoredRows(self._source, self._fields, self._schema.select_by_name(names))
-        return map(_as_frame, rows)
+        return map(_as_frame, StoredRows(rows, chosen))
 
     def compute(self) -> "pandas.DataFrame":
         """All the rows as one pandas frame, with the values that `to_iter` gives.
@@ -313,7 +509,7 @@ class Dataset(Derivable):
             >>> Dataset({"item": range(100)}).head(3).compute()["item"].tolist()
             [0, 1, 2]
         """
-        rows = StoredRows(self._source, self._fields, self._schema)
+        rows = StoredRows(contents_of(self), self._schema)
         return _as_frame(pa.concat_tables([rows.schema.empty_table(), *rows]))
 
     def __repr__(self) -> str:
@@ -321,85 +517,35 @@ class Dataset(Derivable):
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
         return f"Dataset({self.num_rows:,} rows, columns {names[:8]}{more})"
 
-    def _reader(self, schema: Schema) -> Reader:
-        arguments = self._source, self._fields, schema, self._fill_null, self._shared
-        return DeviceReader(self._device, *arguments) if self._device else Reader(*arguments)
-
-    def _fingerprint(self) -> str:
-        """Saved loader states hold it, so it must never change."""
-        if self._digest is None:
-            facts = [list(self._source.group_rows), self._source.identity()]
-            text = json.dumps(facts, sort_keys=True, default=str)
-            self._digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        return self._digest
-
-    def _columns_to_write(self) -> Schema:
-        """A schema file goes along with the rows, and so do the columns that it omits."""
-        chosen = self._chosen_by_file
-        if chosen is None or not chosen.issubset(self._schema.column_names):
-            return self._schema
-        names = describe.default_names(self._source)
-        stored = describe.describe(self._fields, names, Schema(), None, self._dtypes)
-        return Schema({**stored.column_schemas, **self._schema.column_schemas}.values())
-
-    def _describe(
-        self,
-        schema: Schema | str | os.PathLike[str] | None,
-        listing: Listing | None,
-        columns: Names | None,
-        targets: Names | None,
-    ) -> Schema:
-        if isinstance(schema, str | os.PathLike):
-            schema = Schema.load(schema)
-        elif schema is not None:
-            schema = _checked_schema(schema)
-        elif listing is not None and listing.files:
-            schema = describe.schema_beside(listing, self._source, selects=columns is None)
-            if schema is not None and columns is None:
-                self._chosen_by_file = set(schema.column_names)
-        if columns is not None:
-            names = describe.expand(self._fields, columns)
-        else:
-            names = describe.default_names(self._source) if schema is None else schema.column_names
-        labels = None if targets is None else describe.expand(self._fields, targets)
-        return describe.describe(self._fields, names, schema or Schema(), labels, self._dtypes)
-
-
-class Contents(NamedTuple):
-    """What the rest of the package may know of a `Dataset`, and users need not.
-
-    Attributes:
-        source: Its rows, after any filter or split.
-        fields: The source's fields, with the units of time and the text that `dtypes` asked for.
-        device: Where its readers leave numbers and lists, or None for the host.
-        reader: Makes a reader of a schema's columns, with the types and shapes that they declare.
-        fingerprint: Names the rows and their layout in saved loader states.
-        cell_rules: Tells how a column's cells were read, or None if the source is not text.
-        fill_null: What its nulls hold, as the user gave it.
-    """
-
-    source: Source
-    fields: Mapping[str, Field]
-    device: Device | None
-    reader: Callable[[Schema], Reader]
-    fingerprint: Callable[[], str]
-    cell_rules: Callable[[str], CellRules | None]
-    fill_null: Any
+    def _to_sort(self, client: Any, memory_limit: int | str) -> tuple[Contents, EventEngine]:
+        return contents_of(self), EventEngine.of(self._contents.cache_dir, client, memory_limit)
 
 
 def contents_of(data: Dataset) -> Contents:
-    def rules(name: str) -> CellRules | None:
-        return replace(data._text.rules(name), is_json=data._is_json) if data._text else None
+    """What `data` holds now. Users may edit its schema in place, so that is copied at each use."""
+    return replace(data._contents, schema=Schema(data._schema))
 
-    return Contents(
-        data._source,
-        data._fields,
-        data._device,
-        data._reader,
-        data._fingerprint,
-        rules,
-        data._fill_null,
-    )
+
+def _cells(
+    text: TextOptions, listing: Listing | None, rows: Source
+) -> Callable[[str], CellRules | None]:
+    if not (listing and listing.format in (CSV.name, JSONL.name)):
+        return lambda _: None
+    detected = as_detected(text, rows.files()[0].file)
+    return lambda name: replace(detected.rules(name), is_json=listing.format == JSONL.name)
+
+
+def _partitioned(rows: Contents, count: int | None) -> Contents:
+    return replace(rows, npartitions=None if count is None else _count("npartitions", count, 1))
+
+
+def _columns_to_write(rows: Contents) -> Schema:
+    """A schema file goes along with the rows, and so do the columns that it omits."""
+    chosen = rows.chosen_by_file
+    if chosen is None or not chosen.issubset(rows.schema.column_names):
+        return rows.schema
+    names = describe.default_names(rows.source)
+    return describe.complete_schema(rows.opened, names, Schema()) + rows.schema
 
 
 def _as_frame(table: pa.Table) -> "pandas.DataFrame":
@@ -413,18 +559,10 @@ def _datasets(items: Sequence[Any]) -> list[Dataset]:
     return found
 
 
-def view_of(data: Dataset, schema: Schema, fields: Mapping[str, Field], fill_null: Any) -> Dataset:
-    """The rows of `data`, read with other types."""
-    view = data._derive(data._source)
-    view._schema, view._fields, view._fill_null = schema, dict(fields), fill_null
-    return view
-
-
-def computed_from(data: Dataset, source: Source, schema: Schema) -> Dataset:
-    """The columns of a `source` that makes them from those of `data`."""
-    computed = data._computed(source, schema, {})
-    computed._text = None
-    return computed
+def _loaded(schema: Schema | str | os.PathLike[str] | None) -> Schema | None:
+    if isinstance(schema, str | os.PathLike):
+        return Schema.load(schema)
+    return None if schema is None else _checked_schema(schema)
 
 
 def _checked_schema(schema: Any) -> Schema:
@@ -432,16 +570,6 @@ def _checked_schema(schema: Any) -> Schema:
     if not isinstance(schema, Schema):
         raise TypeError(f"schema must be a Schema, got a {type(schema).__name__}.")
     return schema
-
-
-def _checked_fill(fill_null: Any, fields: Mapping[str, Any]) -> Any:
-    if isinstance(fill_null, Mapping):
-        for name in fill_null:
-            known_field(fields, name)
-        return dict(fill_null)
-    if not isinstance(fill_null, int | float | str | bytes | np.generic | None):
-        raise TypeError(f"fill_null is a number, a string or a dict of them, got {fill_null!r}.")
-    return fill_null
 
 
 def _count(name: str, value: int, least: int) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.errors import IgnoredDataWarning, PandasIndexWarning
-from merlin.loader.io.decoder import Decoder
-from merlin.loader.io.reader import complete_field, known_field
+from merlin.loader.io.decoder import decode
 from merlin.loader.io.source import Source, located
+from merlin.loader.io.specs import ColumnSpec, complete_field, known_field
+from merlin.loader.io.text import CellRules
 from merlin.loader.io.types.cast import declared_kind
 from merlin.loader.io.types.fields import Field, pandas_notes
 from merlin.loader.io.types.sizes import spread
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import value_dtype
-from merlin.loader.schema.schema import Names, each_name, find_schema
+from merlin.loader.schema.schema import Names, UnknownColumnError, each_name, find_schema
 from merlin.loader.storage.listing import Listing
 
 DTypes = Mapping[str, np.dtype[Any]]
@@ -53,18 +54,33 @@ def is_hex(dtype: object) -> bool:
     return isinstance(dtype, str) and dtype == "hex"
 
 
-def with_declared_kinds(fields: Mapping[str, Field], dtypes: DTypes) -> dict[str, Field]:
-    """Keeps in the fields what a schema cannot say: units of time, and that bytes are text."""
-    result = dict(fields)
+def opened_specs(
+    fields: Mapping[str, Field],
+    dtypes: DTypes,
+    fill_null: Any,
+    cells: Callable[[str], CellRules | None],
+) -> dict[str, ColumnSpec]:
+    """Every column of a source, as `dtypes` and `fill_null` say to read it."""
+    if isinstance(fill_null, Mapping):
+        for name in fill_null:
+            known_field(fields, name)
+    elif not isinstance(fill_null, int | float | str | bytes | np.generic | None):
+        raise TypeError(f"fill_null is a number, a string or a dict of them, got {fill_null!r}.")
+    specs = {
+        name: ColumnSpec.as_stored(name, field, fill_null, cells(name))
+        for name, field in fields.items()
+    }
     for name, dtype in dtypes.items():
         field = known_field(fields, name)
+        # The field keeps what a schema cannot say: units of time, and that bytes are text.
         if dtype.kind in "mM":
-            result[name] = replace(
-                field, arrow_type=declared_kind(name, field, dtype), conflict=None
-            )
+            field = replace(field, arrow_type=declared_kind(name, field, dtype), conflict=None)
+            dtype = field.dtype
         elif dtype.kind == "O" and field.arrow_type == pa.large_binary():
-            result[name] = replace(field, arrow_type=pa.large_string())
-    return result
+            field = replace(field, arrow_type=pa.large_string())
+        kind = declared_kind(name, field, dtype)
+        specs[name] = replace(specs[name], stored=field, kind=kind, is_declared=True)
+    return specs
 
 
 def default_names(source: Source) -> list[str]:
@@ -89,25 +105,53 @@ def default_names(source: Source) -> list[str]:
     return [name for name in source.fields if name not in later]
 
 
-def describe(
-    fields: Mapping[str, Field],
+def complete_schema(
+    specs: Mapping[str, ColumnSpec],
     names: Iterable[str],
     declared: Schema,
-    targets: list[str] | None,
-    dtypes: DTypes,
+    targets: list[str] | None = None,
 ) -> Schema:
     """The complete schema of `names` and `targets`, which replace any that were declared."""
     columns = []
     for name in each_name([*names, *(targets or [])]):
-        field = known_field(fields, name)
+        if name not in specs:
+            raise UnknownColumnError(name, specs)
         column = declared[name] if name in declared else ColumnSchema(name)
-        if name in dtypes:
-            column = column.with_dtype(field.dtype if dtypes[name].kind in "mM" else dtypes[name])
         if targets is not None:
             tags = column.tags | {Tags.TARGET} if name in targets else column.tags - {Tags.TARGET}
             column = replace(column, tags=tags)
-        columns.append(Decoder.of(column, field).describe(column))
+        columns.append(specs[name].declared(column).describe(column))
     return Schema(columns)
+
+
+def describe(
+    fields: Mapping[str, Field], names: Iterable[str], declared: Schema, *_: object
+) -> Schema:
+    return complete_schema(opened_specs(fields, {}, None, lambda _: None), names, declared)
+
+
+def first_schema(
+    source: Source,
+    listing: Listing | None,
+    specs: Mapping[str, ColumnSpec],
+    declared: Schema | None,
+    columns: list[str] | None,
+    targets: list[str] | None,
+) -> tuple[Schema, frozenset[str] | None]:
+    """The schema that a data set starts with, and its columns if a schema file chose them."""
+    by_file = None
+    if declared is None and listing is not None and listing.files:
+        declared = schema_beside(listing, source, selects=columns is None)
+        if declared is not None and columns is None:
+            by_file = frozenset(declared.column_names)
+    if columns is not None:
+        names = expand(source.fields, columns)
+    else:
+        names = default_names(source) if declared is None else declared.column_names
+    typed = {name for name, spec in specs.items() if spec.is_declared}  # `dtypes=` comes first.
+    declared = Schema(one.with_dtype(None) if one.name in typed else one for one in declared or ())
+    labels = None if targets is None else expand(source.fields, targets)
+    return complete_schema(specs, names, declared, labels), by_file
 
 
 def schema_beside(listing: Listing, source: Source, selects: bool) -> Schema | None:
@@ -144,20 +188,20 @@ def _fits(column: ColumnSchema, source: Source) -> bool:
         return False
     if column.shape.count(None) >= field.shape.count(None):
         return False
-    decoder = Decoder.of(replace(column, dtype=None), field)
+    spec = ColumnSpec.of(replace(column, dtype=None), field)
     filled = [group for group, rows in enumerate(source.group_rows) if rows]
     for position in spread(len(filled), 3):
         with located(source, filled[position]):
             sample = next(source.stream(filled[position], [column.name], 65_536))
         try:
-            decoder(sample.column(0))
+            decode(spec, sample.column(0))
         except ValueError:
             return False
     return True
 
 
 def comparable_kinds(
-    fields: Mapping[str, Field], names: Iterable[str], dtypes: DTypes
+    fields: Mapping[str, Field], names: Iterable[str], _: object = None
 ) -> dict[str, pa.DataType]:
     """The types in which filters see these columns."""
     kinds = {}
@@ -165,6 +209,6 @@ def comparable_kinds(
         field = complete_field(fields, name)
         if len(field.shape) > 1:
             raise TypeError(f"filters compare single values, but column {name!r} holds lists.")
-        kind = Decoder.of(ColumnSchema(name, dtype=dtypes.get(name)), field).arrow_type
+        kind = ColumnSpec.of(ColumnSchema(name), field).kind
         kinds[name] = pa.from_numpy_dtype(field.dtype) if pa.types.is_decimal(kind) else kind
     return kinds

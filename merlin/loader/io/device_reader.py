@@ -12,9 +12,9 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import backend_on
 from merlin.loader.columns.conform import reshape
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
-from merlin.loader.io.decoder import Decoder
 from merlin.loader.io.reader import Reader
 from merlin.loader.io.source import check_rows, located
+from merlin.loader.io.specs import ColumnSpec
 
 
 class DeviceReader(Reader):
@@ -33,8 +33,8 @@ class DeviceReader(Reader):
     def stream(self, group: int, rows: int) -> Iterator[Batch]:
         return self._read_and_slice(group, rows)
 
-    def _read(self, group: int, decoders: Sequence[Decoder]) -> dict[str, Column]:
-        plain = {one.name: one for one in decoders if _is_plain(one)}
+    def _read(self, group: int, specs: Sequence[ColumnSpec]) -> dict[str, Column]:
+        plain = {one.name: one for one in specs if _is_plain(one)}
         with self._backend.active(), located(self._source, group):
             stored = self._stored(group, list(plain)) if plain else {}
             columns = {}
@@ -43,13 +43,14 @@ class DeviceReader(Reader):
                     with contextlib.suppress(ValueError):  # The host says what is wrong, and where.
                         columns[name] = reshape(column, plain[name].shape)
             columns = {name: self._filled(each, plain[name]) for name, each in columns.items()}
-        rest = [one for one in decoders if one.name not in columns]
+        rest = [one for one in specs if one.name not in columns]
         columns |= self._moved(super()._read(group, rest))
-        return {one.name: columns[one.name] for one in decoders}
+        return {one.name: columns[one.name] for one in specs}
 
     def _stored(self, group: int, names: list[str]) -> dict[str, Column]:
-        source, number, rows, constants = self._source.resolve(group)
-        names = [name for name in names if name not in constants]
+        found = self._source.resolve(group)
+        source, number, rows = found.leaf, found.number, found.rows
+        names = [name for name in names if name not in found.constants]
         columns = self._moved(source.read_on_device(number, names))
         for column in columns.values():
             check_rows(len(column), source.group_rows[number])
@@ -61,20 +62,20 @@ class DeviceReader(Reader):
     def _moved(self, columns: dict[str, Column]) -> dict[str, Column]:
         return {name: self._backend.move(each) for name, each in columns.items()}
 
-    def _filled(self, column: Column, decoder: Decoder) -> Column:
+    def _filled(self, column: Column, spec: ColumnSpec) -> Column:
         device, values = self._backend.device, leaf(column)
         if values.valid is None or bool(device.xp.all(values.valid)):
             return nest(ScalarColumn.unchecked(values.stored), all_offsets(column))
-        decoder._check_fill()
-        if (fill := decoder.fill) is None:
-            self._warn_of_nulls(decoder)
-            fill = math.nan if decoder.dtype.kind == "f" else 0
+        spec.check_fill()
+        if (fill := spec.fill) is None:
+            self._warn_of_nulls(spec)
+            fill = math.nan if spec.dtype.kind == "f" else 0
         valid = self._backend.valid_values(values)
-        data = device.xp.where(valid, values.stored, device.scalar(fill, decoder.dtype))
+        data = device.xp.where(valid, values.stored, device.scalar(fill, spec.dtype))
         return nest(ScalarColumn.unchecked(data, values.valid), all_offsets(column))
 
 
-def _is_plain(decoder: Decoder) -> bool:
-    kind = decoder.stored.arrow_type
+def _is_plain(spec: ColumnSpec) -> bool:
+    kind = spec.stored.arrow_type
     number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-    return bool(number and decoder.stored.plain and kind == decoder.arrow_type)
+    return bool(number and spec.stored.plain and kind == spec.kind)

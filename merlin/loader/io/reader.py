@@ -15,22 +15,21 @@ from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import leaf
 from merlin.loader.columns.rows import concatenate, slice_batch
 from merlin.loader.errors import NullWarning
-from merlin.loader.io.decoder import Decoder, unreadable
+from merlin.loader.io.decoder import decode, empty_column, view
 from merlin.loader.io.limits import memory_limit
 from merlin.loader.io.parquet.pages import PageReader
 from merlin.loader.io.source import Source, check_rows, located
-from merlin.loader.io.types.fields import Field
+from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.schema import Schema
-from merlin.loader.schema.schema import UnknownColumnError
 
 
 @dataclass
 class Shared:
     """What all the readers of one data set have in common."""
 
-    cache: dict[Decoder, dict[int, Column]] | None = None
+    cache: dict[ColumnSpec, dict[int, Column]] | None = None
     warned: dict[str, object] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,24 +45,16 @@ class Reader:
     """
 
     def __init__(
-        self,
-        source: Source,
-        fields: Mapping[str, Field],
-        schema: Schema,
-        fill_null: Any,
-        shared: Shared,
+        self, source: Source, specs: Sequence[ColumnSpec], schema: Schema, shared: Shared
     ) -> None:
-        self._source, self._shared = source, shared
-        self._decoders = [
-            Decoder.of(column, complete_field(fields, column.name), fill_null) for column in schema
-        ]
-        self.schema = Schema(map(Decoder.describe, self._decoders, schema))
+        self._source, self._specs, self._shared = source, specs, shared
+        self.schema = Schema(map(ColumnSpec.describe, self._specs, schema))
         self.group_rows = source.group_rows
         self.concurrency = source.concurrency
-        self._varying = [one.name for one in self._decoders if one.stored.varies_in_size]
-        fixed = (one for one in self._decoders if not one.stored.varies_in_size)
+        self._varying = [one.name for one in self._specs if one.stored.varies_in_size]
+        fixed = (one for one in self._specs if not one.stored.varies_in_size)
         self._fixed_bytes = sum(one.dense_bytes for one in fixed)
-        self._pages = PageReader(source, self._decoders)
+        self._pages = PageReader(source, self._specs)
         self.handled_nulls: Container[str] = ()  # The columns whose nulls need no warning.
 
     @cached_property
@@ -105,9 +96,9 @@ class Reader:
         if rows == 0:
             return self.empty()
         if cache is None:
-            return Batch.unchecked(self._read(group, self._decoders), rows)
-        kept = {one.name: cache.setdefault(one, {}) for one in self._decoders}
-        missing = [one for one in self._decoders if group not in kept[one.name]]
+            return Batch.unchecked(self._read(group, self._specs), rows)
+        kept = {one.name: cache.setdefault(one, {}) for one in self._specs}
+        missing = [one for one in self._specs if group not in kept[one.name]]
         for name, column in self._read(group, missing).items():
             kept[name][group] = column
         return Batch.unchecked({name: columns[group] for name, columns in kept.items()}, rows)
@@ -130,7 +121,7 @@ class Reader:
             return self
         reader = self.uncached()  # The cache holds the first draw.
         reader._source = self._source.redrawn(epoch)
-        reader._pages = PageReader(reader._source, self._decoders)
+        reader._pages = PageReader(reader._source, self._specs)
         return reader
 
     def uncached(self) -> Self:
@@ -142,7 +133,7 @@ class Reader:
     def stream(self, group: int, rows: int) -> Iterator[Batch]:
         """One group from its start, in batches of at most `rows`, without holding all of it."""
         total = self.group_rows[group]
-        if total <= rows or self._shared.cache is not None or not self._decoders:
+        if total <= rows or self._shared.cache is not None or not self._specs:
             yield from self._read_and_slice(group, rows)
             return
         seen = 0
@@ -151,92 +142,78 @@ class Reader:
                 if seen + table.num_rows > total:
                     check_rows(seen + table.num_rows, total)
                 if table.num_rows:
-                    yield Batch.unchecked(self._decode(table, self._decoders, seen), table.num_rows)
+                    yield Batch.unchecked(self._decode(table, self._specs, seen), table.num_rows)
                 seen += table.num_rows
             check_rows(seen, total)
 
     def empty(self) -> Batch:
         """A batch of no rows, made without reading."""
-        return Batch.unchecked({one.name: one.empty() for one in self._decoders}, 0)
+        return Batch.unchecked({one.name: empty_column(one) for one in self._specs}, 0)
 
     def _read_and_slice(self, group: int, rows: int) -> Iterator[Batch]:
         whole = self.read(group)
         for start in range(0, whole.num_rows, rows):
             yield slice_batch(whole, start, min(start + rows, whole.num_rows))
 
-    def _read(self, group: int, decoders: Sequence[Decoder]) -> dict[str, Column]:
-        if not decoders:
+    def _read(self, group: int, specs: Sequence[ColumnSpec]) -> dict[str, Column]:
+        if not specs:
             return {}
-        wants_all = len(decoders) == len(self._decoders)
-        pages = self._pages if wants_all else PageReader(self._source, decoders)
+        wants_all = len(specs) == len(self._specs)
+        pages = self._pages if wants_all else PageReader(self._source, specs)
         columns, _ = self._read_pages([group], pages)
-        return {one.name: columns[one.name] for one in decoders}
+        return {one.name: columns[one.name] for one in specs}
 
     def _read_pages(
         self, groups: Sequence[int], pages: PageReader, destination: Destination | None = None
     ) -> tuple[dict[str, Column], dict[str, HostArray]]:
         """What our own decoder leaves is read as Arrow, which also finds the words for a fault."""
         columns, valid, with_nulls, left, constants = pages.read(groups, destination)
-        for decoder in with_nulls:
-            self._warn_of_nulls(decoder)
+        for spec in with_nulls:
+            self._warn_of_nulls(spec)
         if left:
             rest = [self._read_arrow(group, left, constants.get(group, {})) for group in groups]
             columns |= concatenate(rest).by_name
         return columns, valid
 
     def _read_arrow(
-        self, group: int, decoders: Sequence[Decoder], constants: Mapping[str, pa.Scalar]
+        self, group: int, specs: Sequence[ColumnSpec], constants: Mapping[str, pa.Scalar]
     ) -> Batch:
-        names, rows = [one.name for one in decoders], self.group_rows[group]
+        names, rows = [one.name for one in specs], self.group_rows[group]
         with located(self._source, group):
             if constants.keys() >= {*names}:  # The source would work out its filters again.
                 table = pa.table({name: pa.repeat(constants[name], rows) for name in names})
             else:
                 table = self._source.read(group, names)
             check_rows(table.num_rows, rows)
-            return Batch.unchecked(self._decode(table, decoders), rows)
+            return Batch.unchecked(self._decode(table, specs), rows)
 
     def _decode(
-        self, table: pa.Table, decoders: Sequence[Decoder], first_row: int = 0
+        self, table: pa.Table, specs: Sequence[ColumnSpec], first_row: int = 0
     ) -> dict[str, Column]:
         columns = {}
-        for decoder, array in zip(decoders, table.itercolumns(), strict=True):
-            if (column := decoder.view(array)) is not None:
-                columns[decoder.name] = column
+        for spec, array in zip(specs, table.itercolumns(), strict=True):
+            if (column := view(spec, array)) is not None:
+                columns[spec.name] = column
                 continue
             try:
-                columns[decoder.name] = column = decoder(array)
+                columns[spec.name] = column = decode(spec, array)
             except Exception as error:
                 counting = f", counting rows from row {first_row}" if first_row else ""
-                error.add_note(f"In column {decoder.name!r}{counting}.")
+                error.add_note(f"In column {spec.name!r}{counting}.")
                 raise
             if leaf(column).valid is not None:
-                self._warn_of_nulls(decoder)
+                self._warn_of_nulls(spec)
         return columns
 
-    def _warn_of_nulls(self, decoder: Decoder) -> None:
-        if decoder.fill is not None or decoder.dtype.kind == "f":
+    def _warn_of_nulls(self, spec: ColumnSpec) -> None:
+        if spec.fill is not None or spec.dtype.kind == "f":
             return
-        name, mine = decoder.name, object()
+        name, mine = spec.name, object()
         if name not in self.handled_nulls and self._shared.warned.setdefault(name, mine) is mine:
-            filler = {"O": '""', "b": "False"}.get(decoder.dtype.kind, "0")
+            filler = {"O": '""', "b": "False"}.get(spec.dtype.kind, "0")
             warnings.warn(
                 f"Column {name!r} has nulls, which are read as {filler} and so look like data. "
                 f"Choose their value with fill_null={{{name!r}: ...}}.",
                 NullWarning,
                 stacklevel=2,
             )
-
-
-def known_field(fields: Mapping[str, Field], name: str) -> Field:
-    if name not in fields:
-        raise UnknownColumnError(name, fields)
-    return fields[name]
-
-
-def complete_field(fields: Mapping[str, Field], name: str) -> Field:
-    """The field of a column that every file must have."""
-    found = known_field(fields, name)
-    if found.absence:
-        raise ValueError(unreadable(name, found.absence))
-    return found

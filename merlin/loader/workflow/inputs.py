@@ -15,8 +15,9 @@ from merlin.loader.columns.arrow import from_arrow
 from merlin.loader.columns.convert import holds, integer_range
 from merlin.loader.columns.leaves import leaf, owned
 from merlin.loader.errors import UsageWarning
-from merlin.loader.io.dataset import Dataset, contents_of, view_of
-from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.dataset import Dataset, contents_of
+from merlin.loader.io.decoder import decode
+from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.text import CellRules
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.fields import Field, is_list, is_text
@@ -31,7 +32,7 @@ class Input:
         self, column: ColumnSchema, stored: Field, fill: Any, cells: CellRules | None
     ) -> None:
         self.name, self.column, self.stored, self.cells = column.name, column, stored, cells
-        self.decoder = decoder = Decoder.of(column, stored, fill)
+        self.decoder = decoder = ColumnSpec.of(column, stored, fill)
         self.row_axes = len(decoder.shape) - 1
         self._quick_types = _quick_types(decoder, cells)
         self._is_text = decoder.dtype == object
@@ -41,13 +42,12 @@ class Input:
 
     @classmethod
     def of(cls, dataset: Dataset, column: ColumnSchema) -> Self:
-        contents = contents_of(dataset)
-        field = contents.fields[column.name]
-        decoder = Decoder.of(column, field, contents.fill_null)
+        [decoder] = contents_of(dataset).readable([column])
+        field = decoder.stored
         is_vague = field.conflict or pa.types.is_null(field.arrow_type)
-        kind = decoder.arrow_type if is_vague else field.arrow_type
+        kind = decoder.kind if is_vague else field.arrow_type
         stored = Field(kind, decoder.shape, field.path or (column.name,))
-        return cls(column, stored, decoder.fill, contents.cell_rules(column.name))
+        return cls(column, stored, decoder.fill, decoder.cells)
 
     def from_python(self, values: list[Any]) -> ScalarColumn | None:
         """A short cut for plain numbers and strings, or None. Arrow takes ten times as long."""
@@ -57,7 +57,7 @@ class Input:
         if self._is_text:
             if self.cells and "" in values:
                 return None
-            return leaf(from_arrow(pa.array(values, decoder.arrow_type), decoder.fill))
+            return leaf(from_arrow(pa.array(values, decoder.kind), decoder.fill))
         valid = None
         if NoneType in types:
             valid = np.array([value is not None for value in values])
@@ -80,7 +80,7 @@ class Input:
                 f"Its rows must have the shape {self.decoder.shape[1:]}, where None is any length, "
                 f"but they are {array.type}."
             )
-        return owned(self.decoder(map_values(array, self._as_stored)))
+        return owned(decode(self.decoder, map_values(array, self._as_stored)))
 
     def _as_stored(self, values: pa.Array) -> pa.Array:
         """Do to values what storing them would have done. The decoder does the rest."""
@@ -115,7 +115,7 @@ class Input:
         """How to read this column from a later data set. Raises if it would give other values."""
         contents, name = contents_of(dataset), self.name
         field, ours = contents.fields[name], self.stored.arrow_type
-        theirs, cells, rules = field.arrow_type, self.cells, contents.cell_rules(name)
+        theirs, cells, rules = field.arrow_type, self.cells, contents.opened[name].cells
         if pa.types.is_null(theirs) or field.problem:
             return field
         remedy = None
@@ -143,32 +143,27 @@ class Input:
 def read_as(inputs: Iterable[Input], dataset: Dataset) -> Dataset:
     """`dataset`, with the types, units and `fill_null` of `inputs` for those that it has."""
     contents, schema = contents_of(dataset), Schema(dataset.schema)
-    fields, fills = dict(contents.fields), {}
-    for column in schema:
-        field = fields.get(column.name)
-        if field and not (field.problem or field.conflict):
-            fills[column.name] = Decoder.of(column, field, contents.fill_null).fill
+    specs = {}
     for each in inputs:
         if each.name not in schema:
             continue
-        schema[each.name], fields[each.name] = each.column, each.field_in(dataset)
-        if fills.get(each.name) not in (None, each.decoder.fill):
+        schema[each.name], own = each.column, contents.opened[each.name]
+        spec = specs[each.name] = ColumnSpec.as_stored(
+            each.name, each.field_in(dataset), each.decoder.fill, own.cells
+        )
+        if own.fill is not None and own.declared(each.column).fill not in (None, spec.fill):
             warnings.warn(
                 f"The data set's fill_null is not used: column {each.name!r} gets "
                 f"{each.decoder.fill!r}, as it did when the workflow was fitted.",
                 UsageWarning,
                 stacklevel=2,
             )
-        fills[each.name] = each.decoder.fill
-    # One value for all columns need not fit those that have no nulls, but a dict's values must.
-    dtypes = {each.name: each.dtype or fields[each.name].dtype for each in schema}
-    fitting = {name: fill for name, fill in fills.items() if holds(dtypes[name], fill)}
-    return view_of(dataset, schema, fields, fitting)
+    return Dataset(contents.read_as(specs, schema))
 
 
-def _quick_types(decoder: Decoder, cells: CellRules | None) -> set[type]:
+def _quick_types(decoder: ColumnSpec, cells: CellRules | None) -> set[type]:
     """The Python types whose values need no conversion. Exact ones, since a bool is an int too."""
-    kind, fill = decoder.arrow_type, decoder.fill
+    kind, fill = decoder.kind, decoder.fill
     is_plain = decoder.shape in ((None,), (None, None)) and decoder.stored.arrow_type == kind
     if (
         not is_plain

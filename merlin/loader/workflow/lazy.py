@@ -14,10 +14,10 @@ from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, valid_values
 from merlin.loader.graph.narrowing import Lineage
 from merlin.loader.graph.program import Program
-from merlin.loader.io.dataset import Dataset, computed_from, contents_of
-from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.frames import to_arrow
+from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Computed
 from merlin.loader.kernels.memory import HostArray
@@ -28,18 +28,20 @@ _BATCH_ROWS = 1 << 16
 
 
 def transformed(dataset: Dataset, program: Program) -> Dataset:
-    return computed_from(dataset, TransformedSource(dataset, program), program.output_schema)
+    source = TransformedSource(dataset, program)
+    return Dataset(contents_of(dataset).with_columns(source, program.output_schema, {}))
 
 
 class TransformedSource(Computed):
     """Has the groups of `dataset`, and the values that a loader with `program` would give."""
 
     def __init__(self, dataset: Dataset, program: Program) -> None:
-        self._dataset, self._program, self._lineage = dataset, program, Lineage(program)
-        self._rows = contents_of(dataset).source
-        fields, read = contents_of(dataset).fields, program.input_schema
+        self._contents = contents_of(dataset)
+        self._program, self._lineage = program, Lineage(program)
+        self._rows = self._contents.source
+        fields, read = self._contents.fields, program.input_schema
         # After a user's function, every output has every input.
-        type_of_input = cache(lambda name: Decoder.of(read[name], fields[name]).arrow_type)
+        type_of_input = cache(lambda name: ColumnSpec.of(read[name], fields[name]).kind)
         super().__init__(
             {
                 each.name: Field(self._type_of(each, fields, type_of_input), each.shape)
@@ -93,7 +95,7 @@ class TransformedSource(Computed):
     def _tables(self, group: int, names: Sequence[str]) -> Iterator[pa.Table]:
         """Batches are cut and seeded alike at every read, so random operators repeat themselves."""
         program = self._program_for(tuple(names))
-        reader = contents_of(self._dataset).reader(program.input_schema).in_epoch(self._epoch)
+        reader = self._contents.reader(program.input_schema).in_epoch(self._epoch)
         reader = reader.uncached()  # The output has its own cache, and writers must see the files.
         reader.handled_nulls = program.input_schema.column_names  # Whoever reads ours is warned.
         for part, rows in enumerate(reader.stream(group, _BATCH_ROWS)):

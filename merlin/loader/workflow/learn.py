@@ -24,7 +24,8 @@ from merlin.loader.graph.samples import quiet_reader
 from merlin.loader.graph.steps import OperatorStep
 from merlin.loader.graph.summaries import Learner, summarize
 from merlin.loader.io.dataset import Dataset
-from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.decoder import empty_column
+from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.types.fields import Field
 from merlin.loader.schema import Schema
 
@@ -100,8 +101,8 @@ def learn(
 
 
 def blank_batch(schema: Schema) -> Batch:
-    columns = {each.name: Decoder.of(each, Field(pa.null(), each.shape)).empty() for each in schema}
-    return Batch.unchecked(columns, 0)
+    specs = [ColumnSpec.of(each, Field(pa.null(), each.shape)) for each in schema]
+    return Batch.unchecked({spec.name: empty_column(spec) for spec in specs}, 0)
 
 
 def _ready(

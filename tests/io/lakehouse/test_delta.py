@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset, LoaderBase
+from merlin.loader.io.dataset import contents_of
 from tests.io.reading import ids, read
 
 deltalake = pytest.importorskip("deltalake")
@@ -76,7 +77,9 @@ def test_without_removed_files_order_and_fingerprint_are_those_of_the_folder(tmp
         table = pa.table({"id": [day], "code": ["7"], **keys})
         deltalake.write_deltalake(tmp_path, table, mode="append", partition_by=["code", *keys])
     assert read(Dataset(tmp_path)) == read(plain(tmp_path))
-    assert Dataset(tmp_path)._fingerprint() == plain(tmp_path)._fingerprint()
+    assert (
+        contents_of(Dataset(tmp_path)).fingerprint() == contents_of(plain(tmp_path)).fingerprint()
+    )
 
 
 def test_partition_values_come_from_the_log_where_folders_lack_them(path):

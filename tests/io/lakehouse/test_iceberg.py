@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset
+from merlin.loader.io.dataset import contents_of
 from tests.io.reading import ids, read, write
 
 pytest.importorskip("pyiceberg")
@@ -69,7 +70,7 @@ def test_without_removed_files_order_and_fingerprint_are_those_of_the_folder(tab
     with pytest.warns(UserWarning, match=r"Iceberg.*removed.*metadata file"):
         folder = Dataset(table.location())
     assert ids(Dataset(table)) == ids(folder)
-    assert Dataset(table)._fingerprint() == folder._fingerprint()
+    assert contents_of(Dataset(table)).fingerprint() == contents_of(folder).fingerprint()
 
 
 def test_filters_see_partition_values_and_not_the_names_of_folders(table):

@@ -6,9 +6,10 @@ import pyarrow.parquet as pq
 
 from merlin.loader.columns.leaves import all_offsets, leaf
 from merlin.loader.io.dataset import contents_of
-from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.decoder import decode
 from merlin.loader.io.parquet.pages import PageReader
 from merlin.loader.io.source import check_rows
+from merlin.loader.io.specs import ColumnSpec
 
 TYPES = [
     *map(
@@ -95,14 +96,16 @@ class Readings:
     def __init__(self, dataset, fill_null=None):
         found = contents_of(dataset)
         self.source, self.groups = found.source, np.flatnonzero(found.source.group_rows).tolist()
-        self.decoders = {
-            column.name: Decoder.of(column, found.fields[column.name], fill_null)
+        self.specs = {
+            column.name: ColumnSpec.of(column, found.fields[column.name], fill_null)
             for column in dataset.schema
         }
-        self.ours = PageReader(self.source, list(self.decoders.values())).read
+        self.ours = PageReader(self.source, list(self.specs.values())).read
 
     def pyarrows(self, groups, name):
         parts = [self.source.read(group, [name])[name] for group in groups]
         for group, part in zip(groups, parts, strict=True):
             check_rows(len(part), self.source.group_rows[group])
-        return self.decoders[name](pa.chunked_array([one for part in parts for one in part.chunks]))
+        return decode(
+            self.specs[name], pa.chunked_array([one for part in parts for one in part.chunks])
+        )

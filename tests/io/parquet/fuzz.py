@@ -89,17 +89,17 @@ def damage(rng, content, starts, footer):
 
 def scattered(rng, guards, readings, groups):
     """The groups' columns, with those that can be put at a destination brought back from it."""
-    rows, decoders = sum(readings.source.group_rows[one] for one in groups), readings.decoders
-    buffers = {name: guards.array(rows * one.dtype.itemsize) for name, one in decoders.items()}
+    rows, specs = sum(readings.source.group_rows[one] for one in groups), readings.specs
+    buffers = {name: guards.array(rows * one.dtype.itemsize) for name, one in specs.items()}
     order = rng.permutation(rows).astype(np.uint32)
     places = np.arange(rows, dtype=np.uint32)
     addresses = np.array([address(one) for one in buffers.values()])
     found = readings.ours(groups, group.Destination(addresses, rows, order, places))
     return found.columns | {
         name: ScalarColumn(
-            buffers[name].view(decoders[name].dtype)[np.argsort(order)], found.valid.get(name)
+            buffers[name].view(specs[name].dtype)[np.argsort(order)], found.valid.get(name)
         )
-        for name in decoders.keys() - found.columns.keys() - {one.name for one in found.left}
+        for name in specs.keys() - found.columns.keys() - {one.name for one in found.left}
     }
 
 
@@ -115,7 +115,7 @@ def check(rng, guards, path, counts):
             columns = scattered(rng, guards, readings, groups)
         else:
             columns = readings.ours(groups).columns
-        counts["chunks declined"] += len(readings.decoders) - len(columns)
+        counts["chunks declined"] += len(readings.specs) - len(columns)
         for name, column in columns.items():
             try:
                 expected = readings.pyarrows(groups, name)

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset, LoaderBase
+from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.parquet import footers, handles
 from tests.io.reading import ids, notes, read, write
 
@@ -107,7 +108,10 @@ def test_a_large_row_group_streams_in_little_memory(tmp_path):
     options = {"row_group_size": len(values), "compression": None, "use_dictionary": False}
     dataset = Dataset(write(tmp_path / "a.parquet", {"x": values}, **options))
     before = pa.total_allocated_bytes()
-    held = [pa.total_allocated_bytes() for _ in dataset._reader(dataset.schema).stream(0, 50_000)]
+    held = [
+        pa.total_allocated_bytes()
+        for _ in contents_of(dataset).reader(dataset.schema).stream(0, 50_000)
+    ]
     assert len(held) == 40
     assert max(held) - before < values.nbytes / 3
 
@@ -115,7 +119,7 @@ def test_a_large_row_group_streams_in_little_memory(tmp_path):
 def test_threads_share_one_file(tmp_path):
     dataset = Dataset(write(tmp_path / "a.parquet", {"id": range(20_000)}, row_group_size=100))
     with ThreadPoolExecutor(4) as pool:
-        batches = list(pool.map(dataset._reader(dataset.schema).read, range(200)))
+        batches = list(pool.map(contents_of(dataset).reader(dataset.schema).read, range(200)))
     assert (np.concatenate([one["id"].values for one in batches]) == np.arange(20_000)).all()
 
 

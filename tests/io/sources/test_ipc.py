@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset
+from merlin.loader.io.dataset import contents_of
 from tests.io.reading import read
 
 ROWS = np.arange(70_000)
@@ -30,7 +31,7 @@ def save(request, tmp_path):
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_small_batches_are_read_in_groups(save, compression):
     dataset = pickle.loads(pickle.dumps(Dataset(save(TABLE, compression), columns=["s", "kind"])))
-    reader = dataset._reader(dataset.schema)
+    reader = contents_of(dataset).reader(dataset.schema)
     assert reader.group_rows == [65_000, 5_000]
     for name, expected in ("s.id", ROWS), ("kind", ROWS % 3):
         assert (np.concatenate([reader.read(group)[name] for group in (0, 1)]) == expected).all()

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset, ListColumn, LoaderBase
+from merlin.loader.io.dataset import contents_of
 from tests.io.reading import read
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* has nulls")
@@ -20,7 +21,7 @@ def test_groups_are_views_whatever_the_chunks_and_columns():
     values = np.arange(70_000)
     table = pa.table({"a": values, "b": pa.chunked_array([values[:5], values[5:]])})
     for dataset in Dataset(table), Dataset(table, columns="a"):
-        reader = dataset._reader(dataset.schema)
+        reader = contents_of(dataset).reader(dataset.schema)
         assert reader.group_rows == [65_536, 4_464]
         assert np.shares_memory(reader.read(1)["a"].values, values)
 
@@ -37,7 +38,7 @@ def test_writing_to_a_batch_changes_neither_the_frame_nor_the_next_epoch(pd, cac
 
 def test_wide_rows_make_smaller_groups():
     dataset = Dataset({"id": np.arange(5_000), "x": np.zeros((5_000, 8_192), "u1")}, columns="id")
-    assert dataset._reader(dataset.schema).group_rows == [2_048, 2_048, 904]
+    assert contents_of(dataset).reader(dataset.schema).group_rows == [2_048, 2_048, 904]
 
 
 def test_a_dict_takes_arrays_of_any_kind():

@@ -68,8 +68,8 @@ def test_options_for_text_are_refused_for_other_sources(options):
 def test_a_data_set_tells_how_its_cells_were_read(tmp_path):
     (path := tmp_path / "a.csv").write_text("price;tags\n2,5;a|b\n")
     dataset = Dataset(path, list_sep={"tags": "|"}, null_values="-", cache_dir=tmp_path)
-    assert contents_of(dataset).cell_rules("tags") == CellRules("|", ("-",), decimal=",")
-    assert contents_of(Dataset({"a": [1]})).cell_rules("a") is None
+    assert contents_of(dataset).specs["tags"].cells == CellRules("|", ("-",), decimal=",")
+    assert contents_of(Dataset({"a": [1]})).specs["a"].cells is None
 
 
 def test_a_number_too_large_for_its_float_is_an_error(tmp_path):

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import ColumnSchema, Dataset, Schema
+from merlin.loader.io.dataset import contents_of
 from tests.io.reading import notes, read, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* has nulls")
@@ -198,7 +199,7 @@ NULLS = {"i": [1, None], "f": [0.5, None], "s": ["a", None], "l": [[None], [2]]}
 
 
 def second_row(dataset):
-    batch = dataset._reader(dataset.schema).read(0)
+    batch = contents_of(dataset).reader(dataset.schema).read(0)
     return [batch["i"][1], batch["f"][1], batch["s"][1], batch["l"][0][0]]
 
 

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset
+from merlin.loader.io.dataset import contents_of
 from tests.io.reading import read, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* has nulls")
@@ -72,7 +73,7 @@ def test_a_list_in_one_file_and_a_number_in_another_is_an_error(files):
 def test_a_missing_column_is_an_error_only_if_it_is_read(files):
     dataset = Dataset(files({"a": [1], "b": [2]}, {"a": [3]}))
     with pytest.raises(ValueError, match=r"'b'.* not in .*1\.parquet"):
-        dataset._reader(dataset.schema)
+        contents_of(dataset).reader(dataset.schema)
     dataset.schema = dataset.schema.select_by_name("a")
     assert read(dataset) == {"a": [1, 3]}
 

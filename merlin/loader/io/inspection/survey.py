@@ -13,7 +13,6 @@ from merlin.loader.io.source import Source, located
 from merlin.loader.io.types.fields import Field, is_list
 from merlin.loader.io.types.nested import conform
 from merlin.loader.io.types.sizes import innermost, spread
-from merlin.loader.io.writing.stored import final_field
 from merlin.loader.schema.encode import tag_names
 
 SAMPLE_ROWS = 1_000_000
@@ -28,7 +27,7 @@ def survey(dataset: Dataset) -> dict[str, Any]:
     schema, source = dataset.schema, contents.source
     # A column that some file lacks cannot be read. The advice says so.
     readable = [name for name in schema.column_names if not source.fields[name].absence]
-    fields = {name: final_field(contents.fields, schema[name]) for name in readable}
+    fields = {name: contents.specs[name].final for name in readable}
     row_bytes = contents.reader(schema.select_by_name(readable)).row_bytes
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     sampled = 0

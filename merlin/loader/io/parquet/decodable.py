@@ -4,30 +4,30 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns.convert import holds
-from merlin.loader.io.decoder import Decoder
 from merlin.loader.io.parquet.footers import ColumnMap
+from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.kernels.parquet.format import TYPES
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
-def describe_column(columns: ColumnMap, decoder: Decoder) -> dict[str, int]:
+def describe_column(columns: ColumnMap, spec: ColumnSpec) -> dict[str, int]:
     """The fields of the column's `COLUMN`, or none if it is for pyarrow."""
-    field, kind = columns.fields.get(decoder.name), decoder.arrow_type
+    field, kind = columns.fields.get(spec.name), spec.kind
     if not (field and field.plain and field.arrow_type == kind and _is_stored_as_is(kind)):
         return {}
-    stored = columns.stored[columns.positions[decoder.name]]
-    width = decoder.dtype.itemsize
+    stored = columns.stored[columns.positions[spec.name]]
+    width = spec.dtype.itemsize
     stored_width = stored.length if kind == pa.float16() else _WIDTHS.get(stored.physical_type, 0)
     if width != stored_width and not (pa.types.is_integer(kind) and width < stored_width == 4):
         return {}
 
-    depth, lengths = stored.max_repetition_level, {*field.shape[1:], *decoder.shape[1:]} - {None}
-    if not len(field.shape) == len(decoder.shape) == depth + 1 <= 2:
+    depth, lengths = stored.max_repetition_level, {*field.shape[1:], *spec.shape[1:]} - {None}
+    if not len(field.shape) == len(spec.shape) == depth + 1 <= 2:
         return {}
     if len(lengths) > 1 or 0 in lengths:
         return {}
-    if (position := columns.schema.get_field_index(decoder.name)) < 0:
+    if (position := columns.schema.get_field_index(spec.name)) < 0:
         return {}
     # Each list, and each thing that may be null, adds one to the definition level.
     outer = columns.schema.field(position)
@@ -35,10 +35,10 @@ def describe_column(columns: ColumnMap, decoder: Decoder) -> dict[str, int]:
     if stored.max_definition_level != item_level + inner.nullable:
         return {}
 
-    fill = decoder.fill
+    fill = spec.fill
     if fill is None:
-        fill = np.nan if decoder.dtype.kind == "f" else 0
-    can_fill = decoder.fill is None or holds(decoder.dtype, fill)
+        fill = np.nan if spec.dtype.kind == "f" else 0
+    can_fill = spec.fill is None or holds(spec.dtype, fill)
     return {
         "type": TYPES[stored.physical_type],
         "stored_width": stored_width,
@@ -47,7 +47,7 @@ def describe_column(columns: ColumnMap, decoder: Decoder) -> dict[str, int]:
         "width": width,
         "length": next(iter(lengths), 0) or 0,
         "can_fill": can_fill,
-        "fill": decoder.dtype.type(fill).view(f"i{width}") if can_fill else 0,
+        "fill": spec.dtype.type(fill).view(f"i{width}") if can_fill else 0,
     }
 
 

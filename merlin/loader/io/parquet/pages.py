@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns import Column
-from merlin.loader.io.decoder import Decoder
 from merlin.loader.io.parquet.decodable import describe_column
 from merlin.loader.io.parquet.footers import ColumnMap
 from merlin.loader.io.parquet.results import Results
 from merlin.loader.io.parquet.source import ParquetSource
 from merlin.loader.io.source import Group, Leaf, Source, located
+from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet import DECLINED
 from merlin.loader.kernels.parquet.format import CHUNK
@@ -31,8 +31,8 @@ class Decoded(NamedTuple):
 
     columns: dict[str, Column]
     valid: dict[str, HostArray]  # For the columns at their destination that have nulls.
-    with_nulls: list[Decoder]
-    left: Sequence[Decoder]
+    with_nulls: list[ColumnSpec]
+    left: Sequence[ColumnSpec]
     constants: dict[int, Mapping[str, pa.Scalar]]  # By group, where they were found on the way.
 
 
@@ -46,14 +46,14 @@ class _Stored(NamedTuple):
 
 
 class PageReader:
-    """Decodes the columns of `decoders` wherever `source` has them in Parquet files."""
+    """Decodes the columns of `specs` wherever `source` has them in Parquet files."""
 
-    def __init__(self, source: Source, decoders: Sequence[Decoder]) -> None:
-        self._source, self._decoders = source, decoders
+    def __init__(self, source: Source, specs: Sequence[ColumnSpec]) -> None:
+        self._source, self._specs = source, specs
         self._plans: dict[ColumnMap, _Plan] = {}
         self.is_useful = (
             _is_enabled()
-            and any(one.dtype != object for one in decoders)
+            and any(one.dtype != object for one in specs)
             and any(map(_is_parquet, source.leaves()))
         )
 
@@ -69,12 +69,12 @@ class PageReader:
         maps = {one.file.column_map for one in stored}
         if len(stored) == len(groups) and len(maps) == 1:
             if (column_map := maps.pop()) not in self._plans:
-                self._plans[column_map] = _Plan(column_map, self._decoders)
-            if (plan := self._plans[column_map]).decoders:
+                self._plans[column_map] = _Plan(column_map, self._specs)
+            if (plan := self._plans[column_map]).specs:
                 with self._opened(stored, plan.positions) as (descriptor, chunks):
                     decoded = plan.decode(descriptor, chunks, stored, destination)
                 return decoded._replace(constants=constants)
-        return Decoded({}, {}, [], self._decoders, constants)
+        return Decoded({}, {}, [], self._specs, constants)
 
     @contextlib.contextmanager
     def _opened(
@@ -101,12 +101,12 @@ class PageReader:
 class _Plan:
     """How to decode the files of one schema. It spares each group any Python for each column."""
 
-    def __init__(self, column_map: ColumnMap, decoders: Sequence[Decoder]) -> None:
-        columns = [describe_column(column_map, decoder) for decoder in decoders]
+    def __init__(self, column_map: ColumnMap, specs: Sequence[ColumnSpec]) -> None:
+        columns = [describe_column(column_map, spec) for spec in specs]
         numbers = [number for number, column in enumerate(columns) if column]
-        self.decoders = [decoders[number] for number in numbers]
-        self.positions = np.array([column_map.positions[one.name] for one in self.decoders])
-        self._left = [one for one, column in zip(decoders, columns, strict=True) if not column]
+        self.specs = [specs[number] for number in numbers]
+        self.positions = np.array([column_map.positions[one.name] for one in self.specs])
+        self._left = [one for one, column in zip(specs, columns, strict=True) if not column]
         self._numbers = np.array(numbers, np.int64)
         self._columns = np.zeros(len(numbers), COLUMN)
         for name in columns[numbers[0]] if numbers else ():
@@ -122,7 +122,7 @@ class _Plan:
         destination: Destination | None,
     ) -> Decoded:
         if not chunks["levels"].any():  # As with gzip. There is no need to load the kernel.
-            return Decoded({}, {}, [], self._left + self.decoders, {})
+            return Decoded({}, {}, [], self._left + self.specs, {})
         sizes = [one.file.group_rows[one.number] for one in stored]
         columns, kept = self._columns.copy(), _kept_rows(stored, sizes)
         whole = self._lists if destination else list(range(len(columns)))
@@ -137,19 +137,19 @@ class _Plan:
         decoded = Decoded({}, {}, [], self._left + self._pick(~is_decoded), {})
         for number in whole:
             if is_decoded[number]:
-                decoder = self.decoders[number]
-                decoded.columns[decoder.name] = column = results.column(number, decoder)
+                spec = self.specs[number]
+                decoded.columns[spec.name] = column = results.column(number, spec)
                 if column.valid is not None:
-                    decoded.with_nulls.append(decoder)
+                    decoded.with_nulls.append(spec)
         has_nulls = is_decoded & (columns["target"] != 0) & (columns["nulls"] > 0)
         for number in has_nulls.nonzero()[0].tolist():
             if (valid := results.valid(number)) is not None:
-                decoded.valid[self.decoders[number].name] = valid
-                decoded.with_nulls.append(self.decoders[number])
+                decoded.valid[self.specs[number].name] = valid
+                decoded.with_nulls.append(self.specs[number])
         return decoded
 
-    def _pick(self, mask: HostArray) -> list[Decoder]:
-        return [self.decoders[number] for number in mask.nonzero()[0].tolist()]
+    def _pick(self, mask: HostArray) -> list[ColumnSpec]:
+        return [self.specs[number] for number in mask.nonzero()[0].tolist()]
 
 
 def _kept_rows(stored: Sequence[_Stored], sizes: list[int]) -> HostArray | None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from merlin.loader.columns import Column, ListColumn, ScalarColumn
 from merlin.loader.columns.backends import HOST
-from merlin.loader.io.decoder import Decoder
+from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.group import reserve
 
@@ -49,8 +49,8 @@ class Results:
             return valid
         return None if (valid := valid[self._kept]).all() else valid
 
-    def column(self, number: int, decoder: Decoder) -> Column:
-        column = self._unfiltered(number, decoder)
+    def column(self, number: int, spec: ColumnSpec) -> Column:
+        column = self._unfiltered(number, spec)
         if self._kept is None:
             return column
         column = HOST.take(column, self._kept)
@@ -60,18 +60,16 @@ class Results:
             return ScalarColumn.unchecked(column.stored)
         return ListColumn.unchecked(column.stored, None, column.offsets)
 
-    def _unfiltered(self, number: int, decoder: Decoder) -> Column:
+    def _unfiltered(self, number: int, spec: ColumnSpec) -> Column:
         found = self._columns[number]
         memory = self._memory[bool(found["length"])]
-        values = np.frombuffer(
-            memory, decoder.dtype, found["items"], found["values"] - memory.address
-        )
+        values = np.frombuffer(memory, spec.dtype, found["items"], found["values"] - memory.address)
         valid = self._validity(number).copy() if found["nulls"] else None
-        if decoder.shape[1:] == (None,):
+        if spec.shape[1:] == (None,):
             start = found["offsets"] - memory.address
             offsets = np.frombuffer(memory, np.int64, self._rows + 1, start)
             return ListColumn.unchecked(values, valid, offsets)
-        shape = (self._rows, -1)[: len(decoder.shape)]
+        shape = (self._rows, -1)[: len(spec.shape)]
         return ScalarColumn.unchecked(
             values.reshape(shape), None if valid is None else valid.reshape(shape)
         )

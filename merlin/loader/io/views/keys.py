@@ -10,8 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.decoder import Decoder
-from merlin.loader.io.reader import complete_field
+from merlin.loader.io.specs import ColumnSpec, complete_field
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.fields import Field, is_text, numpy_dtype
 from merlin.loader.io.types.nested import whole_array
@@ -118,7 +117,7 @@ def _single_type(fields: Mapping[str, Field], name: str) -> pa.DataType:
     field = complete_field(fields, name)
     if len(field.shape) > 1:
         raise TypeError(f"Keys and times are single values, but column {name!r} holds lists.")
-    return Decoder.of(ColumnSchema(name), field).arrow_type
+    return ColumnSpec.of(ColumnSchema(name), field).kind
 
 
 def _numbers(array: pa.Array) -> HostArray:

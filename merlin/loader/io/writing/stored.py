@@ -3,39 +3,30 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.decoder import Decoder
-from merlin.loader.io.reader import complete_field
-from merlin.loader.io.source import Group, Source, check_rows, located
+from merlin.loader.io.contents import Contents
+from merlin.loader.io.source import Group, check_rows, located
 from merlin.loader.io.types.fields import Field, pandas_notes
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.types.nested import conform, retyped, take
 from merlin.loader.io.types.packed import VECTOR_MEMBERS
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.schema import Schema
 
 _PIECE_BYTES = 2**23
 
 
-def final_field(fields: Mapping[str, Field], column: ColumnSchema) -> Field:
-    """A column's field, once the files are widened and its declared dtype is applied."""
-    field = complete_field(fields, column.name)
-    decoder = Decoder.of(column, field)
-    is_blank = pa.types.is_null(field.arrow_type) and decoder.dtype == field.dtype
-    return field if is_blank else replace(field, arrow_type=decoder.arrow_type)
-
-
 class StoredRows:
-    """The `columns` of every row of `source`, in small tables with one Arrow `schema`."""
+    """The `columns` of all the `rows`, in small tables with one Arrow `schema`."""
 
-    def __init__(self, source: Source, fields: Mapping[str, Field], columns: Schema) -> None:
+    def __init__(self, rows: Contents, columns: Schema) -> None:
         if not len(columns):
             raise ValueError("The data set has no columns to write.")
+        source, fields = rows.source, rows.fields
         self._source, self.count = source, sum(source.group_rows)
-        self.fields = {column.name: final_field(fields, column) for column in columns}
+        self.fields = {spec.name: spec.final for spec in rows.readable(columns)}
         leaves = [leaf for leaf in source.leaves() if any(leaf.group_rows)] or source.leaves()[:1]
         leaves = list({id(leaf.fields): leaf for leaf in leaves}.values())
         # One part may store "user.age" as a struct's member, and another under that whole name.
@@ -109,7 +100,7 @@ def _has_whole_vector(name: str, fields: Mapping[str, Field]) -> bool:
 
 def _kept(group: Group, names: Sequence[str], step: int) -> Iterator[pa.RecordBatch]:
     """The chosen rows of a group. The others are never converted, so they need not fit a dtype."""
-    leaf, number, rows, _ = group
+    leaf, number, rows = group.leaf, group.number, group.rows
     if not names:  # Only partitions are wanted.
         count = leaf.group_rows[number] if rows is None else len(rows)
         yield pa.record_batch({"rows": pa.nulls(count)})
