@@ -13,7 +13,7 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase
 from merlin.loader.ops import EmbeddingOperator
-from tests.loaders.data import ROWS, ids
+from tests.loaders.data import ROWS, ids, table
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("error:Your input ran out")]
 ALL = list(range(ROWS))
@@ -161,7 +161,7 @@ def test_arguments_that_keras_would_ignore_are_refused(model, tf_loader, dense):
     with pytest.raises(ValueError, match=r"class_weight.*pad_last"):
         model.fit(tf_loader(dense, 5, pad_last=True), class_weight={0: 2})
     with pytest.raises(ValueError, match="at least one batch"):
-        model.fit(tf_loader(dense, 50, drop_last=True))
+        model.fit(tf_loader(table(0), 50))
 
 
 @pytest.mark.filterwarnings("error:The structure of")
@@ -201,11 +201,11 @@ def test_a_model_gets_ragged_tensors(keras, tf_loader, data, lists):
 
 
 def test_a_live_table_is_not_read_ahead(keras, model, tf_loader, dense):
-    table = pytest.importorskip("tensorflow").Variable(np.zeros((ROWS, 1), "float32"))
-    loader = tf_loader(dense, 4, transforms=[EmbeddingOperator(table, "id", "steps")])
+    vectors = pytest.importorskip("tensorflow").Variable(np.zeros((ROWS, 1), "float32"))
+    loader = tf_loader(dense, 4, transforms=[EmbeddingOperator(vectors, "id", "steps")])
     loader.map(lambda features, label: (features, label, features["steps"][:, 0]))
     count = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: table.assign(table + 1)
+        on_train_batch_end=lambda batch, logs: vectors.assign(vectors + 1)
     )
     model.fit(loader, callbacks=[count])
     assert model.log.weights["train"] == [[row // 4 for row in ALL]]

@@ -10,12 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from merlin.loader import LoaderBase
-from merlin.loader.errors import UsageWarning
 from merlin.loader.io import limits
 from merlin.loader.pipeline.environment import default_threads
 from tests.pipeline.support import batches, grouped
-
-pytestmark = pytest.mark.filterwarnings("error::merlin.loader.errors.UsageWarning")
 
 
 @pytest.fixture
@@ -53,10 +50,8 @@ def test_a_launchers_tasks_share_the_rows_only_when_asked(environment, variables
     assert batches(LoaderBase(grouped([6]), 6, global_size="launcher")) == [[2, 3]]
     assert batches(LoaderBase(grouped([6]), 6, global_size=1)) == ALL
     for size in (None, "auto"):
-        with pytest.warns(UsageWarning, match="one of 3.*global_size='launcher'") as caught:
-            loader = LoaderBase(grouped([6]), 6, global_size=size)
-        assert [each.filename for each in caught] == [__file__]
-        assert batches(loader) == ALL
+        with pytest.raises(ValueError, match=r"one of 3.*global_size='launcher'.*global_size=1"):
+            LoaderBase(grouped([6]), 6, global_size=size)
 
 
 @pytest.mark.parametrize("variables", [{}, ALLOCATION, tf_config("ps", 0), {"TF_CONFIG": "{}"}])
@@ -87,12 +82,13 @@ def test_an_unknown_word_is_answered_with_the_known_ones():
         LoaderBase(grouped([6]), 6, global_size="slurm")
 
 
-def test_a_loader_without_a_size_warns_once_when_its_job_has_begun(environment):
-    loader = LoaderBase(grouped([6]), 6)
-    environment.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UsageWarning, match="one of 2.*global_size='auto'"):
-        assert batches(loader) == ALL
-    assert batches(loader) == ALL
+def test_a_loader_without_a_size_is_refused_in_a_job_even_one_that_began_later(environment):
+    early, meant = LoaderBase(grouped([6]), 6), LoaderBase(grouped([6]), 6, global_size=1)
+    export(environment, {"WORLD_SIZE": 2, "RANK": 1})
+    for use in (lambda: LoaderBase(grouped([6]), 6), early.__iter__, early.__next__, early.peek):
+        with pytest.raises(ValueError, match=r"one of 2.*global_size='auto'.*global_size=1"):
+            use()
+    assert batches(meant) == ALL
 
 
 @pytest.mark.parametrize("argument", ["global_size", "global_rank"])
@@ -175,6 +171,39 @@ def machine(environment, tmp_path):
 def test_the_ranks_on_a_machine_divide_its_cores_once(
     environment, machine, variables, allowed, threads
 ):
+    environment.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
+    export(environment, variables)
+    assert default_threads() == threads
+
+
+EIGHT_TASKS = {"SLURM_NTASKS": 8, "SLURM_PROCID": 3, "SLURM_CPUS_PER_TASK": 8}
+ON_ONE_NODE = EIGHT_TASKS | {"SLURM_STEP_NUM_TASKS": 8, "SLURM_STEP_TASKS_PER_NODE": 8}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "LOCAL_WORLD_SIZE": 4}
+
+
+@pytest.mark.parametrize("slurm", [EIGHT_TASKS, ON_ONE_NODE])
+@pytest.mark.parametrize("more", [{}, {"LOCAL_WORLD_SIZE": 8}, {"LOCAL_RANK": 3, "WORLD_SIZE": 8}])
+@pytest.mark.parametrize("limit", ["affinity", "quota", "count"])
+def test_a_slurm_task_keeps_the_cores_that_are_its_own(environment, machine, slurm, more, limit):
+    export(environment, slurm | more)
+    if limit == "quota":
+        (machine / "cpu.max").write_text("800000 100000\n")
+    else:
+        environment.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+        environment.setattr(os, "cpu_count", lambda: 8 if limit == "count" else 64)
+    assert default_threads() == 8
+
+
+@pytest.mark.parametrize(
+    ("variables", "allowed", "threads"),
+    [
+        (ON_ONE_NODE | TORCHRUN, 8, 2),
+        (EIGHT_TASKS | TORCHRUN | {"WORLD_SIZE": 32}, 8, 2),
+        (ALLOCATION | EIGHT_TASKS | TORCHRUN | {"SLURM_NTASKS_PER_NODE": 8}, 64, 16),
+        ({"SLURM_NTASKS": 2, "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": 8}, 96, 12),
+    ],
+)
+def test_ranks_within_one_task_divide_its_cores(environment, machine, variables, allowed, threads):
     environment.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
     export(environment, variables)
     assert default_threads() == threads

@@ -30,9 +30,18 @@ def test_batches_are_full_across_groups_and_windows(tmp_path):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_len_is_exact_with_empty_and_short_files(tmp_path, layout, shuffle):
     dataset, rows = Dataset(write_files(tmp_path, layout)), sum(flat(layout))
-    whole, dropping = (LoaderBase(dataset, 4, shuffle, drop_last=drop) for drop in (False, True))
+    whole, dropping = (
+        LoaderBase(dataset, 4, shuffle),
+        LoaderBase(dataset, 2, shuffle, drop_last=True),
+    )
     assert len(whole) == len(batches(whole)) == -(-rows // 4)
-    assert len(dropping) == len(batches(dropping)) == rows // 4
+    assert len(dropping) == len(batches(dropping)) == rows // 2
+
+
+@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 100), (2, 7)])
+def test_drop_last_may_not_drop_every_row(ranks, batch_size):
+    with pytest.raises(ValueError, match=r"drop all 12 rows.*smaller batch_size"):
+        LoaderBase(numbered(12), batch_size, global_size=ranks, global_rank=0, drop_last=True)
 
 
 def test_an_empty_table_has_no_steps():

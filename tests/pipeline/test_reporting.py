@@ -52,8 +52,3 @@ def test_other_ranks_and_peeking_show_nothing(capsys, rank, use):
     with on_ranks(grouped([23]), 2, 4, progress=True)[rank] as loader:
         use(loader)
     assert capsys.readouterr() == ("", "")
-
-
-def test_dropping_every_row_is_reported():
-    with pytest.warns(UserWarning, match="drops all 3 rows"):
-        assert len(LoaderBase(grouped([3]), 4, drop_last=True)) == 0

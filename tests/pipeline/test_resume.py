@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from merlin.loader import Dataset, LoaderBase
@@ -48,6 +48,7 @@ def test_restoring_at_any_step_gives_identical_batches(
 ):
     if not (ending or fits(sum(groups), ranks, batch)):
         ending = {"pad_last": True}
+    assume("drop_last" not in ending or sum(groups) >= ranks * batch)
     dataset, rank = grouped(groups), data.draw(st.integers(0, ranks - 1))
 
     def make(**options):
@@ -75,6 +76,7 @@ def test_a_chain_of_resizes_gives_each_row_once(groups, shuffle, ending, parts, 
     dataset, rows, state, seen = grouped(groups), sum(groups), None, []
     for last in (False, False, False, True):
         ranks, batch = data.draw(st.integers(1, 4)), data.draw(st.integers(1, 6))
+        assume("drop_last" not in ending or rows >= ranks * batch)
         options = {"shuffle": shuffle, "parts_per_chunk": parts, "buffer_size": data.draw(buffers)}
         options |= ending or {"pad_last": not fits(rows, ranks, batch)}
         loaders = on_ranks(dataset, ranks, batch, **options)

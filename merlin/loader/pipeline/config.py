@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from merlin.loader.errors import PerformanceWarning, UsageWarning
+from merlin.loader.errors import PerformanceWarning
 from merlin.loader.graph.narrowing import Lineage
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import samplers, typed_schema
@@ -136,9 +136,7 @@ def check_deal(deal: Deal) -> None:
             "leave a rank with an empty batch. Pass pad_last=True or drop_last=True."
         )
     if deal.rows and not deal.steps:
-        warnings.warn(
-            f"drop_last drops all {deal.rows} rows, which do not fill a batch of {deal.batch_size} "
-            "on every rank. Use a smaller batch_size, or pad_last=True.",
-            UsageWarning,
-            stacklevel=3,
+        raise ValueError(
+            f"drop_last would drop all {deal.rows} rows, which do not fill a batch of "
+            f"{deal.batch_size} on every rank. Use a smaller batch_size, or pad_last=True instead."
         )

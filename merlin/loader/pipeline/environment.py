@@ -4,23 +4,13 @@ import json
 import os
 import re
 import sys
-import warnings
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from merlin.loader.arguments import check_integer
-from merlin.loader.errors import UsageWarning
 from merlin.loader.io.limits import cpu_quotas
 
 RankArgument = int | Literal["auto", "launcher"] | None
-
-_BOUND_RANKS = (
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_NTASKS_PER_NODE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
-"""The ranks on this machine, from launchers that can bind each rank to cores of its own."""
 
 
 class _Job(NamedTuple):
@@ -47,11 +37,11 @@ class RankChoice:
         rank = 0 if global_rank is None else check_integer("global_rank", global_rank, 0)
         if rank >= size:
             raise ValueError(f"global_rank must be below global_size, {size}, got {rank}.")
-        self.size, self.rank, self._warned = size, rank, False
+        self.size, self.rank = size, rank
         self.check()
 
     def check(self) -> None:
-        """Say so if every rank would read every row. A job can begin after its loader is made."""
+        """Raise if every rank would read every row. A job can begin after its loader is made."""
         if self.size > 1 or not isinstance(self._asked, str | None):
             return
         job = _framework_job()
@@ -65,14 +55,11 @@ class RankChoice:
         if job.size == 1:
             with suppress(ValueError):  # A variable that was not asked for must not stop a job.
                 job = _launcher_job()
-        if job.size > 1 and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"This process is one of {job.size}, according to {job.source}, and each will read "
-                f"every row. Pass global_size={remedy!r} to divide the rows among them, or "
-                "global_size=1 if each is meant to read them all.",
-                UsageWarning,
-                stacklevel=4,
+        if job.size > 1:
+            raise ValueError(
+                f"This process is one of {job.size}, according to {job.source}, and each would "
+                f"read every row. Pass global_size={remedy!r} to divide the rows among them, or "
+                "global_size=1 if this loader is meant to read them all."
             )
 
 
@@ -104,15 +91,25 @@ def _framework_job() -> _Job:
 
 def _launcher_job() -> _Job:
     """The innermost launcher's. `mpirun` and TensorFlow's workers can run within Slurm's tasks."""
-    # A batch script has its allocation's SLURM_NTASKS too, though it is one process.
-    in_allocation = "SLURM_JOB_NODELIST" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ
     jobs = [
         _tensorflow_job(),
         _job_in("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
         _job_in("PMI_SIZE", "PMI_RANK"),
-        _job_in("SLURM_STEP_NUM_TASKS" if in_allocation else "SLURM_NTASKS", "SLURM_PROCID"),
+        _slurm_job(),
     ]
     return next((job for job in jobs if job.size > 1 or job.rank is None), jobs[0])
+
+
+def _slurm_job() -> _Job:
+    if _is_batch_script():
+        return _Job(1, 0, "Slurm")
+    size_name = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
+    return _job_in(size_name, "SLURM_PROCID")
+
+
+def _is_batch_script() -> bool:
+    """Such a script has the variables of its allocation's tasks, though it is one process."""
+    return "SLURM_JOB_NODELIST" in os.environ and "SLURM_STEP_NUM_TASKS" not in os.environ
 
 
 def _job_in(size_name: str, rank_name: str) -> _Job:
@@ -142,16 +139,29 @@ def _tensorflow_job() -> _Job:
 
 
 def default_threads() -> int:
-    """The cores that this process may use, divided among the ranks on this machine."""
+    """The cores that this process may use, divided among the ranks that share them."""
     machine = os.cpu_count() or 1
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else machine
-    machine = min([machine, *cpu_quotas()])
-    bound = next(filter(None, map(_count, _BOUND_RANKS)), 1)
-    sharing = _count("LOCAL_WORLD_SIZE") or (_unreported_local_ranks() if bound == 1 else 0)
-    if sharing:
-        return max(1, min(allowed, machine) // sharing)
-    return max(1, min(allowed, machine // bound))  # Cores of its own are not divided again.
+    limit = min([machine, *cpu_quotas()])
+    ranks = _count("LOCAL_WORLD_SIZE") or _unreported_local_ranks() or 1
+    tasks, own_cores = _local_tasks(ranks)
+    if not own_cores:
+        own_cores = allowed if allowed * tasks <= machine else limit // tasks
+    # Several tasks are the ranks themselves, unless each has run torchrun.
+    sharing = ranks if tasks == 1 or "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return max(1, min(own_cores, allowed, limit) // sharing)
+
+
+def _local_tasks(ranks: int) -> tuple[int, int]:
+    """The tasks that MPI or Slurm started on this machine, and the cores of each, or else 0."""
+    if tasks := _count("OMPI_COMM_WORLD_LOCAL_SIZE") or _count("MPI_LOCALNRANKS"):
+        return tasks, 0
+    if _is_batch_script():
+        return 1, 0
+    tasks = _count("SLURM_STEP_TASKS_PER_NODE") or _count("SLURM_NTASKS_PER_NODE")
+    are_ranks = _slurm_job().size >= max(ranks, _count("WORLD_SIZE"))
+    return tasks or (ranks if are_ranks else 1), _count("SLURM_CPUS_PER_TASK")
 
 
 def _unreported_local_ranks() -> int:
