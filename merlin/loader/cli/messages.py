@@ -2,13 +2,11 @@
 
 import contextlib
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 
-from tqdm import tqdm
-
 from merlin.loader.cli.flags import SOURCE_FLAGS
+from merlin.loader.progress import print_above_bars
 
 _OPTIONS = "|".join([*SOURCE_FLAGS, "overwrite"])
 # The library names a remedy as a keyword argument, whatever the sentence around it.
@@ -32,7 +30,7 @@ def report(level: str, message: str) -> None:
     for python, flag in _AS_FLAGS:
         message = python.sub(flag, message)
     line = printable(re.sub(r"\s*\n\s*", " ", message.strip()))
-    tqdm.write(f"merlin-loader: {level}: {line}", sys.stderr)  # Above any progress bar.
+    print_above_bars(f"merlin-loader: {level}: {line}")
 
 
 def describe_error(error: Exception) -> str:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.columns import Batch
@@ -21,7 +20,7 @@ from merlin.loader.graph.node import BoundSelector
 from merlin.loader.graph.operator import name_of
 from merlin.loader.graph.program import Program
 from merlin.loader.io.reader import Reader
-from merlin.loader.storage.cache import QUIET_BYTES
+from merlin.loader.progress import Bar
 from merlin.loader.threads import in_order, map_in_threads, stream_in_threads
 
 Item = TypeVar("Item")
@@ -112,9 +111,7 @@ def summarize(
     else:
         results = _on_cluster(job, tasks, client)
     rows = reader.group_rows
-    is_long = sum(rows) * reader.row_bytes >= QUIET_BYTES  # Otherwise only a terminal has a bar.
-    quiet = False if is_long else None
-    bar = tqdm(desc=label, total=sum(rows), unit="row", unit_scale=True, disable=quiet, leave=False)
+    bar = Bar(label, sum(rows), "row", unit_scale=True, leave=False)
 
     def counted() -> Iterator[list[Any]]:
         for groups, summaries in zip(tasks, results, strict=True):

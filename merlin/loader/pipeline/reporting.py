@@ -5,6 +5,8 @@ import time
 from collections import defaultdict
 from typing import Any
 
+from merlin.loader.progress import Bar
+
 
 class Stats:
     """The counts belong to the caller's thread; the other times are added up over the workers."""
@@ -44,29 +46,20 @@ class Progress:
     def __init__(self, epoch: int, steps: range, total: int) -> None:
         self._epoch, self._steps, self._total = epoch, steps, total
         self._rows, self._started = 0, time.perf_counter()
-        self._bar: Any = None
+        self._bar: Bar | None = None
 
     def update(self, rows: int) -> None:
         if self._bar is None:
-            self._bar = self._open()
+            label, done = f"epoch {self._epoch}", self._steps.start
+            self._bar = Bar(label, self._total, "batch", shown=True, initial=done)
         self._rows += rows
-        if self._bar.update(min(self._steps.step, self._total - self._bar.n)):
-            self._show_rate()
+        if self._bar.update(min(self._steps.step, self._total - self._bar.done)):
+            self._show_rate(self._bar)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._show_rate()
+            self._show_rate(self._bar)
             self._bar.close()
 
-    def _open(self) -> Any:
-        from tqdm.auto import tqdm  # Slow to import in a notebook.
-
-        class Bar(tqdm):  # type: ignore[misc]
-            monitor_interval = 0  # Its watchdog thread would outlive the pass.
-
-        done = self._steps.start
-        return Bar(desc=f"epoch {self._epoch}", total=self._total, initial=done, unit="batch")
-
-    def _show_rate(self) -> None:
-        rate = self._rows / (time.perf_counter() - self._started)
-        self._bar.set_postfix_str(f"{self._bar.format_sizeof(rate)} rows/s")
+    def _show_rate(self, bar: Bar) -> None:
+        bar.show_rate(self._rows / (time.perf_counter() - self._started), "rows")

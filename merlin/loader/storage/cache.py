@@ -9,8 +9,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
+from merlin.loader.progress import Bar
 from merlin.loader.storage.atomic import PARTIAL, atomic_path, locked
 from merlin.loader.storage.file import File, Location
 
@@ -78,9 +77,9 @@ def build_once(target: Path, build: Callable[[Path], object]) -> Path:
     return target
 
 
-def progress_bar(verb: str, files: Sequence[File]) -> tqdm:
+def progress_bar(verb: str, files: Sequence[File]) -> Bar:
     """A bar over the files' bytes, which stays hidden if they are few."""
     size = sum(file.size for file in files)
     name = posixpath.basename(files[0].name) if len(files) == 1 else f"{len(files)} files"
-    quiet = size < QUIET_BYTES
-    return tqdm(desc=f"{verb} {name}", total=size, unit="B", unit_scale=True, disable=quiet)
+    shown = False if size < QUIET_BYTES else None
+    return Bar(f"{verb} {name}", size, "B", shown=shown, unit_scale=True)

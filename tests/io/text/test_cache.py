@@ -75,6 +75,7 @@ def test_long_rows_make_smaller_groups(convert, small_blocks, monkeypatch):
 
 def test_a_large_file_shows_progress(convert, capsys, monkeypatch):
     monkeypatch.setattr("merlin.loader.storage.cache.QUIET_BYTES", 1)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     convert({"a.csv": "x\n1\n"})
     assert "Converting a.csv: 100%" in capsys.readouterr().err
 

@@ -191,6 +191,7 @@ def test_text_of_many_blocks(from_file, tmp_path, monkeypatch):
 
 def test_a_conversion_is_reused_until_the_file_changes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cache, "QUIET_BYTES", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     path, options = save(tmp_path, id=WORDS, v=LISTS), {"mmap": True, "cache_dir": tmp_path / "c"}
     EmbeddingOperator.from_file(path, **options)
     assert "Converting table.parquet: 100%" in capsys.readouterr().err

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from merlin.loader.arguments import parse_bytes
 from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.progress import Bar
 from merlin.loader.storage.cache import convert_once
 from merlin.loader.storage.file import Location
 from merlin.loader.threads import map_in_threads
@@ -64,7 +64,7 @@ class EventEngine:
         task: Callable[[Item], Result],
         items: Sequence[Item],
         folder: Path,
-        bar: tqdm,
+        bar: Bar,
         *,
         here: bool = False,
     ) -> list[Result]:
@@ -104,9 +104,9 @@ def _on_worker(task: Callable[[Item], Result], folder: Path, item: Item) -> Resu
     return task(item)
 
 
-def progress(label: str, rows: int, total: int = 0) -> tqdm:
+def progress(label: str, rows: int, total: int = 0) -> Bar:
     """A bar over `total` steps, which stays hidden if the log has few `rows`."""
-    return tqdm(desc=label, total=total, unit="part", disable=rows < _QUIET_ROWS)
+    return Bar(label, total, "part", shown=False if rows < _QUIET_ROWS else None)
 
 
 def require_duckdb() -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from merlin.loader.io.describe import comparable_kinds
 from merlin.loader.io.events.engine import EventEngine, progress
@@ -23,6 +22,7 @@ from merlin.loader.io.views.subsets import Filtered
 from merlin.loader.io.views.typed import Typed
 from merlin.loader.kernels.events import find_earlier
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.progress import Bar
 from merlin.loader.threads import stream_in_threads
 
 
@@ -101,7 +101,7 @@ def histories(
     # A log's own events are mostly the group that was just read as rows.
     latest: dict[int, HostArray] = {}
 
-    def probes(bar: tqdm) -> Generator[HostArray, None, None]:
+    def probes(bar: Bar) -> Generator[HostArray, None, None]:
         groups = range(len(rows.group_rows))
         for group, found in enumerate(
             stream_in_threads(partial(places, True), groups, engine.threads)

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from merlin.loader.errors import AmbiguousDataWarning, TextError
 from merlin.loader.io.parquet.writer import by_text_size, text_group_rows, write_converted_text
@@ -25,6 +24,7 @@ from merlin.loader.io.text.options import TextOptions, too_many_columns
 from merlin.loader.io.text.survey import ShapeChangeError, Survey, dotted
 from merlin.loader.io.types.fields import MAX_COLUMNS
 from merlin.loader.io.types.nested import whole_array
+from merlin.loader.progress import Bar
 from merlin.loader.storage.cache import convert_once, progress_bar
 from merlin.loader.storage.file import File, Location
 from merlin.loader.storage.remote import without_query
@@ -109,7 +109,7 @@ class _FileForm:
 class _TextConverter:
     survey: Survey
     options: TextOptions
-    bar: tqdm
+    bar: Bar
 
     def run(self, files: list[_RowFile], targets: list[Path]) -> list[_Note]:
         """Write each file to its target, and return the warnings."""
@@ -123,8 +123,7 @@ class _TextConverter:
         columns = self.survey.settle(lambda name, note: notes.append((name, note)))
         for file, target, guess in zip(files, targets, written, strict=True):
             if guess != (form := self.form(file, columns)):
-                self.bar.set_description("Widening the types", refresh=False)
-                self.bar.reset(file.text.file.size)
+                self.bar.reset(file.text.file.size, "Widening the types")
                 with file.text.named_in_errors():
                     self.write(self.rows(file), target, form)
         return notes

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from tqdm import tqdm
 
 from merlin.loader.errors import IgnoredDataWarning, UsageWarning
 from merlin.loader.io.describe import describe
@@ -18,6 +17,7 @@ from merlin.loader.io.types.fields import Field, fields_of
 from merlin.loader.io.writing.destination import OutputPath
 from merlin.loader.io.writing.shuffle import shuffled
 from merlin.loader.io.writing.stored import StoredRows
+from merlin.loader.progress import Bar
 from merlin.loader.schema import Schema
 from merlin.loader.storage.atomic import atomic_path
 
@@ -89,10 +89,7 @@ def _keep_schema(schema: Schema, fields: Mapping[str, Field], draft: Path) -> No
 
 
 def _with_progress(tables: Iterable[pa.Table], label: str, total: int) -> Iterator[pa.Table]:
-    """A bar on a terminal, and nothing in a log."""
-    with tqdm(
-        desc=label, total=total, unit="row", unit_scale=True, disable=None, leave=False
-    ) as bar:
+    with Bar(label, total, "row", unit_scale=True, leave=False) as bar:
         for table in tables:
             bar.update(len(table))
             yield table

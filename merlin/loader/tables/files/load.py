@@ -102,7 +102,7 @@ def _vectors(
     with progress_bar(verb, files) as bar:
 
         def advance(share: float) -> None:
-            bar.update(min(round(share * bar.total), bar.total - bar.n))
+            bar.update(min(round(share * bar.total), bar.total - bar.done))
 
         for block in read(request, files, advance):
             count += block.vectors.size
