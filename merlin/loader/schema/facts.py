@@ -38,6 +38,8 @@ class Facts:
     """It weighs each row in the loss. As a feature it would give the label away."""
     is_coded: bool = False
     """It holds a vocabulary's codes, and no longer the raw ids."""
+    reserved: tuple[int, ...] = ()
+    """Those of its codes that stand for no id, but for unknown ones, nulls or padding."""
     fill: Fill | None = None
     """What its nulls hold by someone's choice. Without one, a null that is no NaN is an error
     wherever `valid` is lost."""
@@ -55,8 +57,7 @@ class Facts:
         stated = {name: properties[key] for name, key in _KEYS.items() if key in properties}
         if history := stated.get("history"):
             stated["history"] = History(**history | {"by": tuple(history["by"])})
-        if "fixed_sizes" in stated:
-            stated["fixed_sizes"] = tuple(stated["fixed_sizes"])
+        stated |= {name: tuple(one) for name, one in stated.items() if isinstance(one, list)}
         for name in "fill", "padding":
             if isinstance(one := stated.get(name), Mapping):
                 stated[name] = bytes.fromhex(one["hex"]) if "hex" in one else float(one["float"])
@@ -75,6 +76,7 @@ _KEYS = {
     "history": "event_list",
     "is_weight": "sample_weight",
     "is_coded": "categorified",
+    "reserved": "reserved_codes",
     "fill": "null_fill",
     "is_padded": "padded",
     "padding": "padding_fill",
