@@ -19,6 +19,7 @@ from merlin.loader.io.views import sampling, subsets
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.keys import Keys, column_names
 from merlin.loader.schema import ColumnSchema, Tags
+from merlin.loader.schema.facts import History
 from merlin.loader.schema.schema import Names
 
 
@@ -80,7 +81,8 @@ def sample(
     if weight is None:
         return rows.with_rows(drawn)
     weighted = sampling.Weighted(drawn, rows.fields, log.fields, weight)
-    return rows.with_columns(weighted, [*rows.schema, ColumnSchema(weight)], rows.specs)
+    column = ColumnSchema(weight).with_facts(is_weight=True)
+    return rows.with_columns(weighted, [*rows.schema, column], rows.specs)
 
 
 def k_core(rows: Contents, columns: Names, k: int, engine: EventEngine) -> Contents:
@@ -117,19 +119,22 @@ def with_history(
     log, listed = rows.typed(), owner.columns(column_names("columns", columns))
     lists = {f"{column.name}{suffix}": column.name for column in listed}
     _refuse_taken(rows, lists, "suffix")
+    keys, length = Keys.timed(log.fields, by, order_by), check_integer("length", length, 1)
     source = histories(
         log,
         rows.schema.column_names,
         lists,
-        Keys.timed(log.fields, by, order_by),
-        check_integer("length", length, 1),
+        keys,
+        length,
         where=Filters.parse(where),
         other=None if events is None else events.typed(),
         strict=strict,
         engine=engine,
     )
+    # No other call can have made a list of this name, so it serves to name the events.
+    history = History(min(lists), length, by=keys.by, of_own_rows=events is None)
     added = [
-        _as_list(replace(column, name=name, tags=column.tags - {Tags.TARGET}))
+        _as_list(_as_feature(column).with_name(name), replace(history, column=column.name))
         for name, column in zip(lists, listed, strict=True)
     ]
     like = {**rows.specs, **{name: owner.specs[column] for name, column in lists.items()}}
@@ -152,7 +157,8 @@ def sequences(
     log, given = rows.typed(), rows.columns(rows.schema.column_names)
     keys = Keys.timed(log.fields, by, order_by)
     source = sequence_source(log, given.column_names, keys, least, most, gap, engine)
-    columns = [one if one.name in keys.by else _as_list(one) for one in given]
+    history = History("sequences", None if max_length is None else most, by=keys.by)
+    columns = [one if one.name in keys.by else _as_list(one, history) for one in given]
     return rows.with_columns(source, columns, rows.specs)
 
 
@@ -176,8 +182,18 @@ def _share(value: Any) -> float:
     return float(value)
 
 
-def _as_list(column: ColumnSchema) -> ColumnSchema:
+def _as_feature(column: ColumnSchema) -> ColumnSchema:
+    """Earlier rows' labels and weights are no longer those of the row that lists them."""
+    column = replace(column, tags=column.tags - {Tags.TARGET})
+    return column.with_facts(is_weight=False, ignored=None)
+
+
+def _as_list(column: ColumnSchema, history: History) -> ColumnSchema:
     """A column of lists of `column`'s values. What it said of its own lists' lengths goes."""
+    if (inner := column.facts.history) and inner.of_own_rows:  # Its items can leak as before.
+        by = tuple(name for name in history.by if name in inner.by)
+        history = replace(history, by=by, of_own_rows=True)
     properties = {key: value for key, value in column.properties.items() if key != "value_count"}
     tags = column.tags | {Tags.LIST, Tags.SEQUENCE}
-    return ColumnSchema(column.name, tags, properties, column.dtype, (None, *column.shape))
+    lists = ColumnSchema(column.name, tags, properties, column.dtype, (None, *column.shape))
+    return lists.with_facts(history=history, is_padded=False, fixed_sizes=())

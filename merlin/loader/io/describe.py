@@ -200,9 +200,7 @@ def _fits(column: ColumnSchema, source: Source) -> bool:
     return True
 
 
-def comparable_kinds(
-    fields: Mapping[str, Field], names: Iterable[str], _: object = None
-) -> dict[str, pa.DataType]:
+def comparable_kinds(fields: Mapping[str, Field], names: Iterable[str]) -> dict[str, pa.DataType]:
     """The types in which filters see these columns."""
     kinds = {}
     for name in names:

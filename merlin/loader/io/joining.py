@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any, NamedTuple
 
 from merlin.loader.io.contents import Contents
 from merlin.loader.io.source import Source
 from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.views.chain import Chain
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.schema import Schema
+from merlin.loader.schema.merging import merged_column
 
 
 class Joined(NamedTuple):
@@ -49,7 +49,7 @@ def join(parts: Sequence[Contents]) -> Joined:
     schemas = [part.schema for part in parts]
     names = dict.fromkeys(name for schema in schemas for name in schema.column_names)
     odd = [name for name in names if not all(name in schema for schema in schemas)]
-    columns = [_common_column([one[name] for one in schemas]) for name in names if name not in odd]
+    columns = [merged_column([one[name] for one in schemas]) for name in names if name not in odd]
     return Joined(parts, Chain(list(map(_final_rows, parts)), labels), Schema(columns), odd)
 
 
@@ -65,17 +65,3 @@ def _refuse_other_fills(name: str, fills: Sequence[Any]) -> None:
 def _final_rows(part: Contents) -> Source:
     typed = part.typed()
     return part.source if part.final_fields == part.source.fields else typed
-
-
-def _common_column(columns: Sequence[ColumnSchema]) -> ColumnSchema:
-    """With the tags of any, and the properties and shape of all. The type is left to the data."""
-    first, shapes = columns[0], {column.shape for column in columns}
-    tags = frozenset().union(*(column.tags for column in columns))
-    properties = reduce(_common_items, [dict(column.properties) for column in columns])
-    return ColumnSchema(
-        first.name, tags, properties, None, first.shape if len(shapes) == 1 else None
-    )
-
-
-def _common_items(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in first.items() if repr(second.get(key)) == repr(value)}

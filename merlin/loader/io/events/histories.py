@@ -76,7 +76,7 @@ def histories(
 ) -> Source:
     """The columns `names` of `log`, with `lists` of the events in `other`, or else of its own."""
     needed = [*lists.values(), *(where.names if where else ())]
-    kinds = comparable_kinds((other or log).fields, where.names, {}) if where else {}
+    kinds = comparable_kinds((other or log).fields, where.names) if where else {}
     if other is None:
         events = rows = sorted_log(log, keys, [*names, *needed], engine)
         common = keys
