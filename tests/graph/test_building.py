@@ -159,6 +159,12 @@ def test_a_list_may_hold_more_operators_than_python_lets_calls_nest():
     assert load({"a": [1, 700]}, operators)["a"].to_list() == [1, 1]
 
 
-def test_a_tag_that_selects_nothing_is_reported():
+def test_a_tag_is_an_error_where_no_feature_has_any():
+    graph = ColumnSelector(tags=Tags.CONTINUOUS) + "x"
+    data = Dataset({"x": [1.0], "y": [0.5], "user": [1], "time": [0]}, targets="y")
+    data.schema["y"] = data.schema["y"].with_tags(Tags.CONTINUOUS)
+    with pytest.raises(ValueError, match=r"tags \[Tags.CONTINUOUS\].*by name"):
+        make_loader(data, graph)
+    data.schema["user"] = data.schema["user"].with_tags(Tags.USER_ID)
     with pytest.warns(UserWarning, match="No column has the tags"):
-        make_loader({"x": [1.0]}, ColumnSelector(tags=Tags.CONTINUOUS) + "x")
+        assert sorted(make_loader(data, graph).output_schema.column_names) == ["x", "y"]

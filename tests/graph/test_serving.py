@@ -26,7 +26,7 @@ GRAPH = (
     + (["city"] >> ops.Categorify(["Lima", "Oslo"]))
     + (["history"] >> ops.EmbeddingOperator(np.eye(3, dtype="float32"), combiner="mean"))
     + (["words"] >> ops.Padding(2, mask=True) >> ops.HashBucket(50, columns="words"))
-    + (["vector"] >> ops.Padding(5) >> ops.Normalize([1, 2], 2))
+    + (["vector"] >> ops.Normalize([1, 2], 2))
     + (ColumnSelector("age") >> (lambda batch: {"older": batch["age"].values + 1}))
 )
 

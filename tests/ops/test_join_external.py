@@ -21,8 +21,6 @@ FILMS = pa.table(
 ROWS = {row.pop("film"): row for row in FILMS.to_pylist()}
 UNKNOWN = dict.fromkeys(["year", "score", "title"]) | {"genres": [], "vector": [None, None]}
 
-pytestmark = pytest.mark.filterwarnings("error:Column .year. has nulls")
-
 
 def joined(ids, name):
     return (
@@ -71,11 +69,11 @@ def test_the_table_is_stored_with_its_schema_and_needs_no_file(tmp_path):
     films = Dataset(path, list_sep={"genres": "|"}, fill_null={"year": -1}, cache_dir=tmp_path)
     films.schema["year"] = films.schema["year"].with_tags([Tags.ITEM, Tags.TARGET])
     data = Dataset({"film": [3, 7, 1]})
-    graph = ["film"] >> ops.JoinExternal(films, "film")
+    graph = ["film"] >> ops.JoinExternal(films, "film", columns_ext=["year", "genres"])
     path.unlink()
     Workflow(graph).fit(data).save(tmp_path / "saved")
     expected = load(data, graph)
-    assert expected["year"].to_list() == [-1, 1999, 0]
+    assert expected["year"].to_list() == [-1, 1999, -1]
     for restored in pickle.loads(pickle.dumps(graph)), Workflow.load(tmp_path / "saved"):
         assert make_loader(data, restored).output_schema["year"].tags == {Tags.ITEM}
         for name, column in load(data, restored).items():

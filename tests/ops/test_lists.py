@@ -78,7 +78,7 @@ def test_the_next_item_is_the_target_and_is_padded_with_the_lists():
     assert features["time"].to_list() == [row[:-1] for row in EVENTS["time"]]
     assert target.to_list() == [row[1:] for row in SEEN]
     features, target = step({"seen": [[7, 8, 9]]}, [ops.NextItem("next"), ops.Padding(3)])
-    assert (features["seen"].to_list(), target.tolist()) == ([[7, 8, 0]], [[8, 9, 0]])
+    assert (features["seen"].to_list(), target.tolist()) == ([[7, 8, 0]], [[8, 9, -100]])
 
 
 @pytest.mark.parametrize("probability", [0, 0.4, 1])

@@ -62,7 +62,7 @@ def test_an_array_whose_width_varies_is_padded_too():
     assert load({"x": [1, 2]}, graph)["x"].to_list() == [[1, 1, 0]] * 2
 
 
-@pytest.mark.parametrize("value", [-1, 256, 0.5, np.nan, "a", None])
+@pytest.mark.parametrize("value", [-1, 256, 0.5, np.nan, "a"])
 def test_a_value_that_does_not_fit_is_refused_up_front(value):
     with pytest.raises(ValueError, match="does not fit column 'x'"):
         make_loader({"x": pa.array([[1]], pa.list_(pa.uint8()))}, [Padding(2, value)])

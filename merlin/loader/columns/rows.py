@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from merlin.loader.arrays import Array, Strings
-from merlin.loader.columns.backends import backend_of
+from merlin.loader.columns.backends import HOST, backend_of
 from merlin.loader.columns.batch import Batch
 from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.convert import blank
@@ -48,6 +48,16 @@ def without_filler(batch: Batch, data: Array | Strings) -> ScalarColumn:
         valid = backend.fill(~backend.device.zeros(data.shape, bool), filler, False)
     data = data.where(valid, "") if isinstance(data, Strings) else backend.fill(data, filler, 0)
     return ScalarColumn.unchecked(data, valid)
+
+
+def without_padding(column: Column) -> Column:
+    """A `(rows, size, ...)` column as host lists, less what is not valid at either end of each."""
+    column = column.cpu()
+    items, valid = leaf(HOST.as_lists(column, 1)), HOST.valid_values(column)
+    valid = valid.any(axis=tuple(range(2, valid.ndim)))
+    inside = valid.cumsum(axis=1).astype(bool) & valid[:, ::-1].cumsum(axis=1)[:, ::-1].astype(bool)
+    offsets = np.concatenate([[0], inside.sum(axis=1).cumsum()])
+    return nest(HOST.take(items, np.flatnonzero(inside)), [offsets])
 
 
 def _blank_rows(like: Column, rows: int) -> Column:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from merlin.loader.columns import Batch, Column
 from merlin.loader.errors import UsageWarning
@@ -18,14 +17,18 @@ from merlin.loader.graph.node import (
     Select,
     Union,
     as_selector,
+    selected_names,
 )
 from merlin.loader.graph.operator import Operator, as_operator, name_of
-from merlin.loader.graph.steps import Evaluation, MergeStep, OperatorStep, Sources, Step
+from merlin.loader.graph.steps import Evaluation, MergeStep, OperatorStep, Step
+from merlin.loader.graph.view import View, choices_of, deciding_views, label_sources
 from merlin.loader.schema import ColumnSchema, Schema, Tags
-from merlin.loader.schema.schema import each_name, target_names
+from merlin.loader.schema.schema import rider_names
 
 Sampler = Callable[[list[str]], Sequence[Batch]]
 """Gives sample batches of the named input columns: the same rows at every call."""
+
+_AUTOMATIC_TAGS = {Tags.LIST, Tags.SEQUENCE}
 
 
 class Trial:
@@ -51,25 +54,6 @@ class Trial:
                 evaluation.results[0].update(batch)
 
 
-@dataclass(frozen=True)
-class View:
-    """A node's columns: those that it names, and the targets, which ride along everywhere."""
-
-    named: list[str]
-    schema: Schema
-    sources: Sources
-    renamed: frozenset[str] = frozenset()  # The former names of targets.
-
-    @cached_property
-    def targets(self) -> list[str]:
-        return target_names(self.schema)
-
-    def only(self, named: list[str]) -> "View":
-        schema = self.schema.select_by_name(named + self.targets)
-        sources = {name: self.sources[name] for name in schema.column_names}
-        return View(named, schema, sources, self.renamed)
-
-
 @dataclass
 class Bindings:
     """What a workflow knows of a graph's nodes, beyond what the nodes say."""
@@ -89,11 +73,17 @@ class Binder:
     """`samples` gives real rows, which users' operators need; `blanks` gives none, for free."""
 
     def __init__(
-        self, schema: Schema, samples: Sampler, blanks: Sampler, bindings: Bindings | None = None
+        self,
+        schema: Schema,
+        samples: Sampler,
+        blanks: Sampler,
+        bindings: Bindings | None = None,
+        graph: Node | None = None,
     ) -> None:
         self.steps: list[Step] = []
         self._bindings = bindings or Bindings()
-        self._input = View(schema.column_names, schema, dict.fromkeys(schema.column_names, 0))
+        self._input = View({}, schema, dict.fromkeys(schema.column_names, 0))
+        self._labels = {} if graph is None else label_sources(graph, schema)
         self._samplers = samples, blanks
         self._sampled, self._blank = Trial(samples), Trial(blanks)
         self._views: dict[int, View] = {}
@@ -120,48 +110,53 @@ class Binder:
     def _bind(self, node: Node) -> View:
         match node:
             case ColumnSelector():
-                if not (names := node.resolve(self._input.schema)) and node.tags:
-                    warnings.warn(
-                        f"No column has the tags {node.tags}, so this part of the graph selects "
-                        "nothing. Tags come from the Dataset's schema.",
-                        UsageWarning,
-                        stacklevel=2,
-                    )
-                return self._input.only(names)
+                return self._select(node)
             case Select(parent, selector):
                 view = self.bind(parent)
-                return view.only(selector.resolve(view.schema))
+                return view.only(selector.choices(view.schema))
             case Drop(parent, dropped):
                 view = self.bind(parent)
                 names = self._names_in(dropped, view)
-                return view.only([name for name in view.named if name not in names])
+                return view.only(
+                    {name: how for name, how in view.chosen.items() if name not in names}
+                )
             case Union(branches):
                 return self._merge([self.bind(branch) for branch in branches])
         assert isinstance(node, Apply)
         return self._apply(node, self.bind(node.parent))
 
-    def _names_in(self, node: Node, view: View) -> list[str]:
+    def _select(self, selector: ColumnSelector) -> View:
+        schema = self._input.schema
+        chosen = selector.choices(schema)
+        if selector.tags and not selected_names(chosen, schema):
+            _report_unmatched(selector, schema)
+        labels = () if selector.literal else self._labels.get(id(selector), ())
+        return self._input.only(
+            {n: how for n, how in chosen.items() if how == "name" or n not in labels}
+        )
+
+    def _names_in(self, node: Node, view: View) -> set[str]:
         if isinstance(node, ColumnSelector):
-            return node.resolve(view.schema)
+            return set(node.choices(view.schema))
         # Only the names are wanted, so its steps must not join ours.
-        return Binder(self._input.schema, *self._samplers, self._bindings).bind(node).named
+        return set(Binder(self._input.schema, *self._samplers, self._bindings).bind(node).chosen)
 
     def _apply(self, node: Apply, view: View) -> View:
-        operator = as_operator(node.operator)
+        operator, names = as_operator(node.operator), selected_names(view.chosen, view.schema)
         try:
             needs = as_selector(operator.dependencies or [])
             available = self._input.schema + view.schema if needs.names or needs.tags else Schema()
             borrowed = [name for name in needs.resolve(available) if name not in view.schema]
             known = view.schema + available.select_by_name(borrowed)
-            selector = BoundSelector(view.named, known)
+            selector = BoundSelector(names, known, chosen=view.chosen)
             inputs = view.sources | dict.fromkeys(borrowed, 0)
-            step = OperatorStep(operator, selector, inputs, tuple(view.targets))
+            step = OperatorStep(operator, selector, inputs, tuple(view.riders))
             step = replace(step, operator=self._bindings.operator_for(node, step))
             schema = step.operator.compute_output_schema(Schema(known), selector)
             if not isinstance(schema, Schema | None):
                 raise TypeError(f"compute_output_schema() must return a Schema, not {schema!r}.")
         except Exception as error:
-            error.add_note(f"In operator {name_of(operator)}, on columns {view.named}.")
+            error.add_note(f"In operator {name_of(operator)}, on columns {names}.")
             raise
         builtin, results = is_builtin(step.operator), []
         if self._bindings.is_complete and node in self._bindings.schemas:
@@ -172,7 +167,7 @@ class Binder:
             results = [evaluation.results[-1] for evaluation in evaluations]
             schema = _infer_schema(results, evaluations[0].batch(inputs), known, schema)
             self._bindings.schemas[node] = schema
-        output = _output(view, schema.excluding_by_name(borrowed), len(self.steps) + 1, builtin)
+        output = view.after(schema.excluding_by_name(borrowed), len(self.steps) + 1, builtin)
         step = replace(step, schema=output.schema)
         for result in results:
             result.update(step.checked(result))
@@ -184,16 +179,20 @@ class Binder:
         self._schemas.append(schema)
 
     def _merge(self, views: list[View]) -> View:
-        named = each_name(name for view in views for name in view.named)
-        renamed = frozenset(name for view in views for name in view.renamed) - set(named)
+        chosen = choices_of(views)
+        selected = (n for view in views for n in selected_names(view.chosen, view.schema))
+        renamed = frozenset(name for view in views for name in view.renamed) - set(selected)
         versions: dict[str, dict[int, ColumnSchema]] = {}
         for view in views:
             for column in view.schema.excluding_by_name(renamed):
                 versions.setdefault(column.name, {})[view.sources[column.name]] = column
+        for name in {name for view in views for name in view.riders} - renamed:
+            deciding = deciding_views(name, views)
+            versions[name] = {view.sources[name]: view.schema[name] for view in deciding}
         schema = Schema(found[max(found)] for found in versions.values())
         sources = {name: max(found) for name, found in versions.items()}
         if clashes := {name: list(found) for name, found in versions.items() if len(found) > 1}:
-            targets = [name for name in target_names(schema) if name in clashes]
+            targets = [name for name in rider_names(schema) if name in clashes]
             forks = {name: self._fork(name, clashes[name]) for name in targets}
             before = {name: step for name, step in forks.items() if step is not None}
             for name, step in before.items():  # The branch that changed a target describes it.
@@ -204,7 +203,9 @@ class Binder:
             sources |= dict.fromkeys(clashes, len(self.steps))
             if len(clashes) > len(targets) and not self._bindings.is_complete:
                 self.trial.run(self.steps)  # Raises unless each is one column, passed through.
-        return View([], schema, sources, renamed).only(named)
+        return View({}, schema, sources, renamed).only(
+            {n: chosen[n] for n in chosen if n in schema}
+        )
 
     def _fork(self, name: str, steps: list[int]) -> int | None:
         """The last step that the column `name` passed before it went to each of `steps`."""
@@ -218,22 +219,16 @@ class Binder:
         return lineage
 
 
-def _output(view: View, schema: Schema, step: int, complete: bool) -> View:
-    """What `step` makes of `view`. It keeps the targets, unless it has renamed one.
-
-    A `complete` schema lists even the targets that were not selected.
-    """
-    targets, renamed = view.targets, set(view.renamed)
-    named = [name for name in schema.column_names if name in view.named or name not in targets]
-    has_new_target = any(name not in targets for name in target_names(schema))
-    for name in targets:
-        if name in schema:
-            schema[name] = schema[name].with_tags(Tags.TARGET)
-        elif has_new_target and (complete or name in view.named):
-            renamed.add(name)
-        else:
-            schema[name] = view.schema[name]
-    return View(named, schema, dict.fromkeys(schema.column_names, step), frozenset(renamed))
+def _report_unmatched(selector: ColumnSelector, schema: Schema) -> None:
+    """In a tagged data set it may be meant: one graph can serve several."""
+    features = schema.excluding_by_tag(Tags.TARGET)
+    problem = f"No column has the tags {selector.tags}"
+    if not selector.literal and not any(each.tags - _AUTOMATIC_TAGS for each in features):
+        raise ValueError(
+            f"{problem}: the data set's features have no tags. Select the columns by name, or "
+            "tag them with Dataset(schema=...)."
+        )
+    warnings.warn(f"{problem}, so this part of the graph selects none.", UsageWarning, stacklevel=2)
 
 
 def _recalled_schema(tried: Schema, known: Schema, declared: Schema | None) -> Schema:

@@ -32,7 +32,13 @@ class Traits:
     needs_columns: bool = False
     """It would change every column, so it cannot stand in a list, which selects them all."""
     handles_nulls: bool = False
-    """The columns that it makes give nulls a meaning, so there is no need to warn of them."""
+    """The columns that it makes give nulls a meaning, such as a code of their own."""
+    fills_nulls: bool = False
+    """The columns that it makes have values in place of nulls."""
+    makes_nulls: bool = False
+    """The columns that it makes can have nulls where their sources have none."""
+    makes_targets: ColumnSelector | None = None
+    """Those of its columns that it tags as targets."""
 
 
 class Formula(NamedTuple):

@@ -10,6 +10,7 @@ from merlin.loader.graph.operator import Operator
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.steps import MergeStep, OperatorStep, Sources, Step
 from merlin.loader.schema import Schema, Tags
+from merlin.loader.schema.schema import rider_names, target_names
 
 Purpose = Literal["training", "serving", "fitting"]
 Value = tuple[str, int]
@@ -39,7 +40,7 @@ class Lineage:
         self, program: Program, purpose: Purpose = "training", absent: Set[str] = frozenset()
     ) -> None:
         self._program, self._purpose = program, purpose
-        self.targets = {each.name for each in program.input_schema if Tags.TARGET in each.tags}
+        self.riders = set(rider_names(program.input_schema))
         self._absent = absent
         self._origins: dict[Value, Origin] = {}
         for name in program.input_schema.column_names:
@@ -133,12 +134,14 @@ class Lineage:
         given = {name: self._origins[name, at] for name, at in step.reads}
         lost = {name: origin for name, origin in given.items() if origin.step is None}
         selected = set(step.selector.names)
-        riders = set(step.targets) - selected
+        riders = set(step.riders) - selected
         needed = given.keys() - riders
         if selected - lost.keys():
             needed -= {name for name, origin in lost.items() if self.may_lack(origin)}
         origin = self._made(number, [(name, step.inputs[name]) for name in needed], False)
-        lost_target = next((lost[name] for name in step.targets if name in lost), None)
+        lost_target = next(
+            (lost[name] for name in target_names(step.selector.schema) if name in lost), None
+        )
         made = []
         for column in step.schema:
             name, is_target = column.name, Tags.TARGET in column.tags
@@ -173,8 +176,8 @@ class Lineage:
 
     def may_lack(self, origin: Origin) -> bool:
         """Whether a column that cannot be computed is one that only training has."""
-        lacks_feature = (origin.inputs & self._absent) - self.targets
-        return not lacks_feature and (origin.is_example or origin.inputs <= self.targets)
+        lacks_feature = (origin.inputs & self._absent) - self.riders
+        return not lacks_feature and (origin.is_example or origin.inputs <= self.riders)
 
     def _present(self, values: Iterable[Value]) -> list[Value]:
         return [value for value in values if self._origins[value].step is not None]
@@ -211,8 +214,9 @@ def _narrowed(step: OperatorStep, inputs: Sources, needed: list[str], is_traced:
         borrowed = set(dependencies_of(step)) - set(names)
         names = [name for name in needed if name not in borrowed]
     schema = step.selector.schema.select_by_name(list(inputs))
-    targets = tuple(name for name in step.targets if name in inputs)
-    selector = BoundSelector(names, schema, is_partial=is_traced)
+    chosen = {name: how for name, how in step.selector.chosen.items() if name in inputs}
+    riders = tuple(name for name in step.riders if name in inputs)
+    selector = BoundSelector(names, schema, is_traced, chosen)
     if is_traced and step.schema and not is_builtin(step.operator):  # Its results are checked.
         step = replace(step, schema=step.schema - (step.selector.schema - schema))
-    return replace(step, selector=selector, inputs=inputs, targets=targets)
+    return replace(step, selector=selector, inputs=inputs, riders=riders)

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from merlin.loader.columns import Batch
 from merlin.loader.schema import Schema
-from merlin.loader.schema.schema import Names, each_name
-from merlin.loader.schema.tags import TagsLike, each_tag
+from merlin.loader.schema.schema import Names, each_name, rider_names
+from merlin.loader.schema.tags import Tags, TagsLike, each_tag
+
+Choice = Literal["name", "tag", "made", "all"]
+"""How a column came to be selected, the most explicit first. "made" is by an earlier operator."""
 
 
 class Node:
@@ -98,8 +101,13 @@ class ColumnSelector(Node):
     An operator is given one too, whose `names` are the columns to work on.
 
     Args:
-        names: a column's name or a list of them; `"*"` is every column.
-        tags: a tag or a list of them. The columns that have any of them are selected too.
+        names: a column's name or a list of them. `"*"` is every column but the targets and a
+            sample's weight.
+        tags: a tag or a list of them. The columns that have any of them are selected too. Only
+            `Tags.TARGET` selects targets.
+        literal: whether `"*"` and tags select targets and weights like any other column. As an
+            operator's `columns`, it also keeps a sequence's targets from being cut along with its
+            lists; there, one without names or tags stands for the operator's default columns.
 
     Examples:
         >>> from merlin.loader import ColumnSelector
@@ -108,10 +116,14 @@ class ColumnSelector(Node):
         [2, 0]
     """
 
-    def __init__(self, names: Names | None = None, tags: TagsLike | None = None) -> None:
+    literal = True  # For version 1's pickles, which lack it.
+
+    def __init__(
+        self, names: Names | None = None, tags: TagsLike | None = None, *, literal: bool = False
+    ) -> None:
         listed: Any = [names] if isinstance(names, Enum) else names
         self.names = each_name(() if listed is None else listed)
-        self.tags = each_tag(tags)
+        self.tags, self.literal = each_tag(tags), literal
         if not all(isinstance(name, str) for name in self.names):
             raise TypeError(f"Column names are strings, got {self.names}. Tags go in tags=.")
 
@@ -121,15 +133,31 @@ class ColumnSelector(Node):
         Args:
             schema: the columns to select from.
         """
-        if "*" in self.names and "*" not in schema:
-            return schema.column_names
-        named = schema.select_by_name(self.names)
-        return (named + schema.select_by_tag(self.tags) if self.tags else named).column_names
+        if not self.tags and "*" not in self.names:
+            return schema.select_by_name(self.names).column_names
+        return selected_names(self.choices(schema), schema)
+
+    def choices(self, schema: Schema) -> dict[str, Choice]:
+        """Each column that it matches, and how. `selected_names` says which are selected."""
+        chosen: dict[str, Choice] = {}
+        names = self.names
+        if "*" in names and "*" not in schema:
+            chosen, names = (
+                dict.fromkeys(schema.column_names, "all"),
+                [n for n in names if n != "*"],
+            )
+        chosen |= dict.fromkeys(schema.select_by_name(names).column_names, "name")
+        for name in schema.select_by_tag(self.tags).column_names if self.tags else ():
+            is_asked_for = Tags.TARGET in self.tags and Tags.TARGET in schema[name].tags
+            chosen[name] = "name" if is_asked_for or name in names else "tag"
+        if self.literal:
+            chosen |= {name: "name" for name in rider_names(schema) if name in chosen}
+        return chosen
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ColumnSelector):
             return NotImplemented
-        return self.names == other.names and self.tags == other.tags
+        return (self.names, self.tags, self.literal) == (other.names, other.tags, other.literal)
 
     def __hash__(self) -> int:
         return hash((*self.names, *self.tags))
@@ -146,11 +174,30 @@ class BoundSelector(ColumnSelector):
     """What an operator is given: the names to work on, and the schema of its batches.
 
     It `is_partial` when a workflow has left out columns, which may be ones that the operator names.
+    `chosen` says how each came to be selected, and also has the targets that were passed over.
     """
 
-    def __init__(self, names: list[str], schema: Schema, is_partial: bool = False) -> None:
+    def __init__(
+        self,
+        names: list[str],
+        schema: Schema,
+        is_partial: bool = False,
+        chosen: Mapping[str, Choice] | None = None,
+    ) -> None:
         super().__init__(names)
         self.schema, self.is_partial = schema, is_partial
+        self.chosen: Mapping[str, Choice] = chosen or dict.fromkeys(names, "name")
+
+    @property
+    def unnamed(self) -> set[str]:
+        """The columns that it has by `"*"`, in a list, or from an earlier operator."""
+        return {name for name, choice in self.chosen.items() if choice in ("all", "made")}
+
+
+def selected_names(chosen: Mapping[str, Choice], schema: Schema) -> list[str]:
+    """`chosen`, less the targets and weights that only `"*"` or a tag matched."""
+    passed_over = {name for name in rider_names(schema) if chosen.get(name) in ("all", "tag")}
+    return [name for name in chosen if name not in passed_over]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -221,7 +268,8 @@ def as_selector(columns: Any) -> ColumnSelector:
     if isinstance(columns, Union):
         parts = [as_selector(branch) for branch in columns.branches]
         columns = [entry for part in parts for entry in part.names]
-        return ColumnSelector(columns, [tag for part in parts for tag in part.tags])
+        all_tags = [tag for part in parts for tag in part.tags]
+        return ColumnSelector(columns, all_tags, literal=all(part.literal for part in parts))
     listed = [columns] if isinstance(columns, str | Enum) else columns
     if not isinstance(listed, list | tuple):
         raise TypeError(f"Expected a column name, a tag or a list of them, got {columns!r}.")

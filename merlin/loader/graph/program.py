@@ -37,8 +37,9 @@ class Program:
         blanks: Sampler,
         bindings: Bindings | None = None,
     ) -> "Program":
-        binder = Binder(schema, samples, blanks, bindings)
-        view = binder.bind(as_graph(transforms))
+        graph = as_graph(transforms)
+        binder = Binder(schema, samples, blanks, bindings, graph)
+        view = binder.bind(graph)
         # A trial finds mistakes now. It is skipped where it would read rows for no other reason.
         is_needed = binder.all_builtin or binder.trial.evaluations or _defers(binder.steps)
         if binder.steps and is_needed and not (bindings and bindings.is_complete):
@@ -72,7 +73,7 @@ class Program:
             if isinstance(step, OperatorStep) and isinstance(step.operator, BuiltinOperator)
             if is_builtin(step.operator)
             for name, pad in step.operator.pads(step.selector).items()
-            if step.inputs[name] == 0 and reads[name, 0] == 1 and name not in step.targets
+            if step.inputs[name] == 0 and reads[name, 0] == 1 and name not in step.riders
         }
 
     @cached_property
@@ -134,8 +135,8 @@ def as_graph(transforms: Any) -> Node:
         node = applied = Apply.of(node, operator)
         if traits_of(applied.operator).needs_columns:
             raise ValueError(
-                f"In a list, {name_of(applied.operator)} would change every column, ids and "
-                "labels too. Name the ones that you mean with columns=[...]."
+                f"In a list, {name_of(applied.operator)} would change every column, ids "
+                "too. Name the ones that you mean with columns=[...]."
             )
     return node
 

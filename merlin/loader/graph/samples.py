@@ -4,21 +4,42 @@ import numpy as np
 
 from merlin.loader.columns import Batch
 from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.convert import holds
 from merlin.loader.columns.rows import concatenate
 from merlin.loader.graph.binder import Sampler
+from merlin.loader.io.contents import Contents
 from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.io.reader import Reader
-from merlin.loader.schema import Schema
+from merlin.loader.io.specs import ColumnSpec
+from merlin.loader.schema import ColumnSchema, Schema
 
 _SAMPLE_ROWS = (61, 3)
 """Unlike each other and any likely width, so that an axis that depends on the rows shows it."""
 
 
 def typed_schema(dataset: Dataset, schema: Schema) -> Schema:
-    """`schema`, with the data's own type for each column that declares none."""
-    if all(column.dtype is not None for column in schema):
-        return schema
-    return contents_of(dataset).reader(schema).schema
+    """`schema`, with the data's own type for each column that declares none, and its fills."""
+    contents = contents_of(dataset)
+    if any(column.dtype is None for column in schema):
+        schema = contents.reader(schema).schema
+    filled = (each for each in schema if _has_fill(contents, each.name))
+    return schema + Schema(
+        _with_fill(each, contents.opened[each.name].declared(each)) for each in filled
+    )
+
+
+def _has_fill(contents: Contents, name: str) -> bool:
+    return name in contents.opened and contents.opened[name].fill is not None
+
+
+def _with_fill(column: ColumnSchema, spec: ColumnSpec) -> ColumnSchema:
+    if spec.fill is None or not holds(spec.dtype, spec.fill):
+        return column
+    is_general = not spec.fill_is_named and spec.fill != column.facts.fill
+    return column.with_facts(
+        fill=spec.fill,
+        is_fill_general=is_general or (column.facts.is_fill_general and not spec.fill_is_named),
+    )
 
 
 def quiet_reader(dataset: Dataset, schema: Schema) -> Reader:

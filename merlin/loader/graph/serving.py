@@ -38,7 +38,7 @@ def transform(node: Node, request: Mapping[str, Any], schema: Schema | None) -> 
     def sample(names: list[str]) -> list[Batch]:
         return [batch.with_columns({name: batch[name] for name in names})]
 
-    binder = Binder(_describe(batch, known, request), sample, sample)
+    binder = Binder(_describe(batch, known, request), sample, sample, graph=node)
     view = binder.bind(node)
     passed = [name for name, step in view.sources.items() if step == 0]
     (evaluation,) = binder.trial.run(binder.steps, passed)

@@ -44,7 +44,7 @@ class OperatorStep:
     operator: Operator
     selector: BoundSelector
     inputs: Sources
-    targets: tuple[str, ...]
+    riders: tuple[str, ...]  # The targets and weights, which pass whatever is selected.
     schema: Schema | None = None  # None during the trial that finds it.
 
     @property
@@ -67,7 +67,7 @@ class OperatorStep:
             error.add_note(f"In operator {self.name}, on columns {self.selector.names}.")
             raise
         evaluation.rows.extras.update(output.extras)
-        return {name: batch[name] for name in self.targets} | output.by_name
+        return {name: batch[name] for name in self.riders} | output.by_name
 
     def run_apart(self, evaluation: Evaluation, parts: Sequence[Batch]) -> dict[str, Column]:
         """Run on each of the batches that `evaluation` holds as one, and join what is new."""
@@ -90,7 +90,7 @@ class OperatorStep:
                 raise UnevenBatchesError
             else:
                 joined[name] = backend_of(*columns).concatenate(columns)
-        return {name: whole[name] for name in self.targets} | joined
+        return {name: whole[name] for name in self.riders} | joined
 
     def _run_guarded(self, given: Batch) -> Batch:
         """Run a user's operator, so that it can harm neither other branches nor later batches."""
@@ -131,7 +131,7 @@ class OperatorStep:
             return columns
         columns = {name: _typed(column, self.schema.get(name)) for name, column in columns.items()}
         expected = set(self.schema.column_names)
-        missing = expected - columns.keys() - set(self.targets)
+        missing = expected - columns.keys() - set(self.riders)
         if missing or columns.keys() - expected - self.inputs.keys():
             self._contradicts(f"columns {list(columns)}", f"{self.schema.column_names}")
         for name in expected & columns.keys():

@@ -27,7 +27,8 @@ from merlin.loader.kernels.arithmetic import (
 )
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.schemas import check_free
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.schema import target_names
 from merlin.loader.tables.vocabulary import Vocabulary
 
 Setting = TypeVar("Setting")
@@ -45,34 +46,53 @@ class ColumnOperator(BuiltinOperator):
     unshown: ClassVar[tuple[str, ...]] = ("columns",)
     needs_columns: ClassVar[bool] = False  # See `Traits`. It is moot once `columns` names them.
     handles_nulls: ClassVar[bool] = False
+    fills_nulls: ClassVar[bool] = False
+    combines: ClassVar[bool] = False  # So it passes over a target that an earlier operator made.
 
     def __init__(self, columns: Columns | None, **arguments: Any) -> None:
         super().__init__(**_snapshot(arguments | {"columns": columns}))
         self._columns = None if columns is None else as_selector(columns)
+        self._is_literal = self._columns is not None and self._columns.literal
+        if self._columns == ColumnSelector(literal=True):
+            self._columns = None
 
     @property
     def traits(self) -> Traits:
         needs_columns = self.needs_columns and self._columns is None
-        return Traits(needs_columns=needs_columns, handles_nulls=self.handles_nulls)
+        return Traits(
+            needs_columns=needs_columns,
+            handles_nulls=self.handles_nulls,
+            fills_nulls=self.fills_nulls,
+        )
 
     def learns_from(self, col_selector: ColumnSelector) -> list[str]:
         """For a subclass that is also a `LearningOperator`."""
         return self._names(col_selector)
 
     def _names(self, selector: ColumnSelector) -> list[str]:
-        columns = self._columns
-        is_partial = isinstance(selector, BoundSelector) and selector.is_partial
-        if is_partial or columns is None or "*" in columns.names:
+        columns, bound = self._columns, selector if isinstance(selector, BoundSelector) else None
+        if bound and bound.is_partial:
             return selector.names
-        if not columns.tags:
+        if columns is None or columns.names == ["*"]:
+            return self._default_names(bound) if bound else selector.names
+        if not columns.tags and "*" not in columns.names:
             return columns.names
-        schema = selector.schema if isinstance(selector, BoundSelector) else None
-        if names := columns.resolve(schema or Schema(columns.names)):
+        if names := columns.resolve(bound.schema if bound else Schema(columns.names)):
             return names
         raise ValueError(
             f"No column here has the tags {columns.tags}. Tags come from the Dataset's schema, or "
-            "from the schema passed to transform()."
+            "from the schema passed to transform(). Only Tags.TARGET selects a target."
         )
+
+    def _default_names(self, selector: BoundSelector) -> list[str]:
+        if self._is_literal:
+            return list(selector.chosen)
+        if not self.combines:
+            return selector.names
+        chosen, schema = selector.chosen, selector.schema
+        return [
+            n for n in selector.names if chosen[n] != "made" or Tags.TARGET not in schema[n].tags
+        ]
 
 
 class ValueOperator(ColumnOperator, Generic[Setting]):
@@ -91,7 +111,7 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
             self._settings[None] = self._prepare(**arguments)
             return
         names = [name for by_column in dicts for name in by_column]
-        if columns is None:
+        if self._columns is None:
             self._columns = ColumnSelector(names)
         for name in dict.fromkeys(names):
             own = {k: v.get(name) if isinstance(v, Mapping) else v for k, v in arguments.items()}
@@ -190,14 +210,17 @@ class DerivingOperator(ColumnOperator):
     A list of operators has no branches, so sources that `columns` names stay.
     """
 
-    needs_columns = True
+    needs_columns = combines = True
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         selected = input_schema.select_by_name(self._names(col_selector))
         schema = input_schema - selected if self._columns is None else Schema(input_schema)
-        for column in self._describe(selected):
+        described, targets = self._describe(selected), set(target_names(selected))
+        sources = self.lineage(col_selector) if targets and not self._is_literal else None
+        for column in described:
             check_free(column.name, schema)
-            schema[column.name] = column
+            is_target = sources and targets.issuperset(sources[column.name])
+            schema[column.name] = column.with_tags(Tags.TARGET) if is_target else column
         return schema
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:

@@ -16,11 +16,14 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import backend_of
 from merlin.loader.columns.convert import holds
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.rows import without_padding
 from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.route import COMBINERS
+from merlin.loader.ops.base import schema_of
+from merlin.loader.ops.schemas import keeps_last, layout_of
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
 from merlin.loader.schema.schema import each_name
@@ -51,8 +54,10 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             Nulls and padding are not unknown but absent: they give zeros and are not counted.
         combiner: `"sum"`, `"mean"` or `"sqrtn"` pools each list into one vector.
         weights: the column that holds a weight for each id, for the combiner.
-        max_sequence_length: gives `(rows, length, dim)`: each list's first ids, then zeros.
+        max_sequence_length: gives `(rows, length, dim)`: the vectors of each list, then zeros.
         on_unknown: `"raise"` makes an unknown id an error.
+        keep: which end of a list longer than `max_sequence_length` stays, as for `Padding`.
+        count_padding: whether padding that the list has already counts towards that length.
 
     Examples:
         >>> import numpy as np
@@ -77,7 +82,10 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         weights: str | None = None,
         max_sequence_length: int | None = None,
         on_unknown: Literal["fill", "raise"] = "fill",
+        keep: Literal["first", "last"] | None = None,
+        count_padding: bool = False,
     ) -> None:
+        check_choice("keep", keep, (None, "first", "last"))
         check_choice("combiner", combiner, (None, *COMBINERS))
         check_choice("on_unknown", on_unknown, ("fill", "raise"))
         if weights is not None and not (combiner and isinstance(weights, str)):
@@ -86,12 +94,13 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             max_sequence_length = check_integer("max_sequence_length", max_sequence_length, 1)
             if combiner:
                 raise ValueError(
-                    "Give combiner or max_sequence_length, not both. To pool the first ids of "
+                    "Give combiner or max_sequence_length, not both. To pool only some ids of "
                     "each list, put Padding before this operator."
                 )
         self.lookup_key, self.embedding_name = lookup_key, embedding_name
         self.dependencies = [name for name in (lookup_key, weights) if name is not None]
         self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
+        self._keep, self._counts_padding = keep, count_padding
         self._on_unknown, self._may_warn = on_unknown, True
         embeddings = load_source(embeddings, mmap)
         self._table = as_table(embeddings)
@@ -119,6 +128,8 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             weights=weights,
             max_sequence_length=max_sequence_length,
             on_unknown=on_unknown,
+            keep=keep,
+            count_padding=count_padding,
         )
 
     @classmethod
@@ -193,7 +204,11 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
                 raise ValueError(f"The weights must be numbers shaped like {key}, got {weights}.")
         tags = [Tags.EMBEDDING, *(key.tags & _INHERITED_TAGS)]
         shape = (*self._id_axes(key), self._table.shape[1])
-        return input_schema + Schema([ColumnSchema(name, tags, dtype=self._dtype, shape=shape)])
+        vectors = ColumnSchema(name, tags, dtype=self._dtype, shape=shape)
+        if not self._combiner:
+            layout = layout_of(key) | ({} if self._length is None else {"is_padded": True})
+            vectors = vectors.with_facts(**layout, fill=0)
+        return input_schema + Schema([vectors])
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         weights = [] if self._weights is None else [self._weights]
@@ -201,10 +216,10 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         name, table = self._key(col_selector), self._table
-        key = table.backend.move(batch[name])
+        key = batch[name]
         if self._length is not None:
-            backend = backend_of(key)  # Not the table's, if the ids are strings.
-            key = backend.pad(backend.as_lists(key, 1), self._length)
+            key = self._cut(key, schema_of(col_selector, batch)[name], self._length)
+        key = table.backend.move(key)
         ids, levels = leaf(key), all_offsets(key)
         rows = ScalarColumn.unchecked(self._rows(ids, name), ids.valid)
         if not table.backend.on_host:  # The rows of strings were found on the host.
@@ -240,6 +255,13 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         if len(key.shape) != 2:
             raise ValueError(f"max_sequence_length needs one list of ids in each row, got {key}.")
         return (None, self._length)
+
+    def _cut(self, ids: Column, described: ColumnSchema, length: int) -> Column:
+        if described.facts.is_padded and not (self._counts_padding or described.is_ragged):
+            ids = without_padding(ids)
+        ids = self._table.backend.move(ids)
+        backend = backend_of(ids)  # Not the table's, if the ids are strings.
+        return backend.pad(backend.as_lists(ids, 1), length, last=keeps_last(described, self._keep))
 
     def _rows(self, ids: ScalarColumn, name: str) -> Array:
         if self._index is None:

@@ -7,27 +7,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from merlin.loader.arrays import Strings
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST
 from merlin.loader.columns.backends.host import Parts
 from merlin.loader.columns.conform import reshape
-from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
+from merlin.loader.columns.convert import holds
+from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.columns.rows import concatenate, pad_rows
-from merlin.loader.graph import BuiltinOperator, ColumnSelector
-from merlin.loader.graph.samples import quiet_reader
-from merlin.loader.io.dataset import Dataset
+from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
+from merlin.loader.graph.samples import typed_schema
+from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.io.sources.frames import from_mapping
 from merlin.loader.ops.base import schema_of
-from merlin.loader.ops.schemas import check_free, check_name, derived
+from merlin.loader.ops.schemas import blank_value, check_free, check_name, layout_of
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns
-from merlin.loader.schema.schema import Names, each_name
+from merlin.loader.schema.schema import Names, each_name, rider_names
 from merlin.loader.schema.shapes import held_shape
 from merlin.loader.tables.index import IdIndex
 
 _NOTES = b"merlin-loader.join"
-"""The key, in a stored table's metadata, of the JSON of its schema and `fill_null`."""
+"""The key, in a stored table's metadata, of its schema as JSON, and in version 1 its fills."""
 
 
 class JoinExternal(BuiltinOperator, builtin=True):
@@ -40,8 +42,10 @@ class JoinExternal(BuiltinOperator, builtin=True):
         on: the column of ids to look up: integers or strings. For lists of ids, or a `(rows, k)`
             column, each id gets its own values.
         on_ext: the table's column of ids; by default the one that is also named `on`.
-        columns_ext: the table's columns to add; by default all but that of the ids.
+        columns_ext: the table's columns to add; by default all but its ids, targets and weights.
         prefix: text to put before the names of the added columns.
+        unknown_value: what the nulls of an unknown id hold in columns of integers, booleans and
+            strings, where 0 means "". By default that is the table's `fill_null`. Floats hold NaN.
 
     Examples:
         >>> from merlin.loader import ops
@@ -51,7 +55,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
         [[2004, 1999], [2004]]
     """
 
-    unshown = ("on_ext", "columns_ext", "prefix")
+    unshown = ("on_ext", "columns_ext", "prefix", "unknown_value")
 
     def __init__(
         self,
@@ -61,16 +65,24 @@ class JoinExternal(BuiltinOperator, builtin=True):
         on_ext: str | Sequence[str] | None = None,
         columns_ext: Names | None = None,
         prefix: str = "",
+        unknown_value: Any = None,
     ) -> None:
         wanted = None if columns_ext is None else each_name(columns_ext)
-        super().__init__(table=table, on=on, on_ext=on_ext, columns_ext=wanted, prefix=prefix)
+        super().__init__(
+            table=table,
+            on=on,
+            on_ext=on_ext,
+            columns_ext=wanted,
+            prefix=prefix,
+            unknown_value=unknown_value,
+        )
         self._on, self._prefix = _one_name("on", on), check_name(prefix)
         self._key = self._on if on_ext is None else _one_name("on_ext", on_ext)
         self.dependencies = [self._on]
         dataset = _as_dataset(table)
-        names = each_name([self._key, *(dataset.schema.column_names if wanted is None else wanted)])
+        names = each_name([self._key, *(_features(dataset.schema) if wanted is None else wanted)])
         try:
-            reader = quiet_reader(dataset, dataset.schema.select_by_name(names))
+            reader = contents_of(dataset).reader(dataset.schema.select_by_name(names))
         except KeyError as error:
             error.add_note("In the table of JoinExternal. See on_ext= and columns_ext=.")
             raise
@@ -78,20 +90,28 @@ class JoinExternal(BuiltinOperator, builtin=True):
             raise ValueError(f"The table has no column to add, only its ids {self._key!r}.")
         rows = concatenate([reader.empty(), *map(reader.read, range(len(reader.group_rows)))])
         rows = rows.with_columns({name: column.cpu() for name, column in rows.items()})
-        self._schema = reader.schema
+        self._schema = typed_schema(dataset, reader.schema)
+        self._fills = {
+            each.name: _fill_for(each, unknown_value)
+            for each in self._schema
+            if each.name != self._key
+        }
         self._index = IdIndex(rows[self._key], f"the table's column {self._key!r}")
-        self._rows = _with_null_row(rows)
+        self._rows = pad_rows(rows, rows.num_rows + 1)  # The last is that of unknown ids.
+        self._rows = self._rows.with_columns(
+            {n: _filled(c, self._schema[n], self._fills.get(n)) for n, c in self._rows.items()}
+        )
         self._parts = {name: Parts([self._rows[name]]) for name in names[1:]}
 
     def portable_config(self) -> dict[str, Any]:
         columns = {name: column[:-1] for name, column in self._rows.items()}
-        fills = {name: _held_by_nulls(column) for name, column in columns.items()}
-        notes = {
-            "schema": encode_columns(self._schema),
-            "fill_null": {name: fill for name, fill in fills.items() if fill is not None},
-        }
+        notes = {"schema": encode_columns(self._schema)}
         table = from_mapping(columns)[0].replace_schema_metadata({_NOTES: json.dumps(notes)})
         return super().portable_config() | {"table": table}
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(makes_nulls=True)
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         return {self._prefix + name: [self._on] for name in self._parts}
@@ -103,7 +123,9 @@ class JoinExternal(BuiltinOperator, builtin=True):
             check_free(
                 self._prefix + name, schema, "Give prefix=, or leave it out of columns_ext=."
             )
-            schema[self._prefix + name] = _joined(key, self._schema[name])
+            schema[self._prefix + name] = _joined(
+                key, self._schema[name].with_facts(fill=self._fills[name])
+            )
         return schema
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
@@ -129,25 +151,42 @@ def _as_dataset(table: Any) -> Dataset:
     if isinstance(table, pa.Table) and _NOTES in (table.schema.metadata or {}):
         notes = json.loads(table.schema.metadata[_NOTES])
         schema = Schema(decode_columns(notes["schema"]))
-        return Dataset(table, schema=schema, fill_null=notes["fill_null"])
+        return Dataset(table, schema=schema, fill_null=notes.get("fill_null"))
     return table if isinstance(table, Dataset) else Dataset(table)
 
 
-def _with_null_row(rows: Batch) -> Batch:
-    """With a last row for unknown ids."""
-    padded = pad_rows(rows, rows.num_rows + 1)
-    for column in padded.values():
-        if column.offsets is None and column.dtype.kind == "f":
-            column.values[-1] = np.nan
-    return padded
+def _features(schema: Schema) -> list[str]:
+    return schema.excluding_by_name(rider_names(schema)).column_names
 
 
-def _held_by_nulls(column: Column) -> float | str | None:
-    valid = valid_values(column)
-    if valid is None or valid.all():
+def _fill_for(column: ColumnSchema, unknown_value: Any) -> Any:
+    assert column.dtype is not None
+    if column.dtype.kind == "f":
         return None
-    (held,) = leaf(column).values[~valid][:1].tolist()
-    return None if isinstance(held, bytes) else held
+    if unknown_value is None:
+        return column.facts.fill
+    if not holds(column.dtype, value := unknown_value or blank_value(column.dtype)):
+        raise ValueError(
+            f"unknown_value={value!r} does not fit the table's column {column.name!r}. Give the "
+            "table as Dataset(table, fill_null={...}), with a value for each column."
+        )
+    return value
+
+
+def _filled(column: Column, described: ColumnSchema, fill: Any) -> Column:
+    """With `fill` in the last row, and in any other null that the table has left without one."""
+    values, valid = leaf(column), HOST.valid_values(column).copy()
+    if described.facts.fill is not None:
+        valid[: -1 if column.offsets is None else None] = True
+    if (fill := np.nan if values.dtype.kind == "f" else fill) is None:
+        return column
+    data = values.stored
+    data = (
+        data.where(valid, fill)
+        if isinstance(data, Strings)
+        else np.where(valid, data, values.dtype.type(fill))
+    )
+    return nest(ScalarColumn.unchecked(data, values.valid), all_offsets(column))
 
 
 def _without_full_mask(column: Column) -> Column:
@@ -160,8 +199,14 @@ def _without_full_mask(column: Column) -> Column:
 
 def _joined(key: ColumnSchema, column: ColumnSchema) -> ColumnSchema:
     """The table's `column` as each id of `key` gets it. A side table holds no targets."""
-    properties = {**column.properties, **derived(key, column.name, None).properties}
+    shape = held_shape(key.shape + column.shape[1:])
+    column = column.with_facts(is_weight=False)
+    if key.is_list:
+        layout = layout_of(key)
+        if column.is_ragged and not key.is_ragged:
+            layout["fixed_sizes"] = key.shape[1:]
+        column = column.with_facts(**layout)
+    properties = dict(column.properties)
     if key.is_list:
         properties.pop("value_count", None)
-    shape = held_shape(key.shape + column.shape[1:])
     return ColumnSchema(column.name, column.tags - {Tags.TARGET}, properties, column.dtype, shape)

@@ -1,6 +1,7 @@
 """Parts of lists, and training examples made from them."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import ColumnOperator, schema_of
-from merlin.loader.ops.schemas import check_free, check_name
+from merlin.loader.ops.schemas import check_free, check_name, is_sequence
 from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.facts import History
+from merlin.loader.schema.shapes import Shape
 
 _LONGEST = 2**62
 
@@ -21,13 +24,36 @@ _LONGEST = 2**62
 class ListOperator(ColumnOperator):
     """Works on the selected lists, ragged or of one length, and passes other columns through."""
 
+    cuts: ClassVar[bool] = True
+    """Whether it cuts lists. The targets of the same events are then cut at the same places."""
+
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {name: [name] for name in self._names(col_selector)}
+        assert isinstance(col_selector, BoundSelector)
+        return {each.name: [each.name] for each in self._lists(col_selector.schema, col_selector)}
 
     def _lists(self, schema: Schema, selector: ColumnSelector) -> list[ColumnSchema]:
+        """The selected ones first."""
         selected = schema.select_by_name(self._names(selector))
-        # One vector for each row is no list.
-        return [each for each in selected if len(each.shape) > 1 + (Tags.EMBEDDING in each.tags)]
+        lists = list(filter(is_sequence, selected))
+        is_settled = not isinstance(selector, BoundSelector) or selector.is_partial
+        if is_settled or self._is_literal or not self.cuts:
+            return lists
+        events = {each.facts.events for each in lists} - {""}
+        targets = (schema - selected).select_by_tag(Tags.TARGET)
+        return lists + [each for each in targets if each.facts.events in events]
+
+    def _check_targets(self, lists: list[ColumnSchema], selector: ColumnSelector) -> None:
+        if self._is_literal or self._columns or not isinstance(selector, BoundSelector):
+            return
+        passed_over = selector.schema.select_by_name(selector.chosen) - Schema(lists)
+        unknown = [each for each in passed_over if is_sequence(each) and not each.facts.events]
+        if self.cuts and unknown and not all(each.facts.events for each in lists):
+            names = [each.name for each in lists]
+            raise ValueError(
+                f"Should the target {unknown[0].name!r} be cut at the same places as {names}? Say "
+                f"so with columns={[*names, unknown[0].name]}, or leave it whole with "
+                f"columns={names}."
+            )
 
     def _checked(
         self, schema: Schema, selector: ColumnSelector, *, may_be_padded: bool = False
@@ -40,6 +66,7 @@ class ListOperator(ColumnOperator):
                     f"Column {column.name!r} is padded, so its lists have lost their lengths. Put "
                     f"{type(self).__name__} before Padding."
                 )
+        self._check_targets(lists, selector)
         return lists
 
     def _read(self, selector: ColumnSelector, batch: Batch) -> dict[ColumnSchema, Column]:
@@ -75,7 +102,9 @@ class ListSlice(ListOperator, builtin=True):
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         lists = self._checked(input_schema, col_selector)
-        return input_schema + Schema(_sliced(each, *self._ends) for each in lists)
+        start, end = self._ends
+        cut = (_cut_schema(each, start, end, f"[{start}:{end}]", start < 0) for each in lists)
+        return input_schema + Schema(cut)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         columns = dict(batch.by_name)
@@ -108,11 +137,13 @@ class RandomCrop(ListOperator, builtin=True):
         self._length = check_integer("length", length, 1, _LONGEST)
 
     def for_serving(self) -> ListSlice:
-        return ListSlice(-self._length, columns=self._columns)
+        return ListSlice(-self._length, columns=self.config()["columns"])
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         lists = self._checked(input_schema, col_selector)
-        return input_schema + Schema(_sliced(each, 0, self._length) for each in lists)
+        # Another crop of the same events draws other places.
+        cut = f"[any {self._length} of {lists[0].name}]"
+        return input_schema + Schema(_cut_schema(each, 0, self._length, cut) for each in lists)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         if not (selected := self._read(col_selector, batch)):
@@ -122,7 +153,7 @@ class RandomCrop(ListOperator, builtin=True):
         starts = batch.rng.integers(lengths - kept + 1)
         columns = dict(batch.by_name)
         for described, lists in selected.items():
-            shape = _sliced(described, 0, self._length).shape
+            shape = _sliced_shape(described, 0, self._length)
             columns[described.name] = reshape(_cut(lists, starts, starts + kept), shape)
         return batch.with_columns(columns)
 
@@ -135,9 +166,11 @@ class TargetMaker(ListOperator):
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         assert isinstance(col_selector, BoundSelector)
+        lists, selected = super().lineage(col_selector), self._names(col_selector)
         # Each comes from all, so that the first list stays the first.
-        names = [each.name for each in self._lists(col_selector.schema, col_selector)]
-        return dict.fromkeys([*names, self.name], names)
+        names = [name for name in lists if name in selected]
+        targets = {name: [*names, name] for name in lists if name not in selected}
+        return dict.fromkeys([*names, self.name], names) | targets
 
 
 class NextItem(TargetMaker, builtin=True):
@@ -163,7 +196,8 @@ class NextItem(TargetMaker, builtin=True):
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         check_free(self.name, input_schema)
-        lists = [_sliced(each, 0, -1) for each in self._checked(input_schema, col_selector)]
+        checked = self._checked(input_schema, col_selector)
+        lists = [_cut_schema(each, 0, -1, "[0:-1]") for each in checked]
         return input_schema + Schema([*lists, lists[0].with_name(self.name).with_tags(Tags.TARGET)])
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
@@ -189,11 +223,23 @@ def common_lengths(selected: dict[ColumnSchema, Column]) -> HostArray:
     return lengths
 
 
-def _sliced(column: ColumnSchema, start: int, end: int) -> ColumnSchema:
+def _sliced_shape(column: ColumnSchema, start: int, end: int) -> Shape:
     rows, size, *rest = column.shape
-    shape = (rows, size if size is None else len(range(size)[start:end]), *rest)
+    return (rows, size if size is None else len(range(size)[start:end]), *rest)
+
+
+def _cut_schema(
+    column: ColumnSchema, start: int, end: int, cut: str, implies_time: bool = True
+) -> ColumnSchema:
+    """Lists that have had the same `cut` are still in step."""
+    history = column.facts.history or (History() if implies_time else None)
+    if history and history.events:
+        history = replace(history, events=history.events + cut)
+    sizes = column.facts.fixed_sizes
+    sizes = (len(range(sizes[0])[start:end]), *sizes[1:]) if sizes else ()
     properties = {key: each for key, each in column.properties.items() if key != "value_count"}
-    return replace(column, shape=shape, properties=properties)
+    column = replace(column, shape=_sliced_shape(column, start, end), properties=properties)
+    return column.with_facts(history=history, fixed_sizes=sizes)
 
 
 def _slice(lists: Column, described: ColumnSchema, start: int, end: int) -> Column:
@@ -203,7 +249,7 @@ def _slice(lists: Column, described: ColumnSchema, start: int, end: int) -> Colu
         for place in (start, end)
     )
     cut = _cut(lists, starts, np.maximum(starts, stops))
-    return reshape(cut, _sliced(described, start, end).shape)
+    return reshape(cut, _sliced_shape(described, start, end))
 
 
 def _cut(lists: Column, starts: HostArray, stops: HostArray) -> Column:

@@ -14,6 +14,7 @@ from merlin.loader.graph import Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.lists import TargetMaker, common_lengths
 from merlin.loader.ops.schemas import (
+    IGNORED,
     check_free,
     check_holds,
     check_name,
@@ -21,9 +22,6 @@ from merlin.loader.ops.schemas import (
     derived,
 )
 from merlin.loader.schema import ColumnSchema, Schema, Tags
-
-IGNORED = -100
-"""What the target of `MaskItems` holds elsewhere. PyTorch's cross-entropy ignores it by default."""
 
 
 class MaskItems(TargetMaker, builtin=True):
@@ -47,6 +45,7 @@ class MaskItems(TargetMaker, builtin=True):
     """
 
     traits = Traits(rowwise=False)  # Each batch has a generator of its own.
+    combines, cuts = True, False
 
     def __init__(
         self,
@@ -73,7 +72,7 @@ class MaskItems(TargetMaker, builtin=True):
                 "Select the items first, and put Categorify before MaskItems."
             )
         target = derived(first, self.name, np.int64).with_tags(Tags.TARGET)
-        added = [*map(self._masked, lists), target.with_facts(ignored=IGNORED)]
+        added = [*map(self._masked, lists), target.with_facts(ignored=IGNORED, fill=IGNORED)]
         return input_schema + Schema(added)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:

@@ -1,10 +1,11 @@
 """Tags and properties for columns whose values stay as they are."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from merlin.loader.columns import Batch
-from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.graph import Columns, ColumnSelector, Traits
 from merlin.loader.ops.base import ColumnOperator
 from merlin.loader.schema import Schema, Tags
 from merlin.loader.schema.tags import TagsLike, each_tag
@@ -18,6 +19,11 @@ class _Describer(ColumnOperator):
         super().__init__(columns, tags=each_tag(tags))
         self._tags = [*self._own_tags, *each_tag(tags)]
         self._properties: dict[str, Any] = {}
+
+    @property
+    def traits(self) -> Traits:
+        tagged = (self._columns or ColumnSelector("*")) if Tags.TARGET in self._tags else None
+        return replace(super().traits, makes_targets=tagged)
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         return {}

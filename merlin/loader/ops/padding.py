@@ -1,30 +1,39 @@
-"""Ragged lists to a fixed length."""
+"""Lists to a fixed length."""
 
 from typing import Any, Literal, cast
 
+import numpy as np
+
+from merlin.loader import arrays
 from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import backend_of
-from merlin.loader.columns.convert import fit_for, holds
-from merlin.loader.columns.leaves import all_offsets, nest, owned
+from merlin.loader.columns.convert import convert, fit_for, holds
+from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, owned
+from merlin.loader.columns.rows import without_padding
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.ops.base import ColumnOperator, host_values, schema_of
-from merlin.loader.ops.schemas import check_free
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.ops.schemas import IGNORED, check_free, is_sequence, keeps_last
+from merlin.loader.schema import ColumnSchema, Schema, Tags
 
 
 class Padding(ColumnOperator, builtin=True):
-    """Pads and truncates each selected ragged column to `(rows, padding_size, ...)`.
+    """Pads and cuts each selected list to `(rows, padding_size, ...)`.
 
-    The padding is not valid, so a later lookup gives zeros for it.
+    The padding is not valid, so a later lookup gives zeros for it. In a list of operators, or after
+    `"*"`, it pads the targets too.
 
     Args:
         padding_size: the length of every list afterwards.
-        padding_value: what the padding holds. Strings are padded with "" by default.
+        padding_value: what the padding holds. By default that is the code which codes keep for it,
+            -100 in a target where 0 could be a label, "" in strings, and otherwise 0.
         side: where the padding goes.
-        keep: which end of a longer list stays.
+        keep: which end of a longer list stays. By default a list in time order, such as a history,
+            keeps its last items, and any other its first.
         mask: also add the boolean column `name__mask`, which is true for real values.
+        axes: "lists" pads what varies in length, and a list of one length if it is named.
+            "ragged" pads just the axes that the schema has as None.
         columns: the names or tags of the columns to work on; by default all that are selected.
 
     Examples:
@@ -34,89 +43,147 @@ class Padding(ColumnOperator, builtin=True):
         [[8, 9], [5, 0]]
     """
 
-    unshown = ("padding_value", "side", "keep", "mask", "columns")
+    unshown = ("padding_value", "side", "keep", "mask", "axes", "columns")
 
     def __init__(
         self,
         padding_size: int,
-        padding_value: Any = 0,
+        padding_value: Any = None,
         *,
         side: Literal["left", "right"] = "right",
-        keep: Literal["first", "last"] = "first",
+        keep: Literal["first", "last"] | None = None,
         mask: bool = False,
+        axes: Literal["lists", "ragged"] = "lists",
         columns: Columns | None = None,
     ) -> None:
         check_choice("side", side, ("right", "left"))
-        check_choice("keep", keep, ("first", "last"))
-        options = {"padding_value": padding_value, "side": side, "keep": keep, "mask": mask}
-        super().__init__(columns, padding_size=padding_size, **options)
+        check_choice("keep", keep, (None, "first", "last"))
+        check_choice("axes", axes, ("lists", "ragged"))
+        options = {"side": side, "keep": keep, "mask": mask, "axes": axes}
+        super().__init__(columns, padding_size=padding_size, padding_value=padding_value, **options)
         self.padding_size = check_integer("padding_size", padding_size, 1)
         self.padding_value, self.side, self.keep, self.mask = padding_value, side, keep, mask
+        self._only_ragged = axes == "ragged"
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
         schema = Schema(input_schema)
-        for column in input_schema.select_by_name(self._names(col_selector)):
-            if not column.is_ragged:
-                continue
+        for column in self._lists(input_schema, col_selector):
             self._check(column)
-            shape = [self.padding_size if size is None else size for size in column.shape]
-            schema[column.name] = column.with_shape(shape).with_facts(is_padded=True)
+            sizes, fill = self._sizes(column), self._fill(column)
+            padded = column.with_shape((None, *sizes, *column.shape[1 + len(sizes) :]))
+            if _must_widen(column, fill):
+                padded = padded.with_dtype(np.int64)
+            held = fill if fill or column.dtype != object else ""
+            schema[column.name] = padded.with_facts(is_padded=True, padding=held, fixed_sizes=())
             if self.mask:
-                name, axes = f"{column.name}__mask", column.shape.count(None)
-                check_free(name, schema)
-                schema[name] = ColumnSchema(name, dtype=bool, shape=shape[:axes])
+                check_free(name := f"{column.name}__mask", schema)
+                schema[name] = ColumnSchema(name, dtype=bool, shape=(None, *sizes))
         return schema
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         assert isinstance(col_selector, BoundSelector)
-        ragged = [name for name in self._names(col_selector) if col_selector.schema[name].is_ragged]
+        names = [each.name for each in self._lists(col_selector.schema, col_selector)]
         endings = ("", "__mask") if self.mask else ("",)
-        return {name + ending: [name] for name in ragged for ending in endings}
+        return {name + ending: [name] for name in names for ending in endings}
 
     def pads(self, selector: BoundSelector) -> dict[str, Pad]:
-        left, last = self.side == "left", self.keep == "last"
         return {
-            column.name: Pad(self.padding_size, self._fill(column), left, last)
-            for column in selector.schema.select_by_name(self._names(selector))
+            column.name: self._pad_for(column)
+            for column in self._lists(selector.schema, selector)
             if column.shape[1:2] == (None,) and None not in column.shape[2:]
             if column.dtype is not None and column.dtype.kind != "O"
         }
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         columns = dict(batch.by_name)
-        described = schema_of(col_selector, batch)
-        for name in self._names(col_selector):
-            # By the schema, an array whose width varies from batch to batch is ragged too.
-            if depth := described[name].shape[1:].count(None):
-                fill = self._fill(described[name])
-                columns[name] = padded = self._pad(batch[name], depth, fill)
-                if self.mask:
-                    columns[f"{name}__mask"] = _mask(padded, depth)
+        for described in self._lists(schema_of(col_selector, batch), col_selector):
+            name, sizes = described.name, self._sizes(described)
+            columns[name] = padded = self._pad(batch[name], described, sizes)
+            if self.mask:
+                columns[f"{name}__mask"] = _mask(padded, len(sizes))
         return batch.with_columns(columns)
 
-    def _fill(self, column: ColumnSchema) -> Any:
-        return column.facts.ignored or self.padding_value
+    def _default_names(self, selector: BoundSelector) -> list[str]:
+        return list(selector.chosen)
 
-    def _pad(self, column: Column, depth: int, fill: Any) -> ScalarColumn:
-        is_marked = isinstance(column, ScalarColumn) and depth == 1 and column.valid is not None
-        if is_marked and column.valid.shape[1:] == (self.padding_size,):  # A window has done it.
-            return cast(ScalarColumn, column)
-        left, last = self.side == "left", self.keep == "last"
+    def _lists(self, schema: Schema, selector: ColumnSelector) -> list[ColumnSchema]:
+        """By the schema, an array whose width varies from batch to batch is ragged too."""
+        selected = [schema[name] for name in self._names(selector)]
+        if self._only_ragged or not isinstance(selector, BoundSelector):
+            return [each for each in selected if each.is_ragged]
+        if selector.is_partial:  # It has only what `lineage` named.
+            return selected
+        named = {name for name, how in selector.chosen.items() if how == "name"}
+        named.update(self._columns.names if self._columns else ())
+        ragged = [each for each in selected if each.is_ragged]
+        # A list whose items have been given lists of their own is in step with those.
+        outer = {each.facts.fixed_sizes for each in ragged}
+        return [
+            each
+            for each in selected
+            if each.is_ragged
+            or (each.name in named and is_sequence(each) and each.shape[1:] not in outer)
+            if not (ragged and each.facts.is_padded and not each.is_ragged)
+        ]
+
+    def _sizes(self, column: ColumnSchema) -> tuple[int, ...]:
+        """Those of the first axes after the rows, once they are padded."""
+        fixed = () if self._only_ragged else column.facts.fixed_sizes
+        return fixed + (self.padding_size,) * max(1, column.shape[1:].count(None) - len(fixed))
+
+    def _fill(self, column: ColumnSchema) -> Any:
+        facts = column.facts
+        if facts.ignored is not None:
+            return facts.ignored
+        if self.padding_value is not None:
+            return self.padding_value
+        if Tags.TARGET not in column.tags or column.dtype == object:
+            return facts.padding or 0
+        is_zero_free = facts.padding == 0 or (facts.is_coded and facts.padding is None)
+        return 0 if is_zero_free else IGNORED
+
+    def _pad_for(self, column: ColumnSchema) -> Pad:
+        # Where the events' axis is fixed, what is cut is each event's own list.
+        is_inner = bool(column.facts.fixed_sizes) and self.keep is None
+        last = not is_inner and keeps_last(column, self.keep)
+        return Pad(self.padding_size, self._fill(column), self.side == "left", last)
+
+    def _pad(self, column: Column, described: ColumnSchema, sizes: tuple[int, ...]) -> ScalarColumn:
+        size, fill, left, last = self._pad_for(described)
+        is_marked = isinstance(column, ScalarColumn) and column.valid is not None
+        if is_marked and described.is_ragged and column.valid.shape[1:] == sizes == (size,):
+            return cast(ScalarColumn, column)  # A window has done it.
+        if _must_widen(described, fill):
+            column = nest(
+                convert(leaf(column), np.dtype(np.int64), exact=True), all_offsets(column)
+            )
         if (backend := backend_of(column)).on_host:
             values = host_values(column)
             column = nest(fit_for(values, fill) if fill else values, all_offsets(column))
-        lists = backend.as_lists(column, depth)
-        return backend.pad(lists, self.padding_size, fill, left=left, last=last)
+        if described.facts.is_padded and not described.is_ragged:
+            column = backend.move(without_padding(column))
+        lists = backend.as_lists(column, len(sizes))
+        if self._only_ragged or not (fixed := described.facts.fixed_sizes):
+            return backend.pad(lists, size, fill, left=left, last=last)
+        inner = nest(leaf(lists), all_offsets(lists)[len(fixed) :])
+        padded = backend.pad(inner, size, fill, left=left, last=last)
+        outer = (len(column), *fixed)
+        return leaf(map_arrays(padded, lambda each: arrays.reshape(each, outer + each.shape[1:])))
 
     def _check(self, column: ColumnSchema) -> None:
         if None in column.shape[column.shape.count(None) :]:
             raise ValueError(f"Only the first axes of a column can be padded, got {column}.")
         value = self.padding_value
-        if column.dtype is not None and value != 0 and not holds(column.dtype, value):
+        if column.dtype is not None and value and not holds(column.dtype, value):
             raise ValueError(
                 f"padding_value={value!r} does not fit column {column.name!r}, which is "
                 f"{column.dtype}. Choose another value, or leave it out with columns=."
             )
+
+
+def _must_widen(column: ColumnSchema, fill: Any) -> bool:
+    """Labels that are booleans or unsigned have no room for -100."""
+    return fill == IGNORED and column.dtype is not None and column.dtype.kind in "bu"
 
 
 def _mask(padded: ScalarColumn, depth: int) -> Column:

@@ -1,6 +1,7 @@
 """Columns under other names."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from merlin.loader.columns import Batch
 from merlin.loader.graph import Columns, ColumnSelector
@@ -46,7 +47,7 @@ class Rename(ColumnOperator, builtin=True):
         self._postfix, self._name = postfix, name
         if mapping is None:
             check_name(name if postfix is None else postfix)
-        elif isinstance(mapping, Mapping) and columns is None:
+        elif isinstance(mapping, Mapping) and self._columns is None:
             self._columns = ColumnSelector(list(mapping))
         elif not (isinstance(mapping, Mapping) or callable(mapping)):
             raise TypeError(f"mapping is a dict such as {{'old': 'new'}}, got {mapping!r}.")
@@ -59,6 +60,9 @@ class Rename(ColumnOperator, builtin=True):
         for column in input_schema:
             name = self._new_name(column.name) if column.name in selected else column.name
             check_free(check_name(name), schema)
+            if (history := column.facts.history) and history.column and history.column in selected:
+                listed = self._new_name(history.column)
+                column = column.with_facts(history=replace(history, column=listed))
             schema[name] = column
         return schema
 

@@ -10,8 +10,20 @@ from merlin.loader.columns.convert import DType, holds
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import TIME_UNIT, value_dtype
 
-PADDED = "padded"
-"""The property of a column in which what is not valid may be padding."""
+IGNORED = -100
+"""What a target holds where there is no label. PyTorch's cross-entropy ignores it by default."""
+
+
+def is_sequence(column: ColumnSchema) -> bool:
+    """One vector for each row is no list of items."""
+    return len(column.shape) > 1 + (Tags.EMBEDDING in column.tags)
+
+
+def keeps_last(column: ColumnSchema, keep: str | None) -> bool:
+    """Which end of a list stays when it is cut. In time order, the newest items are the last."""
+    if keep is not None:
+        return keep == "last"
+    return column.facts.history is not None or Tags.SEQUENCE in column.tags
 
 
 def check_numbers(column: ColumnSchema) -> None:
@@ -51,7 +63,16 @@ def with_new_values(column: ColumnSchema, dtype: DType | None) -> ColumnSchema:
     if dtype is None or dtype.kind not in "iu":
         stale.append(TIME_UNIT)
     properties = {key: value for key, value in column.properties.items() if key not in stale}
-    return replace(column, dtype=dtype, properties=properties)
+    column, facts = replace(column, dtype=dtype, properties=properties), column.facts
+    if dtype is None:
+        return column
+    held = {"fill": facts.fill, "padding": facts.padding}
+    lost = [name for name, value in held.items() if value is not None and not holds(dtype, value)]
+    return column.with_facts(**dict.fromkeys(lost, blank_value(dtype))) if lost else column
+
+
+def blank_value(dtype: DType) -> int | str:
+    return "" if dtype.kind == "O" else 0
 
 
 def derived(column: ColumnSchema, name: str, dtype: DTypeLike | None) -> ColumnSchema:

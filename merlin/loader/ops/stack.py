@@ -13,7 +13,7 @@ from merlin.loader.graph.builtin import Formula
 from merlin.loader.kernels.arithmetic import CHECK_RANGE, Instruction
 from merlin.loader.kernels.memory import HostArray, empty
 from merlin.loader.ops.base import ColumnOperator, cast_instructions, host_values, is_fusable
-from merlin.loader.ops.schemas import PADDED, check_free, check_name, check_numbers
+from merlin.loader.ops.schemas import check_free, check_name, check_numbers, layout_of
 from merlin.loader.schema import ColumnSchema, Schema
 
 
@@ -35,7 +35,7 @@ class Stack(ColumnOperator, builtin=True):
         [[1, 3], [2, 4]]
     """
 
-    needs_columns = True
+    needs_columns = combines = True
 
     def __init__(self, name: str, *, columns: Columns | None = None) -> None:
         super().__init__(columns, name=name)
@@ -52,8 +52,6 @@ class Stack(ColumnOperator, builtin=True):
         schema = input_schema - parts
         check_free(self.name, schema)
         properties: dict[str, Any] = {}
-        if any(part.properties.get(PADDED) for part in parts):
-            properties[PADDED] = True
         if any(domains := [part.int_domain for part in parts]):
             properties["domains"] = [domain and domain._asdict() for domain in domains]
         schema[self.name] = ColumnSchema(
@@ -62,7 +60,7 @@ class Stack(ColumnOperator, builtin=True):
             properties,
             _common_type(parts),
             (*parts.first.shape, len(parts)),
-        )
+        ).with_facts(**_common_facts(parts))
         return schema
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
@@ -125,6 +123,14 @@ def _stack_on_device(backend: Backend, columns: list[Column]) -> Column | None:
     if any(part.valid is not None for part in parts):
         valid = xp.stack([backend.valid_values(part) for part in parts], axis=-1)
     return nest(ScalarColumn.unchecked(data, valid), all_offsets(columns[0]))
+
+
+def _common_facts(parts: Schema) -> dict[str, Any]:
+    facts = [part.facts for part in parts]
+    layout = layout_of(max(parts, key=lambda part: part.facts.history is not None))
+    held = {name: {getattr(each, name) for each in facts} for name in ("fill", "padding")}
+    shared = {name: values.pop() for name, values in held.items() if len(values) == 1}
+    return layout | shared | {"is_padded": any(each.is_padded for each in facts)}
 
 
 def _common_type(parts: Schema) -> np.dtype[Any] | None:

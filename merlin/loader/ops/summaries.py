@@ -11,7 +11,7 @@ from merlin.loader.graph import ColumnSelector, LearningOperator
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.moments import moments
 from merlin.loader.ops.base import ColumnOperator, host_values, schema_of
-from merlin.loader.ops.schemas import PADDED, check_numbers
+from merlin.loader.ops.schemas import check_numbers
 from merlin.loader.schema import ColumnSchema
 
 MAX_BINS = 1 << 17
@@ -33,7 +33,7 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, values: ScalarColumn, column: ColumnSchema) -> Self:
         # The items of a list are all one quantity, padded or not.
-        depth = max(column.shape.count(None), 2 if column.properties.get(PADDED) else 1)
+        depth = max(column.shape.count(None), 2 if column.facts.is_padded else 1)
         places = tuple(size for size in column.shape[depth:] if size is not None)
         shape, valid = (-1, int(np.prod(places))), valid_values(values)
         data = np.asarray(values.numbers).reshape(shape)

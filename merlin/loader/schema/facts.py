@@ -43,6 +43,8 @@ class Facts:
     fill: Fill | None = None
     """What its nulls hold by someone's choice. Without one, a null that is no NaN is an error
     wherever `valid` is lost."""
+    is_fill_general: bool = False
+    """Its `fill` was given for all columns at once, and so was not meant for a label."""
     is_padded: bool = False
     """What is not valid in it may be padding."""
     padding: Fill | None = None
@@ -51,6 +53,11 @@ class Facts:
     """What a target holds where there is nothing to predict. It is always padded with this."""
     fixed_sizes: tuple[int, ...] = ()
     """The sizes of its first axes after the rows. They are held as ragged, since a later one is."""
+
+    @property
+    def events(self) -> str:
+        """That of its `history`, if it has one."""
+        return self.history.events if self.history else ""
 
     @classmethod
     def of(cls, properties: Mapping[str, Any]) -> Self:
@@ -78,6 +85,7 @@ _KEYS = {
     "is_coded": "categorified",
     "reserved": "reserved_codes",
     "fill": "null_fill",
+    "is_fill_general": "null_fill_is_general",
     "is_padded": "padded",
     "padding": "padding_fill",
     "ignored": "masked_target_fill",

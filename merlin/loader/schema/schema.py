@@ -220,5 +220,10 @@ def each_name(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
+def rider_names(schema: Schema) -> list[str]:
+    """The targets and weights, which every graph passes on and no `"*"` or tag selects."""
+    return [each.name for each in schema if Tags.TARGET in each.tags or each.facts.is_weight]
+
+
 def target_names(schema: Schema) -> list[str]:
     return schema.select_by_tag(Tags.TARGET).column_names

@@ -21,7 +21,6 @@ from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Computed
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.schemas import PADDED
 from merlin.loader.schema import ColumnSchema
 
 _BATCH_ROWS = 1 << 16
@@ -116,7 +115,7 @@ class TransformedSource(Computed):
         column = map_arrays(column, resolved).cpu()
         values, valid = leaf(column).stored, valid_values(column)
         origin = self._lineage.origin(name, self._program.outputs[name])
-        if not origin.nulls or self._program.output_schema[name].properties.get(PADDED):
+        if not origin.nulls or self._program.output_schema[name].facts.is_padded:
             valid = None
         elif valid is not None:  # Any value but the one that a null is read as must be kept.
             if isinstance(values, Strings):

@@ -86,7 +86,7 @@ def learn(
             break
         operators = {node: lesson.operator for node, lesson in lessons.items()}
         bindings = _StandIns(operators, dict(tried), bool(earlier), earlier)
-        ready = _ready(graph, schema, Binder(schema, *samplers, bindings), bindings)
+        ready = _ready(graph, schema, Binder(schema, *samplers, bindings, graph), bindings)
         names = {name for each in ready.values() for name in each.program.input_schema.column_names}
         if absent := sorted(names - set(dataset.schema.column_names)):
             raise ValueError(f"The data set lacks the columns {absent}, which fitting needs.")

@@ -62,7 +62,9 @@ class ValueEncoder:
             return {"tag": value.value}
         if isinstance(value, Node):
             selector = as_selector(value)
-            return {"selector": [selector.names, self.encode(list(selector.tags))]}
+            return {
+                "selector": [selector.names, self.encode(list(selector.tags)), selector.literal]
+            }
         if isinstance(value, pa.DataType):
             return {"arrow_type": str(value)}
         if isinstance(value, type) and value in _TYPES.values():
@@ -128,7 +130,7 @@ class ValueDecoder:
             "range": lambda held: range(*held),
             "bytes": bytes.fromhex,
             "tag": Tags,
-            "selector": lambda held: ColumnSelector(*self.decode(held)),
+            "selector": lambda held: _selector(*self.decode(held)),
             "arrow_type": _arrow_type,
             "type": _TYPES.__getitem__,
             "dtype": np.dtype,
@@ -162,6 +164,11 @@ class ValueDecoder:
 
     def _column(self, name: str, number: int = 0) -> pa.Array:
         return whole_array(self._file(name).column(number))
+
+
+def _selector(names: list[str], tags: list[Any], literal: bool = True) -> ColumnSelector:
+    """Version 1 has no `literal`, and all its selectors were."""
+    return ColumnSelector(names, tags, literal=literal)
 
 
 def _arrow_type(name: str) -> pa.DataType:
