@@ -1,12 +1,11 @@
 import json
-import multiprocessing
 import os
 import resource
 import shutil
-import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -22,8 +21,9 @@ from merlin.loader.sharded import (
     TableConfig,
     checkpoint,
 )
-from merlin.loader.sharded.checkpoint.manifest import MANIFEST
+from merlin.loader.sharded.checkpoint.folder import MARK
 from merlin.loader.sharded.layouts import intersect
+from merlin.loader.storage.manifest import MANIFEST
 from tests.sharded.cases import (
     IDS,
     USER,
@@ -35,6 +35,7 @@ from tests.sharded.cases import (
     train,
     with_ids,
 )
+from tests.storage.killing import check_every_kill
 
 EVERY_ROW = IDS | {"watched": np.arange(8).reshape(4, 2), "friends": np.arange(16).reshape(4, 4)}
 
@@ -103,7 +104,7 @@ def test_the_latest_checkpoints_are_kept_and_a_step_picks_one(engine, tmp_path):
         sharded.load(tmp_path, step=1)
     with pytest.raises(ValueError, match="keep"):
         sharded.save(tmp_path, keep=0)
-    sharded.save(tmp_path)
+    sharded.save(tmp_path, keep=1)
     assert sorted(os.listdir(tmp_path)) == ["save-5", "sharded-tables.json"]
 
 
@@ -125,19 +126,25 @@ def test_tables_that_have_overflowed_never_replace_the_last_good_checkpoint(tmp_
         sharded.apply_gradients({"ids": [1]}, {"ids": np.full((1, 4), 1e20)})
         with pytest.warns(UsageWarning, match=r"\['table'\] hold values that are NaN"):
             sharded.save(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["save-0", "save-3", MANIFEST]
+    assert sorted(os.listdir(tmp_path)) == ["save-0", "save-3", MARK]
+    with pytest.raises(ValueError, match=r"NaN or infinite.*is step 0: load .*save-0.*step=3"):
+        sharded.load(tmp_path)
+    sharded.load(tmp_path, step=3)
+    assert sharded.step == 3
     sharded.load(tmp_path, step=0)
     assert_close(sharded.weights("table"), VIDEO, 0)
     sharded.save(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["save-4", MANIFEST]
+    assert sorted(os.listdir(tmp_path)) == ["save-4", MARK]
 
 
 def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sharded = ShardedEmbedding(one_feature())
     for call in (sharded.save, sharded.load):
-        with pytest.raises(ValueError, match="local or mounted folder"):
-            call("memory://bucket/tables")
+        with pytest.raises(
+            ValueError, match=r"local or mounted folder, not at memory://bucket/t\."
+        ):
+            call("memory://KEY:SECRET@bucket/t?token=SECRET")
     assert not os.listdir()
 
 
@@ -192,7 +199,7 @@ def test_a_disk_without_room_for_the_manifest_gets_the_rest_back(tmp_path):
             sharded.save(tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert sorted(os.listdir(tmp_path)) == ["save-0", MANIFEST]
+    assert sorted(os.listdir(tmp_path)) == ["save-0", MARK]
 
 
 def test_ranges_intersect_as_sets_do():
@@ -209,42 +216,122 @@ def test_saving_again_replaces_the_checkpoint_and_nothing_else(tmp_path):
     assert loaded(tmp_path)["step"] == 2
 
 
-def save_and_die(folder):
-    sharded = trained(shards=4)
-
-    def pieces():
-        yield from list(sharded._pieces())[:5]
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    checkpoint.save(folder, sharded._placement, sharded.step, pieces())
+def saved_steps(folder):
+    paths = sorted(folder.glob(f"save-*/{MANIFEST}"))
+    return [json.loads(path.read_text())["step"] for path in paths]
 
 
-@pytest.mark.heavy
-def test_a_killed_save_leaves_the_previous_checkpoint(tmp_path):
-    first = trained(steps=1)
-    first.save(tmp_path)
-    process = multiprocessing.get_context("spawn").Process(target=save_and_die, args=[tmp_path])
-    process.start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
-    assert len(os.listdir(tmp_path / "save-1")) == 5
-    assert_close(loaded(tmp_path), state(first), 0)
+def at_step(step):
+    """Tables whose every weight is their step."""
+    sharded = ShardedEmbedding(one_feature(np.full((8, 4), step)), None, 2)
+    sharded.step = step
+    return sharded
 
-    trained(shards=1).save(tmp_path)
-    assert loaded(tmp_path)["step"] == 2
-    assert len(list(tmp_path.rglob("*.npy"))) == 6
+
+def step_in(folder):
+    (sharded := at_step(0)).load(folder)
+    assert (sharded.weights("table") == sharded.step).all()
+    return sharded.step
+
+
+def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    saves = (partial(at_step(step).save, tmp_path) for step in (1, 2))
+    check_every_kill(*saves, partial(step_in, tmp_path), tmp_path)
+
+
+def test_two_jobs_save_to_one_folder_while_a_third_loads(tmp_path):
+    at_step(1).save(tmp_path)
+    with ThreadPoolExecutor(2) as pool:
+        saves = [pool.submit(at_step(step).save, tmp_path) for step in range(2, 22)]
+        while not saves[-1].done():
+            assert step_in(tmp_path) > 0
+        for save in saves:
+            save.result()
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_load_that_has_begun_outlasts_the_deletion_of_its_files(tmp_path):
+    at_step(1).save(tmp_path)
+    placement = at_step(0)._placement
+    begun = checkpoint.Checkpoint(tmp_path, placement)
+    at_step(2).save(tmp_path)
+    assert saved_steps(tmp_path) == [2]
+    [(_, values)] = begun.read(placement.tables["table"], "weights", 1)
+    assert values.tolist() == [[1] * 4] * 4
+
+
+def test_without_keep_the_last_one_holds(tmp_path):
+    for step, keep in enumerate([3, None, None, None]):
+        checkpoint.save(tmp_path, (own := at_step(step))._placement, step, own._pieces(), keep=keep)
+    assert saved_steps(tmp_path) == [1, 2, 3]
+
+
+def test_a_folder_of_version_2_keeps_as_many_as_it_has_and_they_load_alone(tmp_path):
+    shutil.copytree(Path(__file__).with_name("version_2"), tmp_path, dirs_exist_ok=True)
+    sharded = ShardedEmbedding(with_ids(list("abcdefg")), Adagrad(rowwise=True))
+    sharded.load(tmp_path / "save-1")
+    before = state(sharded, ["table"])
+    checkpoint.save(tmp_path, sharded._placement, 3, sharded._pieces())
+    assert saved_steps(tmp_path) == [2, 3]
+    assert not (tmp_path / "save-0").exists()
+    sharded.load((tmp_path / "save-1").rename(tmp_path / "best"))
+    assert_close(state(sharded, ["table"]), before, 0)
+
+
+def test_checkpoints_need_nothing_outside_their_own_folders(tmp_path):
+    for step in (1, 2, 3):
+        at_step(step).save(tmp_path, keep=4)
+    (tmp_path / MARK).unlink()
+    assert (step_in(tmp_path), step_in(tmp_path / "save-1")) == (3, 2)
+    at_step(4).save(tmp_path, keep=4)
+    assert saved_steps(tmp_path) == [1, 2, 3, 4]
+
+
+def test_a_save_deletes_only_what_a_save_wrote(tmp_path):
+    theirs = [tmp_path / f"save-{number}" / "model.pt" for number in (0, 2, 100)]
+    for path in theirs:
+        path.parent.mkdir()
+        path.touch()
+    at_step(1).save(tmp_path)
+    (dense := tmp_path / "save-1" / "dense.pt").touch()
+    at_step(2).save(tmp_path)
+    assert (step_in(tmp_path), step_in(tmp_path / "save-3")) == (2, 2)
+    for path in [*theirs, dense]:
+        assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_checkpoint_of_other_tables_is_not_replaced(tmp_path):
+    at_step(1).save(tmp_path)
+    with pytest.raises(FileExistsError, match=r"tables \['table'\].*folder of their own"):
+        trained().save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["save-0", MARK]
+
+
+def test_an_earlier_checkpoint_is_not_loaded_in_silence_for_a_damaged_one(tmp_path):
+    for step in (1, 2):
+        at_step(step).save(tmp_path, keep=2)
+    (tmp_path / "save-1" / MANIFEST).unlink()
+    with pytest.raises(ValueError, match=r"save-1 is no finished checkpoint.*step=1"):
+        step_in(tmp_path)
+    (sharded := at_step(0)).load(tmp_path, step=1)
+    assert sharded.step == 1
 
 
 def test_several_writers_each_save_their_own_shard(tmp_path):
-    sharded, barrier = trained(), threading.Barrier(3, timeout=30)
+    sharded, barrier, texts = trained(), threading.Barrier(3, timeout=30), []
 
     def together(action):
         action()
         barrier.wait()
 
+    def gather(text):
+        together(lambda: texts.append(text))
+        return texts
+
     def save(rank):
         own = [piece for piece in sharded._pieces() if piece[2] == rank]
-        checkpoint.save(tmp_path, sharded._placement, 2, own, leader=rank == 0, together=together)
+        means = {"leader": rank == 0, "together": together, "gather": gather}
+        checkpoint.save(tmp_path, sharded._placement, 2, own, **means)
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(save, range(3)))
@@ -280,9 +367,9 @@ def test_another_optimizer_takes_the_weights_alone(engine, tmp_path):
 
 def edit(change):
     def damage(folder):
-        manifest = json.loads((folder / MANIFEST).read_text())
+        manifest = json.loads((folder / "save-0" / MANIFEST).read_text())
         change(manifest)
-        (folder / MANIFEST).write_text(json.dumps(manifest))
+        (folder / "save-0" / MANIFEST).write_text(json.dumps(manifest))
 
     return damage
 
@@ -297,9 +384,9 @@ LAST = "save-0/table-1.velocities.2.npy"
         (lambda folder: os.truncate(folder / LAST, 0), "velocities.2.npy is cut short"),
         (lambda folder: os.remove(folder / LAST), "velocities.2.npy"),
         (lambda folder: np.save(folder / LAST, np.ones((5, 2))), "should hold float32"),
-        (lambda folder: os.remove(folder / MANIFEST), "no finished checkpoint"),
-        (lambda folder: os.truncate(folder / MANIFEST, 50), "damaged"),
-        (edit(lambda saved: saved.update(version=3)), "version 3"),
+        (lambda folder: os.remove(folder / "save-0" / MANIFEST), "no finished checkpoint"),
+        (lambda folder: os.truncate(folder / "save-0" / MANIFEST, 50), "damaged"),
+        (edit(lambda saved: saved.update(version=4)), "version 4"),
         (edit(lambda saved: saved["tables"].pop("user")), "no table 'user'"),
         (edit(lambda saved: saved["tables"]["user"].update(dim=3)), r"\(16, 3\), not \(16, 2\)"),
         (edit(lambda saved: saved["tables"]["user"]["arrays"]["weights"].pop()), "lacks rows"),

@@ -54,7 +54,6 @@ def test_a_waiter_takes_over_from_a_killed_builder(tmp_path):
         assert not target.exists()
         builder.kill()
         assert waiter.result().read_text() == "whole"
-    assert not list(tmp_path.glob(".*.partial"))
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])

@@ -6,13 +6,12 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from tempfile import TemporaryDirectory
 
 from merlin.loader.cli.flags import open_dataset
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.inspection.advice import counted, size_text
 from merlin.loader.io.writing.destination import OutputPath
-from merlin.loader.storage.atomic import PARTIAL
+from merlin.loader.storage.drafts import draft_folder
 
 SUMMARY = "Rewrite data as well-sized Parquet, in order or fully shuffled."
 
@@ -30,12 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--seed does nothing without --shuffle.")
     destination = OutputPath.of(arguments.destination, arguments.overwrite, arguments.source)
     destination.check()  # Before text is converted, which takes long.
-    path = destination.path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        _cleaning_up_when_terminated(),
-        TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent) as scratch,
-    ):
+    with _cleaning_up_when_terminated(), draft_folder(destination.path) as scratch:
         written = open_dataset(arguments, cache_dir=arguments.cache_dir or scratch).to_parquet(
             arguments.destination,
             shuffle=arguments.shuffle,

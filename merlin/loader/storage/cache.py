@@ -1,16 +1,15 @@
 """Keeps what was made from files in a cache folder, so that it is made once."""
 
-import glob
 import hashlib
 import json
 import os
 import posixpath
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from merlin.loader.progress import Bar
-from merlin.loader.storage.atomic import PARTIAL, atomic_path, locked
+from merlin.loader.storage.atomic import atomic_path, locked
+from merlin.loader.storage.drafts import clear_drafts
 from merlin.loader.storage.file import File, Location
 
 QUIET_BYTES = 2**24
@@ -67,10 +66,8 @@ def build_once(target: Path, build: Callable[[Path], object]) -> Path:
     """
     if target.exists():
         return target
-    with locked(target.with_name(f".{target.name}.lock")) as is_alone:
-        if is_alone:
-            for remains in target.parent.glob(f".{glob.escape(target.name)}.*{PARTIAL}"):
-                shutil.rmtree(remains, ignore_errors=True)
+    with locked(target.with_name(f".{target.name}.lock")):
+        clear_drafts(target.parent, target.name)
         if not target.exists():
             with atomic_path(target, replace=False) as draft:
                 build(draft)

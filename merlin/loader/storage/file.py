@@ -20,7 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 from merlin.loader.storage import remote
 from merlin.loader.storage.atomic import atomic_path
 from merlin.loader.storage.ranges import RangeCache
-from merlin.loader.storage.remote import ByteRange, retry, without_query
+from merlin.loader.storage.remote import ByteRange, retry, without_query, without_secrets
 from merlin.loader.storage.stores import look_at, reconnected, speaks
 
 Location = str | os.PathLike[str]
@@ -52,6 +52,16 @@ def locate(
         raise
     filesystem.invalidate_cache()  # An earlier listing may be out of date.
     return filesystem, path.rstrip("/")
+
+
+def local_path(location: Location, what: str) -> Path:
+    """`Path` would take a URL for a local folder, which may vanish with the machine."""
+    if "://" in os.fspath(location):
+        raise ValueError(
+            f"{what} is in a local or mounted folder, not at {without_secrets(location)}. Use "
+            "such a folder, and copy it to or from there."
+        )
+    return Path(location).expanduser()
 
 
 @dataclass(frozen=True)

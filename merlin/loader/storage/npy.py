@@ -1,6 +1,5 @@
 """Writes a matrix as a `.npy` file without holding it."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,10 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from merlin.loader.storage.atomic import naming
 
 
-def write_npy(
-    path: Path, blocks: Iterable[ArrayLike], dtype: DTypeLike, width: int, *, durable: bool = False
-) -> None:
-    """Write `blocks` of rows one after another. `durable` waits until they are on the disk.
+def write_npy(path: Path, blocks: Iterable[ArrayLike], dtype: DTypeLike, width: int) -> None:
+    """Write `blocks` of rows one after another.
 
     The file is not mapped, so a full disk is an ordinary error.
     """
@@ -27,6 +24,3 @@ def write_npy(
             rows += len(block)
         file.seek(0)  # NumPy pads a header so that the number of rows can grow in place.
         np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, width)})
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.storage.atomic import PARTIAL, atomic_path, locked
+from merlin.loader.storage.atomic import atomic_path, locked
+from merlin.loader.storage.drafts import PARTIAL
 
 _KEPT_SHARE = 0.9
 """Of `limit`, when room is made. The slack spares a search of the folder for each new range."""

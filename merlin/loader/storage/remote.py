@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import random
 import re
 import time
@@ -28,6 +29,9 @@ RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 _GAP = 16 * 2**10  # Bytes between two ranges that cost less than a second request.
 _LONGEST = 16 * 2**20  # One connection is slower than several.
 _QUERY = re.compile(r"""(https?://[^\s'"?]+)\?[^\s'"]*""")
+# A password may hold any character, and keys for S3 often have a "/". But digits are a port.
+_USER = re.compile(r"""(?<=://)(?:[^\s/?:\[]*:(?!\d*/)[^\s]*?@)?(?:[^\s/?]*@)?""")
+_ANY_QUERY = re.compile(r"""(://[^\s'"?]*)\?[^\s'"]*""")
 _PERMANENT = (
     FileNotFoundError,
     PermissionError,
@@ -68,6 +72,11 @@ def retry(request: Callable[[], Result]) -> Result:
 def without_query(text: str) -> str:
     """`text` without what follows the "?" in its web addresses, which may be a signature."""
     return _QUERY.sub(r"\1", text)
+
+
+def without_secrets(text: str | os.PathLike[str]) -> str:
+    """`text` without the user, password and query of its URLs, for all that is shown or stored."""
+    return _ANY_QUERY.sub(r"\1", _USER.sub("", os.fspath(text)))
 
 
 def _explained(error: Exception) -> Exception:

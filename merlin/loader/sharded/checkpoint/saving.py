@@ -1,15 +1,16 @@
 """Writes a checkpoint, from any number of processes.
 
-A save writes a new numbered folder of files, and then replaces the manifest, which names them.
-That one rename is the commit, so a save that is killed leaves the earlier ones whole.
+They fill one draft, which the leader then renames to the next `save-N`. That rename is the commit,
+so a save that is killed leaves the earlier ones whole.
 """
 
+import contextlib
+import itertools
 import json
-import re
-import shutil
+import os
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,22 @@ from merlin.loader.arrays import Tensor, to_numpy
 from merlin.loader.errors import UsageWarning
 from merlin.loader.io.parquet.writer import by_decoded_size, write_file
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.sharded.checkpoint.manifest import (
-    MANIFEST,
+from merlin.loader.sharded.checkpoint.folder import (
+    FORMAT,
     VERSION,
-    Entry,
     Folder,
-    checksum,
-    local_folder,
-    read_manifest,
-    save_name,
-    write_manifest,
+    Saved,
+    mark,
+    remove,
+    save_names,
+    saved_in,
 )
+from merlin.loader.sharded.checkpoint.processes import Gather, Together, gather_alone, run_alone
 from merlin.loader.sharded.placement import PlacedTable, Placement
-from merlin.loader.storage.atomic import atomic_path, naming
+from merlin.loader.storage.atomic import claim, flush, naming, read_steadily
+from merlin.loader.storage.drafts import draft_folder, drafts_in
+from merlin.loader.storage.file import local_path
+from merlin.loader.storage.manifest import MANIFEST, Manifest, Record, records_of, write_manifest
 from merlin.loader.storage.npy import write_npy
 
 ShardArray = tuple[PlacedTable, str, int, Tensor]
@@ -46,55 +50,45 @@ def save(
     step: int,
     pieces: Iterable[ShardArray],
     *,
-    keep: int = 1,
+    keep: int | None = None,
     leader: bool = True,
-    together: Callable[[Callable[[], None]], None] = lambda action: action(),
+    together: Together = run_alone,
+    gather: Gather = gather_alone,
 ) -> None:
     """Write the pieces that this process holds. Between them, processes give each piece once.
 
-    Every process calls this, and one is the `leader`. `together(action)` must run the action, wait
-    until every process has, and raise on all of them if it failed on any.
+    Every process calls this, and one is the `leader`. Without `keep`, the last save's holds.
     """
-    root = local_folder(folder)
-    earlier: list[Entry] = []
-    spoiled, kept = set[str](), set[str]()
-
-    def draft() -> Path:
-        return root / f"save-{earlier[0]['save'] + 1 if earlier else 0}"
+    root, spoiled, own = local_path(folder, "A checkpoint"), set[str](), list[str]()
 
     def prepare() -> None:
-        check_integer("keep", keep, 1)
-        earlier.extend(read_manifest(root) if (root / MANIFEST).exists() else ())
+        if keep is not None:
+            check_integer("keep", keep, 1)
         if leader:
-            shutil.rmtree(draft(), ignore_errors=True)  # What a killed save left.
-            draft().mkdir(parents=True)
+            _earlier(root, placement)
+            own.append(cleanup.enter_context(draft_folder(root / "save")).name)
 
     def write() -> None:
-        paths = [_write_array(draft(), placement, *piece, spoiled) for piece in pieces]
+        if not draft.is_dir():
+            raise FileNotFoundError(f"{draft} is missing. All processes must save to one folder.")
+        paths = [_write_array(draft, placement, *piece, spoiled) for piece in pieces]
         if leader:
-            paths += [_write_ids(draft(), placement, each) for each in placement.tables.values()]
-        # The folder is all that the processes share, so their findings reach the leader through it.
-        checksums = {path.name: checksum(path) for path in paths if path}
-        with naming(report := draft() / f"{uuid.uuid4().hex}.report"):
-            report.write_text(json.dumps({"checksums": checksums, "finite": not spoiled}))
+            paths += [_write_ids(draft, placement, each) for each in placement.tables.values()]
+        # The records are too long to gather, so they reach the leader through the folder.
+        files = records_of(filter(None, paths))
+        with naming(report := draft / f"{uuid.uuid4().hex}.report"):
+            report.write_text(json.dumps({"files": files, "finite": not spoiled}))
 
     def commit() -> None:
         if leader:
-            entries = _to_keep(_describe(draft(), placement, int(step)), earlier, keep)
-            write_manifest(root, entries)
-            kept.update(map(save_name, entries))
-            for old in root.iterdir():
-                if old.name not in kept and re.fullmatch(r"save-\d+", old.name):
-                    shutil.rmtree(old, ignore_errors=True)
+            _commit(draft, placement, int(step), keep)
 
-    together(prepare)
-    try:
+    with contextlib.ExitStack() as cleanup:
+        together(prepare)
+        name = max(gather("".join(own))) or max(drafts_in(root), key=os.path.getmtime).name
+        draft = root / name
         together(write)
         together(commit)
-    except Exception:
-        if leader and not kept:  # A full disk gets its room back.
-            shutil.rmtree(draft(), ignore_errors=True)
-        raise
     if spoiled:
         warnings.warn(
             f"The tables {sorted(spoiled)} hold values that are NaN or infinite, as a huge "
@@ -105,16 +99,41 @@ def save(
         )
 
 
-def _to_keep(latest: Entry, earlier: list[Entry], keep: int) -> list[Entry]:
-    """The latest `keep` that differ, and in any case the last one that is finite."""
+def _earlier(root: Path, placement: Placement) -> list[Saved]:
+    """The folder's checkpoints, unless they are another model's, which a save would delete."""
+    found = read_steadily(root, lambda: saved_in(root), save_names)
+    if found and placement.tables.keys().isdisjoint(theirs := found[0].manifest["tables"]):
+        raise FileExistsError(
+            f"{root} holds a checkpoint of the tables {list(theirs)}, which saving "
+            f"{list(placement.tables)} there would replace. Give these a folder of their own."
+        )
+    return found
 
-    def contents(entry: Entry) -> str:
+
+def _commit(draft: Path, placement: Placement, step: int, keep: int | None) -> None:
+    root = draft.parent
+    earlier = _earlier(root, placement)
+    keep = int(keep or (earlier[0].manifest["keep"] if earlier else 1))
+    header = {"format": FORMAT, "version": VERSION, "step": step, "keep": keep}
+    write_manifest(draft / MANIFEST, header | _describe(draft, placement))
+    # A number can be taken by a folder of the user's, or by another job's save.
+    for number in itertools.count(earlier[0].number + 1 if earlier else 0):
+        if claim(draft, root / f"save-{number}"):
+            break
+    flush(root)
+    mark(root)
+    remove(root, _surplus(saved_in(root), keep))
+
+
+def _surplus(found: list[Saved], keep: int) -> list[Saved]:
+    """All but the latest `keep` that differ, and the last one that is finite."""
+    distinct: dict[str, Saved] = {}
+    for each in found:
         # The step alone would not do: it starts again after a load of the weights only.
-        return json.dumps([entry["step"], entry["tables"]]).replace(f"{save_name(entry)}/", "")
-
-    entries = [latest, *(each for each in earlier if contents(each) != contents(latest))]
-    finite = next((each for each in entries if each.get("finite", True)), None)
-    return [each for place, each in enumerate(entries) if place < keep or each is finite]
+        contents = [each.step, each.manifest["tables"], each.manifest["files"]]
+        distinct.setdefault(json.dumps(contents, sort_keys=True), each)
+    kept = [*list(distinct.values())[:keep], *[each for each in found if each.is_finite][:1]]
+    return [each for each in found if each not in kept]
 
 
 def _stem(placement: Placement, table: PlacedTable) -> str:
@@ -141,7 +160,7 @@ def _write_array(
     if not (rows := table.layout.rows(shard)):
         return None
     path = draft / f"{_stem(placement, table)}.{name}.{shard}.npy"
-    write_npy(path, map(read, table.blocks(rows)), "<f4", table.width(name), durable=True)
+    write_npy(path, map(read, table.blocks(rows)), "<f4", table.width(name))
     return path
 
 
@@ -149,25 +168,25 @@ def _write_ids(draft: Path, placement: Placement, table: PlacedTable) -> Path | 
     if table.ids is None:
         return None
     path, ids = draft / f"{_stem(placement, table)}.ids.parquet", pa.table({"id": table.ids.values})
-    with naming(path), atomic_path(path) as partial:
-        write_file(partial, ids.schema, by_decoded_size([ids]))
+    with naming(path):
+        write_file(path, ids.schema, by_decoded_size([ids]))
     return path
 
 
-def _describe(draft: Path, placement: Placement, step: int) -> Entry:
-    checksums, finite = dict[str, int](), True
+def _describe(draft: Path, placement: Placement) -> Manifest:
+    files, finite = dict[str, Record](), True
     for path in list(draft.glob("*.report")):
         report = json.loads(path.read_bytes())
-        checksums |= report["checksums"]
+        files |= report["files"]
         finite &= report["finite"]
         path.unlink()
 
     def file(table: PlacedTable, ending: str) -> dict[str, Any]:
-        if (name := f"{_stem(placement, table)}.{ending}") not in checksums:
+        if (name := f"{_stem(placement, table)}.{ending}") not in files:
             raise FileNotFoundError(
                 f"{draft / name} is missing. All processes must save to one folder."
             )
-        return {"file": f"{draft.name}/{name}", "crc32": checksums[name]}
+        return {"file": name}
 
     tables: dict[str, Any] = {}
     for table in placement.tables.values():
@@ -185,5 +204,4 @@ def _describe(draft: Path, placement: Placement, step: int) -> Entry:
         if table.ids is not None:
             saved["ids"] = file(table, "ids.parquet") | {"unknown_row": table.ids.unknown_row}
         tables[table.name] = saved
-    number = int(draft.name.removeprefix("save-"))
-    return {"version": VERSION, "save": number, "step": step, "finite": finite, "tables": tables}
+    return {"finite": finite, "tables": tables, "files": dict(sorted(files.items()))}

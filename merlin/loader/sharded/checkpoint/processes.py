@@ -1,0 +1,16 @@
+"""How the processes that save or load one checkpoint work together, and how one works alone."""
+
+from collections.abc import Callable
+
+Together = Callable[[Callable[[], None]], None]
+"""Runs an action, waits until every process has, and raises on all if it failed on any."""
+Gather = Callable[[str], list[str]]
+"""Given this process's text, of at most 64 ASCII characters, gives that of every process."""
+
+
+def run_alone(action: Callable[[], None]) -> None:
+    action()
+
+
+def gather_alone(text: str) -> list[str]:
+    return [text]

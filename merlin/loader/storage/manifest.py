@@ -1,0 +1,111 @@
+"""The list of a folder's files, with their sizes and checksums, which says that it is whole.
+
+Every cache entry, saved workflow, checkpoint and written data set is published in the same way:
+
+    with atomic_path(target) as draft:
+        ...  # Make the folder, and write its files.
+        seal(draft, {"format": ..., "version": ...})
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any
+
+from merlin.loader.storage.atomic import atomic_path, flush, naming
+
+MANIFEST = "manifest.json"
+_BLOCK_BYTES = 2**16
+_THREADS = 4
+
+Manifest = dict[str, Any]
+"""Its `format`, `version` and `files`, which has a `Record` by name, and what a format adds."""
+Record = dict[str, Any]
+"""A file's `size` and `crc32`. Earlier formats have only a `crc32`, only a `sha256`, or nothing."""
+
+
+def seal(folder: Path, header: Mapping[str, Any], name: str = MANIFEST) -> None:
+    """Write `header` into `folder`, with the records of the files there that are not hidden."""
+    paths = [folder / each for each in visible_files(folder)]
+    (folder / name).parent.mkdir(exist_ok=True)
+    with naming(folder / name):
+        (folder / name).write_text(_text({**header, "files": records_of(paths)}))
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    """Add or replace a manifest in one step."""
+    with naming(path), atomic_path(path) as draft:
+        draft.write_text(_text(manifest))
+
+
+def read_manifest(path: Path, format: str, version: int) -> Manifest:
+    """A ValueError if it is damaged, of another `format`, or of a later `version`."""
+    try:
+        manifest: Manifest = json.loads(path.read_bytes())
+        is_ours, is_newer = manifest["format"] == format, manifest["version"] > version
+        if is_ours and not is_newer:
+            if "files" not in manifest:  # As version 0.1 wrote it.
+                manifest["files"] = {k: {"sha256": v} for k, v in manifest["sha256"].items()}
+            files = manifest["files"].items()
+            is_ours = all(is_plain(name) and isinstance(one, dict) for name, one in files)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        is_ours = False
+    if not is_ours:
+        raise ValueError(f"{path} is damaged, or is not that of a {format}.")
+    if is_newer:
+        raise ValueError(
+            f"{path.parent} has format version {manifest['version']}, which needs a newer "
+            "merlin-loader."
+        )
+    return manifest
+
+
+def visible_files(folder: Path) -> list[str]:
+    names = (path.name for path in folder.iterdir() if path.is_file())
+    return sorted(name for name in names if name != MANIFEST and not name.startswith("."))
+
+
+def is_plain(name: str) -> bool:
+    """Whether a manifest may list `name`: none may lead out of its folder."""
+    return name == Path(name).name and name not in ("", "..")
+
+
+def records_of(paths: Iterable[Path]) -> dict[str, Record]:
+    """Also puts the files on disk, since reading them fits into the time that the disk takes."""
+    paths = list(paths)
+    with ThreadPoolExecutor(1) as disk, ThreadPoolExecutor(_THREADS) as readers:
+        flushed, records = disk.map(flush, paths), list(readers.map(_record_of, paths))
+        return {path.name: one for path, one, _ in zip(paths, records, flushed, strict=True)}
+
+
+def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_BLOCK_BYTES), b"")
+
+
+def matches(record: Record, blocks: Iterable[bytes | memoryview]) -> bool:
+    """Whether `blocks` are the contents that `record` describes."""
+    if "sha256" not in record:
+        return record.items() <= _measure(blocks).items()
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return bool(digest.hexdigest() == record["sha256"])
+
+
+def _record_of(path: Path) -> Record:
+    with open(path, "rb", buffering=0) as file:
+        return _measure(blocks_of(file))
+
+
+def _measure(blocks: Iterable[bytes | memoryview]) -> Record:
+    size = crc = 0
+    for block in blocks:
+        size, crc = size + len(block), zlib.crc32(block, crc)
+    return {"size": size, "crc32": crc}
+
+
+def _text(manifest: Manifest) -> str:
+    return json.dumps(manifest, indent=1) + "\n"
