@@ -94,9 +94,8 @@ class Job:
         )
         torch.manual_seed(0)
         self.dense = DensePart(len(numbers), len(ids), options.dim).to(device)
-        self.optimizer = torch.optim.Adagrad(
-            self.dense.parameters(), initial_accumulator_value=ACCUMULATOR
-        )
+        parameters = [*self.dense.parameters(), *self.tables.parameters()]  # Both step together.
+        self.optimizer = torch.optim.Adagrad(parameters, initial_accumulator_value=ACCUMULATOR)
 
         transforms = [workflow, ops.Preprocess(self.tables)]  # Null ids are left out of their bags.
         shared = {"transforms": transforms, "global_size": "auto"}
@@ -117,7 +116,6 @@ class Job:
                 (loss / options.batch_size).backward()
                 self.optimizer.param_groups[0]["lr"] = learning_rate(options, self.tables.steps)
                 self.optimizer.step()
-                self.tables.step()
                 if self.tables.steps == options.stop_at:
                     self.save()
                     return

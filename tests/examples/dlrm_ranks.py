@@ -72,6 +72,46 @@ def known_answers(rank, sharding, size):
     return found | {"loss": model.scale.grad.item(), "slots": slots(keys)["ids"][0, :, 0].tolist()}
 
 
+def through_distributed_checkpoint(rank, folder):
+    """Trains under DDP with one optimizer, and goes on from what every rank has stored."""
+    import torch
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    from merlin.loader.sharded.torch import ShardedEmbedding
+
+    class Model(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 1)
+            self.tables = ShardedEmbedding(one_feature(sharding="mod"), Adam(0.1))
+
+        def forward(self, ids):
+            return super().forward(self.tables({"ids": ids})["ids"]).square().sum()
+
+    def start():
+        model = torch.nn.parallel.DistributedDataParallel(Model())
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        return model, optimizer
+
+    def state_of(model, optimizer):
+        return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+
+    def train(model, optimizer):
+        for step in range(2):
+            optimizer.zero_grad()
+            model([rank + step, 7]).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+        return np.vstack([model.module.tables.weights("table"), model.module.weight.detach()])
+
+    train(*(first := start()))
+    checkpoint.save(state_of(*first), checkpoint_id=folder / "whole")
+    checkpoint.save(first[0].state_dict(), checkpoint_id=folder / "model")
+    checkpoint.load(state := state_of(*(second := start())), checkpoint_id=folder / "whole")
+    set_state_dict(*second, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    return train(*first), train(*second), second[0].module.tables.steps
+
+
 def after_a_death(rank):
     from merlin.loader.sharded.torch import ShardedEmbedding
 
@@ -111,5 +151,6 @@ def run(folder, made_too_early):
         pickle.loads(made_too_early)(IDS)
     except RuntimeError as error:
         found["made too early"] = str(error)
+    found["distributed checkpoint"] = through_distributed_checkpoint(rank, folder)
     np.save(folder / f"rank-{rank}.npy", found)
     after_a_death(rank)

@@ -178,3 +178,11 @@ def test_it_starts_on_two_ranks_goes_on_under_python_and_learns(tmp_path):
     assert resumed == "resumed at step 3"
     assert last.startswith("epoch 1: step 38,")  # 1,536 rows, and then 17 and 18 steps.
     assert float(last.split()[-1]) > 0.62  # Chance would give 0.5, give or take 0.015.
+
+
+def test_distributed_checkpoint_stores_every_ranks_rows_and_replicas_clip_alike(ranks):
+    for rank in ranks:
+        uninterrupted, resumed, steps = rank["distributed checkpoint"]
+        assert steps == 4
+        np.testing.assert_allclose(resumed, uninterrupted, atol=1e-6)
+        assert np.array_equal(uninterrupted, ranks[0]["distributed checkpoint"][0])

@@ -99,18 +99,6 @@ def test_an_overflow_on_one_rank_skips_the_step_and_lowers_the_scale_on_all(make
         assert_close(weights, VIDEO - np.isin(np.arange(8), [1, 2, 3])[:, None])
 
 
-@pytest.mark.parametrize(("steps_first", "expected"), [(False, 1), (True, 0)])
-def test_gradients_that_pile_up_warn_once_if_step_was_never_called(make, steps_first, expected):
-    tables = make(one_feature(), SGD())
-    if steps_first:
-        tables.step()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(110):
-            tables({"ids": [1]})["ids"].sum().backward()
-    assert [each.category for each in caught] == [UsageWarning] * expected
-
-
 def test_half_warns_and_a_move_does_not(make, torch):
     model = torch.nn.Sequential(make(one_feature()))
     with warnings.catch_warnings():

@@ -98,6 +98,17 @@ def test_a_step_with_a_gradient_that_is_not_finite_changes_nothing(engine, capac
     assert_close(state(sharded), state(reference))
 
 
+@pytest.mark.filterwarnings("ignore::merlin.loader.errors.SkippedStepWarning")
+def test_a_long_unbroken_run_of_skipped_steps_is_an_error(engine, monkeypatch):
+    monkeypatch.setattr("merlin.loader.sharded.engine._LONG_RUN", 3)
+    sharded = engine(one_feature(), SGD(1), 2)
+    routed = sharded.preprocess({"ids": [1]})
+    for value in [np.nan, np.inf, 1, np.nan, np.nan]:
+        sharded.apply_gradients(routed, {"ids": np.full((1, 4), value, np.float32)})
+    with pytest.raises(Exception, match="learned nothing since step 1"):  # Frameworks wrap it.
+        sharded.apply_gradients(routed, {"ids": np.full((1, 4), np.nan, np.float32)})
+
+
 def test_a_nan_that_reaches_no_row_skips_nothing(engine):
     """Normalising the zeros of an empty bag gives one."""
     sharded = engine(one_feature(), SGD(1), 2)

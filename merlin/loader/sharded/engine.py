@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from merlin.loader.arguments import check_integer
 from merlin.loader.errors import SkippedStepWarning
@@ -12,6 +12,7 @@ from merlin.loader.sharded.placement import Placement
 from merlin.loader.sharded.routing.router import Router
 
 _MULTIPLE = 8
+_LONG_RUN = 100
 
 
 class Engine(Protocol):
@@ -26,15 +27,35 @@ def router_of(sharded: Engine) -> Router:
     return sharded._placement.router
 
 
-def warn_of_skipped_step() -> None:
-    """An engine calls this for the first step that it skips."""
-    warnings.warn(
-        "A gradient of the sharded tables is NaN or infinite, so this step leaves them as they "
-        "are. skipped_steps counts such steps, and there is no further warning. If it keeps "
-        "rising, look for NaNs in the inputs, or lower the learning rates.",
-        SkippedStepWarning,
-        stacklevel=3,
-    )
+class SkippedRun(NamedTuple):
+    """How many updates in a row have been skipped. They all had the same `step`."""
+
+    step: int = -1
+    length: int = 0
+    unexpected: int = 0  # Of all runs so far. A scaler's overflows are expected.
+    is_first: bool = False
+
+    def after(self, step: int, expected: bool = False) -> "SkippedRun":
+        """With one more skipped update."""
+        length = self.length + 1 if step == self.step else 1
+        is_first = not expected and not self.unexpected
+        return SkippedRun(step, length, self.unexpected + (not expected), is_first)
+
+    def report(self) -> None:
+        """Warn of the first skipped update, and raise if the run is long."""
+        if self.length % _LONG_RUN == 0:
+            raise FloatingPointError(
+                f"The gradients of the sharded tables were NaN or infinite {self.length} times in "
+                f"a row, so the tables have learned nothing since step {self.step}. Look for NaNs "
+                "in the inputs and in the dense weights, or lower the learning rates."
+            )
+        if self.is_first:
+            warnings.warn(
+                "A gradient of the sharded tables is NaN or infinite, so this step leaves them as "
+                f"they are. skipped_steps counts such steps. {_LONG_RUN} in a row are an error.",
+                SkippedStepWarning,
+                stacklevel=3,
+            )
 
 
 def recommend_max_ids(

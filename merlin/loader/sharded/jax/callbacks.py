@@ -14,9 +14,10 @@ from jax.sharding import PartitionSpec
 
 from merlin.loader.arrays import Tensor
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.sharded.engine import warn_of_skipped_step
+from merlin.loader.sharded.engine import SkippedRun
 
-Action = Callable[[HostArray], None]
+Action = Callable[[HostArray, int], None]
+"""Is given the details, and the number of the calling device among those of its process."""
 
 
 class SkippedSteps:
@@ -24,6 +25,7 @@ class SkippedSteps:
 
     def __init__(self) -> None:
         self._count = 0
+        self._runs: dict[int, SkippedRun] = {}  # By device, since all must raise in the same step.
 
     @property
     def count(self) -> int:
@@ -31,46 +33,42 @@ class SkippedSteps:
         jax.block_until_ready([each for each in jax.live_arrays() if each.size <= 3])
         return self._count
 
-    def add(self, _: HostArray) -> None:
-        self._count += 1
+    def add(self, step: HostArray, device: int) -> None:
+        self._runs[device] = run = self._runs.get(device, SkippedRun()).after(int(step), device > 0)
+        if device == 0:
+            self._count += 1
         try:
-            if self._count == 1:
-                warn_of_skipped_step()
+            run.report()
         except Warning as error:  # If one device failed, the others would wait for it for ever.
             warnings.showwarning(error, type(error), __file__, 0)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def tell_host(
-    mesh: Any, action: Action, everywhere: bool, condition: Tensor, detail: Tensor
-) -> Tensor:
-    """Call `action(detail)` if `condition` holds. The result is 0, and must be used.
-
-    One device of each process calls, or `everywhere` all do, as they must if `action` raises.
-    """
+@partial(jax.jit, static_argnums=(0, 1))
+def tell_host(mesh: Any, action: Action, condition: Tensor, detail: Tensor) -> Tensor:
+    """Have every device call `action` if `condition` holds. The result is 0, and must be used."""
     processes = [device.process_index for device in mesh.devices.flat]
-    calls = everywhere | np.isin(range(mesh.size), np.unique(processes, return_index=True)[1])
+    numbers = [processes[:place].count(process) for place, process in enumerate(processes)]
 
     def on_device(condition: Tensor, detail: Tensor) -> Tensor:
-        condition &= jnp.asarray(calls)[jax.lax.axis_index(mesh.axis_names)]
+        device = jnp.asarray(numbers)[jax.lax.axis_index(mesh.axis_names)]
         bound = jax.custom_batching.sequential_vmap(partial(_CALL.bind, action=action))
-        return bound(condition, detail)
+        return bound(condition, detail, device)
 
     whole = PartitionSpec()
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     return mapped(condition, detail)
 
 
-def _call(condition: Tensor, detail: Tensor, *, action: Action) -> Tensor:
+def _call(condition: Tensor, detail: Tensor, device: Tensor, *, action: Action) -> Tensor:
     zero = np.int32(0)
 
-    def on_host(detail: Tensor) -> Any:
-        action(np.asarray(detail))
+    def on_host(detail: Tensor, device: Tensor) -> Any:
+        action(np.asarray(detail), int(device))
         return zero
 
     # A pure callback, because one with an effect would take every step off JAX's fast path.
     return jax.lax.cond(
-        condition, partial(jax.pure_callback, on_host, zero), lambda _: zero, detail
+        condition, partial(jax.pure_callback, on_host, zero), lambda *_: zero, detail, device
     )
 
 
@@ -83,5 +81,5 @@ def _lower(context: Any, *arguments: Any, action: Action) -> Any:
 
 _CALL = Primitive("tell_host")
 _CALL.def_impl(_call)
-_CALL.def_abstract_eval(lambda condition, _, action: condition.update(dtype=np.dtype(np.int32)))
+_CALL.def_abstract_eval(lambda condition, *_, action: condition.update(dtype=np.dtype(np.int32)))
 mlir.register_lowering(_CALL, _lower)

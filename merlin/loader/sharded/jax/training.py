@@ -47,4 +47,4 @@ def apply(
         constants = [jnp.asarray(each, jnp.float32) for each in numbers]
         new = method.update(mesh, rule, constants, list(arrays.values()), routes, own, finite)
         tables[table.name] = dict(zip(arrays, new, strict=True))
-    return tables, finite + tell_host(mesh, skipped.add, False, ~finite, step)
+    return tables, finite + tell_host(mesh, skipped.add, ~finite, step)

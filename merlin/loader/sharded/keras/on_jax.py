@@ -269,7 +269,7 @@ class _JaxGraph:
             tuple(f.before + ("" if f.example is None else "\0") + f.after for f in faults)
         )
         details = jnp.array([found.argmax(), examples[found.argmax()]])
-        return weights + tell_host(self.mesh, refusal, True, found.any(), details)
+        return weights + tell_host(self.mesh, refusal, found.any(), details)
 
 
 @dataclass(frozen=True)
@@ -278,7 +278,7 @@ class _Refusal:
 
     messages: tuple[str, ...]
 
-    def __call__(self, details: HostArray) -> None:
+    def __call__(self, details: HostArray, device: int) -> None:
         number, example = details
         raise ValueError(self.messages[number].replace("\0", str(example)))
 

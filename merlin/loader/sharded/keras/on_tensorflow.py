@@ -12,7 +12,7 @@ from merlin.loader.arrays import Array, Tensor
 from merlin.loader.sharded import checkpoint
 from merlin.loader.sharded.checkpoint import Checkpoint, Folder
 from merlin.loader.sharded.configs import FeatureConfig
-from merlin.loader.sharded.engine import warn_of_skipped_step
+from merlin.loader.sharded.engine import SkippedRun
 from merlin.loader.sharded.keras import graph_routing
 from merlin.loader.sharded.keras.graph_routing import Entries, Fault, Items
 from merlin.loader.sharded.keras.inputs import bag_shape, is_routed
@@ -54,7 +54,7 @@ class TensorFlowTables:
         self._step = layer.add_weight(
             name="step", initializer="zeros", dtype="int64", trainable=False, autocast=False
         )
-        self.skipped_steps = 0
+        self.skipped_steps, self._skipped_run = 0, SkippedRun()
         layer.supports_jit = False  # Shapes follow the ids.
         layer.hash_tables = tf.Module()  # A SavedModel keeps only what the model refers to.
         self._graph = _TensorFlowGraph(layer.hash_tables)
@@ -168,7 +168,7 @@ class TensorFlowTables:
             updates = [
                 op for table, lookup, own in work for op in table.update(lookup, own, step, finite)
             ]
-            skip = partial(tf.py_function, self._count_skipped_step, [], tf.int64)
+            skip = partial(tf.py_function, self._count_skipped_step, [step], tf.int64)
             taken = tf.cond(
                 finite, lambda: tf.constant(1, tf.int64), lambda: tf.reshape(skip(), [])
             )
@@ -181,10 +181,10 @@ class TensorFlowTables:
         tied = tf.custom_gradient(forward)(tf.identity(self._layer.anchor.value))
         return dict(zip(names, tied, strict=True))
 
-    def _count_skipped_step(self) -> int:
+    def _count_skipped_step(self, step: Tensor) -> int:
         self.skipped_steps += 1
-        if self.skipped_steps == 1:
-            warn_of_skipped_step()
+        self._skipped_run = self._skipped_run.after(int(step))
+        self._skipped_run.report()
         return 0
 
 

@@ -17,7 +17,7 @@ from merlin.loader.kernels.update import update_rows
 from merlin.loader.sharded import checkpoint, vectors
 from merlin.loader.sharded.checkpoint import Checkpoint, Folder, ShardArray
 from merlin.loader.sharded.configs import FeatureConfig
-from merlin.loader.sharded.engine import warn_of_skipped_step
+from merlin.loader.sharded.engine import SkippedRun
 from merlin.loader.sharded.matching import LoadCounts
 from merlin.loader.sharded.numpy.table import ShardedTable
 from merlin.loader.sharded.optimizers import Optimizer
@@ -55,6 +55,7 @@ class ShardedEmbedding:
     """The number of updates that were left out because a gradient was not finite."""
     last_load: dict[str, LoadCounts] | None = None
     """For each table, the ids or rows that the last `load` has `(kept, added, dropped)`."""
+    _skipped_run = SkippedRun()
 
     def __init__(
         self,
@@ -138,8 +139,8 @@ class ShardedEmbedding:
             updates[table.name] = by_slice, rule, tuple(map(float, constants))
         if not all(_is_finite(routed.tables[name], each[0]) for name, each in updates.items()):
             self.skipped_steps += 1
-            if self.skipped_steps == 1:
-                warn_of_skipped_step()
+            self._skipped_run = self._skipped_run.after(self.step)
+            self._skipped_run.report()
             return
         for name, update in updates.items():
             for shard, partitions in by_shard(routed.tables[name], self._shards[name]):

@@ -17,15 +17,11 @@ Pending = list[tuple[ShardRuns, Tensor]]
 """A table's lookups since the last step, each with the gradient of its runs."""
 
 
-def by_shard(
-    table: PlacedTable, pending: Pending, scale: float, device: torch.device
-) -> list[Sequence[Tensor]]:
-    """The runs' rows, weights, lengths and unscaled gradients, each with a piece for each shard."""
+def by_shard(table: PlacedTable, pending: Pending, device: torch.device) -> list[Sequence[Tensor]]:
+    """The runs' rows, weights, lengths and gradients, each with a piece for each shard."""
     if not pending:
         nothing = torch.empty(0, table.dim, dtype=torch.float32, device=device)
         pending = [(ShardRuns.empty(table.layout, device), nothing)]
-    if scale != 1:
-        pending = [(runs, gradient / scale) for runs, gradient in pending]
     lookups = [
         (runs.rows, runs.weights, runs.lengths, torch.split(gradient, [*map(len, runs.lengths)]))
         for runs, gradient in pending

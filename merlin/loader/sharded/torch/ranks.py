@@ -123,7 +123,8 @@ class Ranks:
             if theirs != operation:
                 raise RuntimeError(
                     f"Rank {self.rank} is in {operation} while rank {rank} is in {theirs}. All "
-                    "ranks must make the same calls to a ShardedEmbedding, in the same order."
+                    "ranks must restore a ShardedEmbedding alike, and make the same calls to it in "
+                    "the same order."
                 )
         return [result for _, result, _ in reports]
 

@@ -91,15 +91,20 @@ def _update_fused(
     update_rows([array.numpy() for array in arrays], *partition, *change)
 
 
-def _update(
-    arrays: list[Tensor], optimizer: Optimizer, step: int, runs: Runs, gradients: Tensor
-) -> None:
+def sum_by_row(runs: Runs, gradients: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows of the runs, and the gradient of each."""
     rows, weights, lengths = runs
     # Sorted, not scattered: atomic additions come in any order, and replicas would drift apart.
     rows, order = rows.sort(stable=True)
     touched, repeats = rows.long().unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
     run_of_id = torch.repeat_interleave(lengths, output_size=len(rows))
-    totals = add_up(gradients, run_of_id[order], weights[order], repeats)
+    return touched, add_up(gradients, run_of_id[order], weights[order], repeats)
+
+
+def _update(
+    arrays: list[Tensor], optimizer: Optimizer, step: int, runs: Runs, gradients: Tensor
+) -> None:
+    touched, totals = sum_by_row(runs, gradients)
     old = [array.index_select(0, touched) for array in arrays]
     updated = optimizer.update(old, totals, step, xp=torch)
     for array, values in zip(arrays, updated, strict=True):

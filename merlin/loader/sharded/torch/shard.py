@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
@@ -17,6 +18,27 @@ def checksum_of(blocks: Iterable[Rows], checksum: int = 0) -> int:
         for part in (values,) if isinstance(places, slice) else (places, values):
             checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
     return checksum
+
+
+class UnsavableKey(str):
+    """A key in the state of a rank that lacks rows. Such a state may be copied, but not pickled.
+
+    A key outlasts whatever rebuilds the dicts around it. `torch.distributed.checkpoint`, which
+    stores every rank's rows, takes only its text.
+    """
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise RuntimeError(
+            "This rank holds only some rows of the sharded tables, so a file of its state would "
+            "lose the others. Call tables.save(folder) on all ranks, and leave the tables out of "
+            "what you pickle, or use torch.distributed.checkpoint. If every rank writes and reads "
+            "a file of its own, make the tables with file_per_rank=True."
+        )
 
 
 class Shard:

@@ -1,0 +1,339 @@
+"""PyTorch's own controls reach the tables, as they reach a dense `torch.nn.Embedding`."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+
+from merlin.loader.sharded import SGD
+from tests.sharded.cases import VIDEO, assert_close, one_feature
+from tests.sharded.torch_ranks import errors, in_threads
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.heavy
+
+RATE = 0.01
+clip_grad_norm_, clip_grad_value_ = torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_
+
+
+class Model(torch.nn.Module):
+    def __init__(self, tables=None):
+        super().__init__()
+        dense = torch.nn.Embedding.from_pretrained(torch.tensor(VIDEO), freeze=False)
+        self.tables = dense if tables is None else tables
+        self.head = torch.nn.Linear(4, 1)
+        for parameter in self.head.parameters():
+            torch.nn.init.constant_(parameter, 0.5)
+
+    def forward(self, *ids):
+        ids = torch.tensor(ids)
+        is_dense = isinstance(self.tables, torch.nn.Embedding)
+        return self.head(self.tables(ids) if is_dense else self.tables({"ids": ids})["ids"]).sum()
+
+    def found(self):
+        is_dense = isinstance(self.tables, torch.nn.Embedding)
+        rows = self.tables.weight.detach().numpy() if is_dense else self.tables.weights("table")
+        return {"rows": rows, "head": self.head.weight.detach().numpy()}
+
+
+@pytest.fixture
+def model(make):
+    return Model(make(one_feature(), SGD(RATE)))
+
+
+def plain(model, optimizer):
+    for ids in [(1, 6, 1), (2,)]:
+        optimizer.zero_grad()
+        model(*ids).backward()
+        optimizer.step()
+
+
+def accumulated(model, optimizer):
+    for step in range(120):
+        (model(step % 8) / 120).backward()
+    optimizer.step()
+
+
+def with_closures(model, optimizer):
+    def closure():
+        optimizer.zero_grad()
+        model(1).backward()
+
+    model(0).backward()
+    optimizer.step(closure)
+    optimizer.zero_grad()
+    model(2).backward()
+    optimizer.step(closure=lambda: model(3).backward())
+
+
+def cleared_by(clear):
+    def loop(model, optimizer):
+        model(0).backward()
+        clear(model, optimizer)
+        model(1).backward()
+        optimizer.step()
+        clear(model, optimizer)
+        model(2).backward()
+        clear(model, optimizer)
+        optimizer.step()
+
+    return loop
+
+
+def changed_by(change):
+    def loop(model, optimizer):
+        for _ in range(2):
+            optimizer.zero_grad()
+            (1000 * model(1, 6, 1)).backward()
+            model(1).backward()
+            change(list(model.parameters()))
+            optimizer.step()
+
+    return loop
+
+
+def halve(parameters):
+    for each in parameters:
+        each.grad.data.mul_(1e-3)
+        each.grad = each.grad / 2
+
+
+def frozen(model, optimizer):
+    for parameter in model.parameters():
+        parameter.requires_grad = False
+    model.head.requires_grad_(True)
+    model(0).backward()
+    optimizer.step()
+    model.tables.requires_grad_(False)
+    model.requires_grad_(True)
+    plain(model, optimizer)
+
+
+def scaled(clips=False, fused=False):
+    def loop(model, optimizer):
+        optimizer = torch.optim.SGD(model.parameters(), RATE, fused=True) if fused else optimizer
+        scaler, scales = torch.amp.GradScaler("cpu", growth_interval=2), []
+        for factor in [1, 2, np.inf, 3, 1, np.nan, 2]:
+            optimizer.zero_grad()
+            scaler.scale(factor * model(1, 6, 1)).backward()
+            if clips:
+                scaler.unscale_(optimizer)
+                clip_grad_norm_(model.parameters(), 1)
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        assert scales == [2**16, 2**17, 2**16, 2**16, 2**17, 2**16, 2**16]
+
+    return loop
+
+
+LOOPS = {
+    "plain": plain,
+    "accumulated": accumulated,
+    "closures": with_closures,
+    "the optimizer clears": cleared_by(lambda _, optimizer: optimizer.zero_grad()),
+    "the model clears": cleared_by(lambda model, _: model.zero_grad()),
+    "cleared to zero": cleared_by(lambda model, _: model.zero_grad(set_to_none=False)),
+    "norm": changed_by(lambda each: clip_grad_norm_(each, 1)),
+    "norm, foreach": changed_by(lambda each: clip_grad_norm_(each, 1, foreach=True)),
+    "norm of order 1": changed_by(lambda each: clip_grad_norm_(each, 1, 1)),
+    "largest entry": changed_by(lambda each: clip_grad_norm_(each, 1, np.inf)),
+    "value": changed_by(lambda each: clip_grad_value_(each, 700)),
+    "value, foreach": changed_by(lambda each: clip_grad_value_(each, 700, foreach=True)),
+    "scaled by hand": changed_by(halve),
+    "frozen": frozen,
+    "scaler": scaled(),
+    "scaler and norm": scaled(clips=True),
+    "scaler, fused": scaled(fused=True),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("steps_too", [False, True])
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_a_loop_trains_the_tables_as_it_does_a_dense_embedding(model, loop, steps_too):
+    dense = Model()
+    loop(dense, torch.optim.SGD(dense.parameters(), RATE))
+    loop(model, torch.optim.SGD(model.parameters(), RATE))
+    if steps_too:
+        steps = model.tables.steps
+        model.tables.step()
+        assert model.tables.steps == steps
+    for name, expected in dense.found().items():
+        np.testing.assert_allclose(model.found()[name], expected, rtol=1e-4, atol=1e-5)
+    assert not np.array_equal(model.found()["rows"], VIDEO)
+
+
+@pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.parametrize("holds_tables", [False, True])
+def test_a_step_after_the_optimizer_has_cleared_its_gradients_still_trains(
+    model, holds_tables, scales
+):
+    optimizer = torch.optim.SGD((model if holds_tables else model.head).parameters(), 0)
+    scaler = torch.amp.GradScaler("cpu", enabled=scales)
+    for _ in range(2):
+        scaler.scale(model(1)).backward()
+        scaler.step(optimizer)
+        model.zero_grad()
+        model.tables.step()
+        scaler.update()
+    assert model.tables.steps == 2
+    assert_close(model.found()["rows"][1], VIDEO[1] - RATE)
+
+
+def test_tables_in_no_optimizer_refuse_to_go_on_untrained(model):
+    optimizer = torch.optim.SGD(model.head.parameters(), RATE)
+    model(1).backward()
+    optimizer.step()
+    model.zero_grad()
+    with pytest.raises(RuntimeError, match=r"call tables\.step\(\)"):
+        model(1)
+    model.tables.step()
+    model.tables.requires_grad_(False)
+    plain(model, optimizer)
+    assert_close(model.found()["rows"], VIDEO - (np.arange(8) == 1)[:, None] * RATE / 2)
+
+
+def test_tables_wait_for_their_own_optimizer(model):
+    own, other = (torch.optim.SGD(each.parameters(), 0) for each in (model.tables, model.head))
+    for _ in range(2):
+        model(1).backward()
+        other.step()
+    assert model.tables.steps == 0
+    own.step()
+    assert_close(model.found()["rows"][1], VIDEO[1] - RATE)
+
+
+def test_noise_on_the_anchors_gradient_is_refused(model):
+    model(1).backward()
+    model.tables.anchor.grad.add_(0.1)
+    with pytest.raises(RuntimeError, match="leave that parameter out"):
+        model.tables.step()
+
+
+def test_a_copy_takes_the_gradients_along_and_has_an_anchor_of_its_own(model):
+    model(1).backward()
+    twin = copy.deepcopy(model)
+    model.zero_grad()
+    for each in (model, twin):
+        torch.optim.SGD(each.parameters(), 0).step()
+    assert_close(model.found()["rows"], VIDEO, 0)
+    assert_close(twin.found()["rows"][1], VIDEO[1] - RATE / 2)
+
+
+@pytest.mark.parametrize("model_parallel_size", [4, 2])
+def test_every_rank_clips_by_the_norm_of_the_mean_gradient(make, model_parallel_size):
+    batches, dense = [(1, 6), (1,), (2, 3, 1), (6,)], Model()
+    sum(dense(*ids) / 4 for ids in batches).backward()
+    expected = float(clip_grad_norm_(dense.tables.parameters(), 0.1))
+    torch.optim.SGD(dense.tables.parameters(), RATE).step()
+
+    def run(group):
+        model = Model(make(one_feature(), SGD(RATE), group, model_parallel_size))
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        model(*batches[group.rank()]).backward()
+        norm = clip_grad_norm_(model.tables.parameters(), 0.1)
+        optimizer.step()
+        return float(norm), model.found()["rows"]
+
+    norms, rows = zip(*in_threads(4, run), strict=True)
+    assert norms == (norms[0],) * 4 == pytest.approx([expected] * 4)
+    assert_close(rows[0], dense.found()["rows"])
+
+
+def test_an_overflow_in_one_ranks_tables_makes_every_scaler_skip(make):
+    def run(group):
+        tables, scaler = make(one_feature(), SGD(1), group), torch.amp.GradScaler("cpu", 8.0)
+        optimizer = torch.optim.SGD(tables.parameters(), 0)
+        for factor in (np.inf if group.rank() else 1, 1):
+            scaler.scale(tables({"ids": [1]})["ids"].sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.get_scale(), tables.steps, tables.skipped_steps, tables.weights("table")[1]
+
+    for *numbers, row in in_threads(2, run):
+        assert numbers == [4, 1, 1]
+        assert_close(row, VIDEO[1] - 1)
+
+
+@pytest.mark.parametrize("kind", ["Adam", "Adagrad", "SGD"])
+def test_an_optimizers_state_loads_with_or_without_an_anchor(make, model, kind):
+    old = getattr(torch.optim, kind)(model.head.named_parameters(), RATE)
+    model(1).backward()
+    old.step()
+    model.tables.step()
+    stored, twin = copy.deepcopy(old.state_dict()), copy.deepcopy(model)
+    for _ in range(2):
+        new = getattr(torch.optim, kind)(twin.named_parameters(), 5.0)
+        new.load_state_dict(stored)
+        stored = copy.deepcopy(new.state_dict())
+    for each, optimizer in [(model, old), (twin, new)]:
+        optimizer.zero_grad()
+        each(2).backward()
+        optimizer.step()
+    model.tables.step()
+    assert_close(twin.found(), model.found(), 0)
+
+
+def test_lightning_steps_and_clips_the_tables(model):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch):
+            return 100 * self.model(int(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), RATE)
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    options = {"max_epochs": 1, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
+    for each in (model, dense := Model()):
+        lightning.Trainer(accelerator="cpu", **options, **quiet).fit(Module(each), range(4))
+    assert model.tables.steps == 2
+    assert_close(model.found(), dense.found())
+
+
+@pytest.mark.parametrize("saved", [lambda model: model.state_dict(), lambda model: model])
+def test_a_rank_that_lacks_rows_cannot_be_pickled(make, saved):
+    def model_of(**options):
+        return in_threads(2, lambda group: Model(make(one_feature(), SGD(), group, **options)))[0]
+
+    with pytest.raises(RuntimeError, match=r"tables\.save\(folder\)"):
+        torch.save(saved(model_of()), io.BytesIO())
+    with pytest.raises(RuntimeError, match="file_per_rank=True"):
+        torch.save(copy.deepcopy(model_of().state_dict()), io.BytesIO())
+    for options in ({"model_parallel_size": 1}, {"file_per_rank": True}):
+        torch.save(model_of(**options).state_dict(), file := io.BytesIO())
+        model_of(**options).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
+
+@pytest.mark.parametrize("model_parallel_size", [2, 1])
+def test_ranks_that_were_not_all_restored_are_refused(make, tmp_path, model_parallel_size):
+    make(one_feature(VIDEO + 1), SGD()).save(tmp_path)
+    ranks = in_threads(2, lambda group: make(one_feature(), SGD(), group, model_parallel_size))
+
+    def restore(rank):
+        ranks[rank].load_state_dict(ranks[rank].state_dict())
+
+    def look_up(group):
+        return ranks[group.rank()]({"ids": [1]})["ids"].detach()
+
+    restore(0)
+    for call in (look_up, lambda group: ranks[group.rank()].save(tmp_path)):
+        assert all("must restore a ShardedEmbedding alike" in each for each in errors(2, call))
+    restore(1)
+    assert_close(in_threads(2, look_up), [VIDEO[1:2]] * 2)
+    restore(0)
+    in_threads(2, lambda group: ranks[group.rank()].load(tmp_path))
+    assert_close(in_threads(2, look_up), [VIDEO[1:2] + 1] * 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused(model):
+    with pytest.raises(RuntimeError, match="outside the traced model"):
+        torch.jit.trace(lambda ids: model.tables({"ids": ids})["ids"], torch.tensor([1]))
