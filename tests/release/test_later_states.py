@@ -10,7 +10,8 @@ PINNED = json.loads((sources.STORED / "states.json").read_text())
 
 
 @pytest.mark.parametrize("name", PINNED)
-def test_a_restored_loader_gives_the_same_rows(name, tmp_path):
+def test_a_restored_loader_gives_the_same_rows(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(sources.STORED)  # The Iceberg table's paths are relative.
     pinned, dataset = PINNED[name], sources.SOURCES[name](tmp_path)
     with sources.loader(dataset) as restored:
         restored.load_state_dict(pinned["state"])

@@ -2,17 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from merlin.loader.arrays.device import Device
 from merlin.loader.io.describe import complete_schema, expand
 from merlin.loader.io.device_reader import DeviceReader
 from merlin.loader.io.reader import Reader, Shared
-from merlin.loader.io.source import Source
+from merlin.loader.io.source import Revised, Source
 from merlin.loader.io.specs import ColumnSpec, complete_field, known_field
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Typed
@@ -28,10 +28,20 @@ class Fingerprint:
 
     def __call__(self) -> str:
         if self._digest is None:
-            layout = [list(self._source.group_rows), self._source.identity()]
-            text = json.dumps(layout, sort_keys=True, default=str)
-            self._digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+            self._digest = self._hash(lambda revised: revised.now)
         return self._digest
+
+    def former(self) -> str:
+        """What release 0.1 called the same rows. For a table, this reads its log again."""
+        return self._hash(lambda revised: revised.former())
+
+    def _hash(self, choose: Callable[[Revised], Any]) -> str:
+        text = json.dumps(
+            [list(self._source.group_rows), self._source.identity()],
+            sort_keys=True,
+            default=lambda value: choose(value) if isinstance(value, Revised) else str(value),
+        )
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, eq=False)

@@ -189,7 +189,7 @@ def _open_files(listing: Listing, options: Options, snapshot: Snapshot | None = 
     wanted = list(range(len(files)))
     if options.filters and constants:
         # Even when no file can match, one is needed for its schema.
-        wanted = options.filters.possible_rows(pa.table(constants)) or [0]
+        wanted = options.filters.possible_rows(constants, len(files)) or [0]
         constants = {name: values.take(wanted) for name, values in constants.items()}
     opener = _FORMATS[format](options)
 

@@ -176,15 +176,19 @@ class Reader:
         return columns, valid
 
     def _read_arrow(
-        self, group: int, specs: Sequence[ColumnSpec], constants: Mapping[str, pa.Scalar]
+        self, group: int, specs: Sequence[ColumnSpec], constants: Mapping[str, Any]
     ) -> Batch:
         names, rows = [one.name for one in specs], self.group_rows[group]
         with located(self._source, group):
-            if constants.keys() >= {*names}:  # The source would work out its filters again.
-                table = pa.table({name: pa.repeat(constants[name], rows) for name in names})
-            else:
-                table = self._source.read(group, names)
-            check_rows(table.num_rows, rows)
+            # For the constants alone, the source would work out its filters again.
+            arrays = {name: _repeated(constants[name], rows) for name in constants.keys() & names}
+            if stored := [name for name in names if name not in arrays]:
+                table = self._source.read(group, stored)
+                check_rows(table.num_rows, rows)
+            if arrays:
+                table = pa.table(
+                    [arrays[one] if one in arrays else table[one] for one in names], names
+                )
             return Batch.unchecked(self._decode(table, specs), rows)
 
     def _decode(
@@ -217,3 +221,7 @@ class Reader:
                 NullWarning,
                 stacklevel=2,
             )
+
+
+def _repeated(value: pa.Scalar | pa.Array, rows: int) -> pa.Array:
+    return pa.repeat(value, rows) if isinstance(value, pa.Scalar) else value

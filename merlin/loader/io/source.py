@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -29,17 +30,50 @@ class ValueRange(NamedTuple):
     has_nulls: bool
 
 
+@dataclass(frozen=True)
+class Revised:
+    """A part of an `identity` that release 0.1 wrote as `former()`, as its states still hold it."""
+
+    now: Any
+    former: Callable[[], Any]
+
+
 class Group(NamedTuple):
     """Where a group's rows are stored: in group `number` of `leaf`.
 
     `rows` are their positions there, ascending, or None for all. `constants` are the columns that
-    `leaf` does not store, each with its one value.
+    are known without `leaf`: each with its one value or, in an `innermost` group, with one for each
+    of the rows. `columns` are those that `leaf` stores, each with its name there, or None for all
+    under their own names. Any other column is computed, and must be read from the source.
     """
 
     leaf: "Leaf"
     number: int
     rows: HostArray | None
-    constants: Mapping[str, pa.Scalar]
+    constants: Mapping[str, pa.Scalar | pa.Array]
+    columns: Mapping[str, str] | None = None
+
+    def innermost(self) -> "Group":
+        """The same rows beneath any leaves that only rename, retype or add columns."""
+        if (inner := self.leaf.beneath(self.number)) is None:
+            return self
+        if self.rows is not None:
+            inner = inner.take(self.rows)
+        return inner._replace(constants={**inner.constants, **self.constants})
+
+    def take(self, rows: HostArray) -> "Group":
+        """Some of these rows, by their rising positions among them."""
+        constants = {
+            name: value if isinstance(value, pa.Scalar) else value.take(rows)
+            for name, value in self.constants.items()
+        }
+        return self._replace(
+            rows=rows if self.rows is None else self.rows[rows], constants=constants
+        )
+
+    def stored_names(self, names: Sequence[str]) -> tuple[str | None, ...]:
+        """What `leaf` calls each of `names`, or None if it does not store it."""
+        return tuple(names if self.columns is None else map(self.columns.get, names))
 
 
 class Source(Protocol):
@@ -102,6 +136,10 @@ class Source(Protocol):
     def leaves(self) -> Sequence["Leaf"]:
         """What holds the rows, in order, with those of which no row is kept."""
 
+    def innermost_leaves(self) -> Sequence["Leaf"]:
+        """Those that `Group.innermost` leads to."""
+        return [inner for leaf in self.leaves() for inner in leaf.innermost_leaves()]
+
     def files(self) -> Sequence["FileSource"]:
         """The leaves that are files."""
         return [file for leaf in self.leaves() for file in leaf.files()]
@@ -119,6 +157,10 @@ class Source(Protocol):
 
     def identity(self) -> Any:
         """JSON values that tell this data from other data of the same layout, wherever it lies."""
+
+    def group_ids(self, groups: Sequence[int]) -> Any:
+        """What names these groups in the `identity` of a view."""
+        return groups
 
     def version(self, names: Sequence[str]) -> Any:
         """A cache's key for these columns. Unlike `identity`, it changes whenever a value does."""
@@ -176,6 +218,13 @@ class Leaf(Source, Protocol):
         return Group(self, group, None, {})
 
     def leaves(self) -> Sequence["Leaf"]:
+        return (self,)
+
+    def beneath(self, group: int) -> Group | None:
+        """The innermost group whose columns this one passes on, if it is a `Projected`."""
+        return None
+
+    def innermost_leaves(self) -> Sequence["Leaf"]:
         return (self,)
 
     def files(self) -> Sequence["FileSource"]:

@@ -134,7 +134,7 @@ def test_a_group_resolves_to_the_stored_rows_that_it_reads(tmp_path, filters):
     for dataset in whole, most, most.split([0.5, 0.5])[1], most.head(7):
         source, found = contents_of(dataset).source, {"id": [], "day": []}
         for group in range(len(source.group_rows)):
-            leaf, number, rows, constants = source.resolve(group)
+            leaf, number, rows, constants, _ = source.resolve(group)
             assert leaf in source.files()
             stored = pq.ParquetFile(leaf.file.path).read_row_group(number)["id"].to_numpy()
             kept = stored if rows is None else stored[rows]

@@ -11,12 +11,12 @@ from merlin.loader.kernels.parquet.format import TYPES
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 
 
-def describe_column(columns: ColumnMap, spec: ColumnSpec) -> dict[str, int]:
-    """The fields of the column's `COLUMN`, or none if it is for pyarrow."""
-    field, kind = columns.fields.get(spec.name), spec.kind
+def describe_column(columns: ColumnMap, name: str, spec: ColumnSpec) -> dict[str, int]:
+    """The fields of the `COLUMN` that is stored as `name`, or none if it is for pyarrow."""
+    field, kind = columns.fields.get(name), spec.kind
     if not (field and field.plain and field.arrow_type == kind and _is_stored_as_is(kind)):
         return {}
-    stored = columns.stored[columns.positions[spec.name]]
+    stored = columns.stored[columns.positions[name]]
     width = spec.dtype.itemsize
     stored_width = stored.length if kind == pa.float16() else _WIDTHS.get(stored.physical_type, 0)
     if width != stored_width and not (pa.types.is_integer(kind) and width < stored_width == 4):
@@ -27,7 +27,7 @@ def describe_column(columns: ColumnMap, spec: ColumnSpec) -> dict[str, int]:
         return {}
     if len(lengths) > 1 or 0 in lengths:
         return {}
-    if (position := columns.schema.get_field_index(spec.name)) < 0:
+    if (position := columns.schema.get_field_index(name)) < 0:
         return {}
     # Each list, and each thing that may be null, adds one to the definition level.
     outer = columns.schema.field(position)

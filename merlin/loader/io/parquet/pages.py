@@ -33,7 +33,7 @@ class Decoded(NamedTuple):
     valid: dict[str, HostArray]  # For the columns at their destination that have nulls.
     with_nulls: list[ColumnSpec]
     left: Sequence[ColumnSpec]
-    constants: dict[int, Mapping[str, pa.Scalar]]  # By group, where they were found on the way.
+    constants: dict[int, Mapping[str, pa.Scalar | pa.Array]]  # By group, as found on the way.
 
 
 class _Stored(NamedTuple):
@@ -50,27 +50,28 @@ class PageReader:
 
     def __init__(self, source: Source, specs: Sequence[ColumnSpec]) -> None:
         self._source, self._specs = source, specs
-        self._plans: dict[ColumnMap, _Plan] = {}
+        self._names = [one.name for one in specs]
+        self._plans: dict[tuple[ColumnMap, tuple[str | None, ...]], _Plan] = {}
         self.is_useful = (
             _is_enabled()
             and any(one.dtype != object for one in specs)
-            and any(map(_is_parquet, source.leaves()))
+            and any(map(_is_parquet, source.innermost_leaves()))
         )
 
     def read(self, groups: Sequence[int], destination: Destination | None = None) -> Decoded:
         """`groups` end to end. Columns of one number a row go to `destination`, if there is one."""
-        stored, constants = [], {}
+        stored, constants, layouts = [], {}, set()
         for group in groups if self.is_useful else ():
             with located(self._source, group):
-                found = self._source.resolve(group)
+                found = self._source.resolve(group).innermost()
             constants[group] = found.constants
             if isinstance(found.leaf, ParquetSource) and _is_worth_decoding(found):
                 stored.append(_Stored(group, found.leaf, found.number, found.rows))
-        maps = {one.file.column_map for one in stored}
-        if len(stored) == len(groups) and len(maps) == 1:
-            if (column_map := maps.pop()) not in self._plans:
-                self._plans[column_map] = _Plan(column_map, self._specs)
-            if (plan := self._plans[column_map]).specs:
+                layouts.add((found.leaf.column_map, found.stored_names(self._names)))
+        if len(stored) == len(groups) and len(layouts) == 1:
+            if (plan := self._plans.get(layout := layouts.pop())) is None:
+                plan = self._plans[layout] = _Plan(*layout, self._specs)
+            if plan.specs:
                 with self._opened(stored, plan.positions) as (descriptor, chunks):
                     decoded = plan.decode(descriptor, chunks, stored, destination)
                 return decoded._replace(constants=constants)
@@ -101,11 +102,17 @@ class PageReader:
 class _Plan:
     """How to decode the files of one schema. It spares each group any Python for each column."""
 
-    def __init__(self, column_map: ColumnMap, specs: Sequence[ColumnSpec]) -> None:
-        columns = [describe_column(column_map, spec) for spec in specs]
+    def __init__(
+        self, column_map: ColumnMap, names: Sequence[str | None], specs: Sequence[ColumnSpec]
+    ) -> None:
+        """`names` are what the files call each of `specs`, if they store it."""
+        pairs = zip(names, specs, strict=True)
+        columns = [
+            {} if name is None else describe_column(column_map, name, one) for name, one in pairs
+        ]
         numbers = [number for number, column in enumerate(columns) if column]
         self.specs = [specs[number] for number in numbers]
-        self.positions = np.array([column_map.positions[one.name] for one in self.specs])
+        self.positions = np.array([column_map.positions[str(names[number])] for number in numbers])
         self._left = [one for one, column in zip(specs, columns, strict=True) if not column]
         self._numbers = np.array(numbers, np.int64)
         self._columns = np.zeros(len(numbers), COLUMN)

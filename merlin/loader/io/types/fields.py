@@ -28,6 +28,7 @@ class Field:
     the column is wanted: it cannot be read at all (`problem`), needs a declared dtype
     (`conflict`), or some file lacks it (`absence`). `packing` marks what is not stored as it is
     read: a list of Spark's "vector", made from all its members, or one of Ray's flat "tensor"s.
+    `spells_times` is for the names of folders, if all are ISO dates or times.
     """
 
     arrow_type: pa.DataType
@@ -38,6 +39,7 @@ class Field:
     absence: str | None = None
     plain: bool = True
     packing: Literal["vector", "tensor"] | None = None
+    spells_times: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:

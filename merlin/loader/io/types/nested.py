@@ -129,7 +129,8 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind.num_fields:
         lists = array if pa.types.is_fixed_size_list(kind) else ragged(array)
         return with_items(lists, conform(items_of(lists), kind.value_type), kind)
-    if pa.types.is_decimal(array.type) and pa.types.is_decimal(kind):
+    is_exact = pa.types.is_decimal(array.type) or pa.types.is_integer(array.type)
+    if is_exact and pa.types.is_decimal(kind):
         return array.cast(kind)
     return cast(array, kind).cast(kind)
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 from merlin.loader.io.source import Group, Leaf, Source, ValueRange
 from merlin.loader.io.types.fields import Field, fields_of
 from merlin.loader.io.types.sizes import MISJUDGED, decoded_bytes, spread
+from merlin.loader.io.types.times import are_iso_times
 from merlin.loader.io.types.widen import merge_fields
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.threads import map_in_threads
@@ -39,7 +41,10 @@ class Chain(Source):
             name: values for name, values in (constants or {}).items() if name not in stored
         }
         added = pa.schema([(name, values.type) for name, values in self._constants.items()])
-        self.fields: Mapping[str, Field] = stored | fields_of(added)
+        self.fields: Mapping[str, Field] = stored | {
+            name: replace(field, spells_times=are_iso_times(self._constants[name]))
+            for name, field in fields_of(added).items()
+        }
         first = parts[next(iter(self._filled), 0)].fields
         self.later_names = [name for name in stored if name not in first]
         self.redraws = any(part.redraws for part in parts)
@@ -81,9 +86,9 @@ class Chain(Source):
 
     def resolve(self, group: int) -> Group:
         part, local = self._find(group)
-        leaf, number, rows, constants = self.parts[part].resolve(local)
+        found = self.parts[part].resolve(local)
         added = {name: values[part] for name, values in self._constants.items()}
-        return Group(leaf, number, rows, {**constants, **added})
+        return found._replace(constants={**found.constants, **added})
 
     def stored_rows(self, group: int) -> int:
         part, local = self._find(group)

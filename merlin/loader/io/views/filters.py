@@ -1,12 +1,13 @@
 """Conditions on rows, in the form that pyarrow and pandas take for Parquet."""
 
+import contextlib
 import datetime
 import decimal
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +17,9 @@ import pyarrow.compute as pc
 from merlin.loader.columns.convert import holds
 from merlin.loader.io.source import ValueRange
 from merlin.loader.io.types.cast import cast
-from merlin.loader.io.types.fields import numpy_dtype
+from merlin.loader.io.types.fields import is_text, numpy_dtype
 from merlin.loader.io.types.nested import whole_array
+from merlin.loader.io.types.times import is_iso_time, parse_times
 from merlin.loader.kernels.memory import HostArray
 
 _FORM = (
@@ -60,6 +62,29 @@ class Condition:
             raise TypeError(f"The filter {operator!r} on {name!r} takes {takes}, got {value!r}.")
         return cls(name, operator, tuple(map(_plain, value)) if several else _plain(value))
 
+    @property
+    def values(self) -> tuple[Any, ...]:
+        """What it compares with, apart from None."""
+        values = self.value if isinstance(self.value, tuple) else (self.value,)
+        return tuple(one for one in values if one is not None)
+
+    def exact_values(self, kind: pa.DataType) -> list[pa.Scalar] | None:
+        """`values` in the type `kind`, if it holds every one of them."""
+        with contextlib.suppress(pa.ArrowException, TypeError, OverflowError):
+            held = [pa.scalar(_adapt(one, kind), kind) for one in self.values]
+            pairs = zip(self.values, held, strict=True)
+            if all(Condition(self.name, "==", one).mask(pa.repeat(own, 1)) for one, own in pairs):
+                return held
+        return None
+
+    def with_times(self) -> Self:
+        """With ISO text read as times, if that is all that it compares with."""
+        if not (self.values and all(map(is_iso_time, self.values))):
+            return self
+        times = {one: datetime.datetime.fromisoformat(one) for one in self.values}
+        is_one = not isinstance(self.value, tuple)
+        return replace(self, value=times[self.value] if is_one else (*map(times.get, self.value),))
+
     def mask(self, array: pa.Array | pa.ChunkedArray) -> HostArray:
         return self._test(array, self.operator)
 
@@ -67,6 +92,8 @@ class Condition:
         self, bounds: Sequence[ValueRange | None], kind: pa.DataType
     ) -> tuple[HostArray, HostArray]:
         """The groups where some row could pass, and those where all must."""
+        if self._reads_times(kind):  # The least text need not be the earliest time.
+            bounds = [one if one and one.low == one.high else None for one in bounds]
         low = pa.array([one and one.low for one in bounds], kind)
         high = pa.array([one and one.high for one in bounds], kind)
         # NaN is left out of bounds, though some writers let it spoil them.
@@ -89,14 +116,28 @@ class Condition:
         return (some, every) if operator == self.operator else (~every, ~some & whole)
 
     def _overlaps(self, low: pa.Array, high: pa.Array) -> HostArray:
-        values = self.value if isinstance(self.value, tuple) else (self.value,)
-        present = [one for one in values if one is not None and one == one]
-        if not present:
+        if not (present := [one for one in self.values if one == one]):
             return np.zeros(len(low), bool)
         below = Condition(self.name, "<=", max(present)).mask(low)
         return below & Condition(self.name, ">=", min(present)).mask(high)
 
+    def _reads_times(self, kind: pa.DataType) -> bool:
+        return is_text(kind) and any(isinstance(one, datetime.date) for one in self.values)
+
+    def _as_times(self, texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+        has_zone = any(getattr(one, "tzinfo", None) for one in self.values)
+        try:
+            return parse_times(texts, has_zone)
+        except ValueError as error:
+            raise TypeError(
+                f"The filter on {self.name!r} compares values of type string with the time "
+                f"{self.values[0]}, but {error}. Compare the column with text, or give a time "
+                "that is written as the column's are."
+            ) from None
+
     def _test(self, array: pa.Array | pa.ChunkedArray, operator: str) -> HostArray:
+        if self._reads_times(array.type):
+            array = self._as_times(array)
         if array.type == pa.float16():
             array = array.cast(pa.float32())
         try:
@@ -185,8 +226,6 @@ def _adapt(value: Any, kind: pa.DataType) -> Any:
     if pa.types.is_floating(kind) and isinstance(value, int | float):
         with np.errstate(over="ignore"):  # So that 0.1 equals the float32 that stands for it.
             return float(np.float32(value)) if kind == pa.float32() else float(value)
-    if kind == pa.large_string() and isinstance(value, datetime.date):
-        return str(value)
     if not pa.types.is_temporal(kind):
         return value
     if isinstance(value, int):
@@ -231,13 +270,25 @@ class Filters:
     def mask(self, columns: Mapping[str, pa.Array]) -> HostArray:
         return self._combine(lambda one: one.mask(columns[one.name]))
 
-    def possible_rows(self, table: pa.Table) -> list[int]:
-        """The rows that could pass, whatever is in the columns that `table` lacks."""
-        unknown = np.ones(table.num_rows, bool)
-        mask = self._combine(
-            lambda one: one.mask(table[one.name]) if one.name in table.column_names else unknown
+    def with_times(self, names: Container[str]) -> Self:
+        """For columns `names` whose text stands for times: ISO text is then compared as such."""
+        return type(self)(
+            tuple(
+                tuple(one.with_times() if one.name in names else one for one in group)
+                for group in self.alternatives
+            )
         )
-        return [int(row) for row in np.flatnonzero(mask)]
+
+    def possible_rows(self, columns: Mapping[str, pa.Array], rows: int) -> list[int]:
+        """The rows that could pass, whatever is in the columns that are not given."""
+
+        def test(condition: Condition) -> HostArray:
+            if condition.name in columns:
+                with contextlib.suppress(TypeError):  # The column's final type has the last word.
+                    return condition.mask(columns[condition.name])
+            return np.ones(rows, bool)
+
+        return [int(row) for row in np.flatnonzero(self._combine(test))]
 
     def judge(
         self, bounds: Mapping[str, Sequence[ValueRange | None]], kinds: Mapping[str, pa.DataType]

@@ -1,5 +1,6 @@
 """Columns that are written in the names of folders, as in `day=3/country=NZ/`."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ import pyarrow as pa
 
 from merlin.loader.io.types.cast import cast, declared_kind
 from merlin.loader.io.types.fields import Field
+from merlin.loader.io.types.times import are_iso_times
+from merlin.loader.io.views.filters import Filters
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
@@ -47,6 +50,23 @@ def typed_columns(
             error.add_note(f"In the partition column {name!r} under {root}.")
             raise
     return columns
+
+
+def possible_files(
+    filters: Filters, partitions: Mapping[str, pa.Array], stored: Mapping[str, Field]
+) -> list[int]:
+    """The files that their folders do not rule out, or else the first, for its schema.
+
+    Where the files have a partition's column among their `stored` ones, its type is theirs.
+    """
+    columns = {}
+    for name in partitions.keys() & filters.names:
+        values = partitions[name]
+        with contextlib.suppress(ValueError):  # Then only the file can tell.
+            columns[name] = cast(values, stored[name].arrow_type) if name in stored else values
+    times = [name for name in columns.keys() - stored.keys() if are_iso_times(columns[name])]
+    count = len(next(iter(partitions.values())))
+    return filters.with_times(times).possible_rows(columns, count) or [0]
 
 
 def folder_values(relative: str) -> dict[str, str | None]:

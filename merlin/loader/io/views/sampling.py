@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.source import Source, map_groups
+from merlin.loader.io.source import Group, Source, check_rows, map_groups
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.filters import first_equal
 from merlin.loader.io.views.keys import Keys
@@ -101,6 +101,14 @@ class Sample(Masked):
             return np.zeros(len(table), np.int64)
         return first_equal(self.by, table[self.by], self._values)
 
+    def resolve_with_classes(self, group: int) -> tuple[Group, HostArray]:
+        """What `resolve` gives, and the class of each row, from one reading of `by`."""
+        number = self._groups[group]
+        classes = self._classes_in(number)
+        kept = np.flatnonzero(self._draw(number, classes))
+        check_rows(len(kept), self.group_rows[group])
+        return self._whole.resolve(number).take(kept), classes[kept]
+
     def redrawn(self, epoch: int) -> Source:
         return self.copy_with(_epoch=epoch) if self.redraws else self
 
@@ -117,7 +125,9 @@ class Sample(Masked):
         return np.bincount(self._classes_in(number), minlength=len(self.shares))
 
     def _mask(self, number: int) -> HostArray:
-        classes = self._classes_in(number)
+        return self._draw(number, self._classes_in(number))
+
+    def _draw(self, number: int, classes: HostArray) -> HostArray:
         order = permutation(len(classes), seeded_key(seeded_key(self._key, number), self._epoch))
         kept = np.empty(len(classes), bool)
         fill_quotas(order, classes, self._quotas[number].copy(), kept)
@@ -142,11 +152,13 @@ def _quotas(sizes: HostArray, shares: Sequence[float], key: int) -> HostArray:
 class Weighted(Typed):
     """A sample, with a column `name` that says how many rows each of its own stands for."""
 
+    whole: Sample
+
     def __init__(
         self, sample: Sample, declared: Mapping[str, Field], final: Mapping[str, Field], name: str
     ) -> None:
         super().__init__(sample, declared, {**final, name: Field(pa.float32())})
-        self._sample, self._name = sample, name
+        self._name = name
         self._weights = np.array([share and 1 / share for share in sample.shares], np.float32)
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
@@ -159,25 +171,28 @@ class Weighted(Typed):
         tables = super().stream(group, self._needed(names), rows)
         return (self._weigh(table, names) for table in tables)
 
+    def beneath(self, group: int) -> Group:
+        found, classes = self.whole.resolve_with_classes(group)
+        found = self._seen_here(found.innermost())
+        weights = pa.array(self._weights[classes])
+        return found._replace(constants={**found.constants, self._name: weights})
+
     def row_bytes(self, names: Sequence[str]) -> float:
         stored = [name for name in names if name != self._name]
         return (super().row_bytes(stored) if stored else 0) + 4 * (self._name in names)
-
-    def bounds(self, group: int, name: str) -> Any:
-        return None if name == self._name else super().bounds(group, name)
 
     def version(self, names: Sequence[str]) -> Any:
         return [super().version(self._needed(names)), self._name]
 
     def _needed(self, names: Sequence[str]) -> list[str]:
         stored = [name for name in names if name != self._name]
-        if self._name in names and self._sample.by not in (None, *stored):
-            stored.append(str(self._sample.by))
+        if self._name in names and self.whole.by not in (None, *stored):
+            stored.append(str(self.whole.by))
         # A table with no columns has no length, so the weights alone need some other column.
         return stored or [next(name for name, one in self.fields.items() if one.is_readable)]
 
     def _weigh(self, table: pa.Table, names: Sequence[str]) -> pa.Table:
         if self._name not in names:
             return table
-        weights = pa.array(self._weights[self._sample.classes(table)])
+        weights = pa.array(self._weights[self.whole.classes(table)])
         return table.append_column(self._name, weights).select(names)

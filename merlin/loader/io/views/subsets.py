@@ -55,11 +55,7 @@ class Subset(Source):
 
     def resolve(self, group: int) -> Group:
         found = self._whole.resolve(self._groups[group])
-        if self._keeps_all(group):
-            return found
-        rows = self._kept(group)
-        rows = rows if found.rows is None else found.rows[rows]
-        return Group(found.leaf, found.number, rows, found.constants)
+        return found if self._keeps_all(group) else found.take(self._kept(group))
 
     def stored_rows(self, group: int) -> int:
         return self._whole.stored_rows(self._groups[group])
@@ -74,7 +70,7 @@ class Subset(Source):
         return self._whole.row_bytes_by_group(names)[self._groups]
 
     def identity(self) -> Any:
-        return [self._whole.identity(), self._rule(), self._groups]
+        return [self._whole.identity(), self._rule(), self._whole.group_ids(self._groups)]
 
     def version(self, names: Sequence[str]) -> Any:
         looked_at = self._whole.version(list(dict.fromkeys([*names, *self._looks_at])))
@@ -215,12 +211,9 @@ class Filtered(Subset):
     """The rows that pass `filters`, which compare their columns in the types `kinds`."""
 
     def __init__(self, whole: Source, filters: Filters, kinds: Mapping[str, pa.DataType]) -> None:
-        self._whole, self._filters, self._kinds, self._looks_at = (
-            whole,
-            filters,
-            kinds,
-            filters.names,
-        )
+        self._whole, self._kinds, self._looks_at = whole, kinds, filters.names
+        times = [name for name in kinds if whole.fields[name].spells_times]
+        self._given, self._filters = filters, filters.with_times(times)
         super().__init__(whole, self._counts())
 
     def version(self, names: Sequence[str]) -> Any:
@@ -267,7 +260,7 @@ class Filtered(Subset):
         return (table.filter(self._mask(table)) for table in tables)
 
     def _rule(self) -> Any:
-        return ["filters", self._filters.identity()]
+        return ["filters", self._given.identity()]
 
     def _masks(self, number: int) -> Iterator[HostArray]:
         return map(self._mask, self._whole.stream(number, self._looks_at, 2**20))
