@@ -159,7 +159,7 @@ def test_groups_and_files_are_cut_by_rows_and_by_bytes(run, monkeypatch):
     write(Path("in.parquet"), columns, row_group_size=77)
     run("convert", "in.parquet", "narrow", "--columns", "id")
     assert contents_of(Dataset("narrow")).source.group_rows == [100] * 12 + [34]
-    assert len(list(Path("narrow").iterdir())) > 2
+    assert len(list(Path("narrow").glob("*.parquet"))) > 2
     run("convert", "in.parquet", "wide")
     assert max(contents_of(Dataset("wide")).source.group_rows) == 9
     assert read(Dataset("wide"), 100) == columns

@@ -18,7 +18,7 @@ import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from merlin.loader.storage import remote
-from merlin.loader.storage.atomic import atomic_path
+from merlin.loader.storage.atomic import atomic_path, finish_swap
 from merlin.loader.storage.ranges import RangeCache
 from merlin.loader.storage.remote import ByteRange, retry, without_query, without_secrets
 from merlin.loader.storage.stores import look_at, reconnected, speaks
@@ -41,7 +41,11 @@ def locate(
     location = os.fspath(location)
     if "://" not in location:  # fsspec would take "::" in a local name for a chain of stores.
         local = fsspec.filesystem("file")
-        return local, local._strip_protocol(location)
+        path = local._strip_protocol(location)
+        if not os.path.exists(path):
+            for place in reversed([real := Path(os.path.realpath(path)), *real.parents]):
+                finish_swap(place)
+        return local, path
     try:
         filesystem, path = fsspec.core.url_to_fs(location, **(storage_options or {}))
     except ImportError as error:

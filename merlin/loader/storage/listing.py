@@ -16,6 +16,7 @@ from merlin.loader.errors import AmbiguousDataWarning
 from merlin.loader.storage.file import File, Location, locate
 from merlin.loader.storage.formats import PARQUET, Format, choose_format, is_side_file
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry, without_query
+from merlin.loader.storage.written import check_complete
 from merlin.loader.threads import map_in_threads
 
 _SPLIT = re.compile(r"(?<![^/_.-])(train|test|valid|validation|val)(?![^/_.-])")
@@ -124,6 +125,8 @@ def _expand(
     pattern = path[len(folder) :]
     names = [name for name in found if not is_side_file(name[len(folder) :], pattern)]
     files = [File.at(filesystem, name, found[name]) for name in sorted(names, key=natural_key)]
+    for name in found:
+        check_complete(filesystem, found, name)
     return files, folder, False
 
 

@@ -7,6 +7,7 @@ Every cache entry, saved workflow, checkpoint and written data set is published 
         seal(draft, {"format": ..., "version": ...})
 """
 
+import contextlib
 import hashlib
 import json
 import zlib
@@ -81,8 +82,18 @@ def records_of(paths: Iterable[Path]) -> dict[str, Record]:
         return {path.name: one for path, one, _ in zip(paths, records, flushed, strict=True)}
 
 
-def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(_BLOCK_BYTES), b"")
+@contextlib.contextmanager
+def open_checked(path: Path, record: Record) -> Iterator[IO[bytes]]:
+    """The very file that was found to match `record`, whatever takes its name afterwards."""
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(path, "rb")) if path.is_file() else None
+        if file is None or not matches(record, _blocks_of(file)):
+            raise ValueError(
+                f"{path} is missing, or has changed since it was saved. Copy the whole folder "
+                "again, or load it anew."
+            )
+        file.seek(0)
+        yield file
 
 
 def matches(record: Record, blocks: Iterable[bytes | memoryview]) -> bool:
@@ -97,7 +108,11 @@ def matches(record: Record, blocks: Iterable[bytes | memoryview]) -> bool:
 
 def _record_of(path: Path) -> Record:
     with open(path, "rb", buffering=0) as file:
-        return _measure(blocks_of(file))
+        return _measure(_blocks_of(file))
+
+
+def _blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_BLOCK_BYTES), b"")
 
 
 def _measure(blocks: Iterable[bytes | memoryview]) -> Record:

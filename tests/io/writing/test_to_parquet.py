@@ -1,5 +1,6 @@
 import datetime
 import pickle
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from merlin.loader.errors import IgnoredDataWarning, UsageWarning
 from merlin.loader.io.writing import stored
 from tests.cli.test_convert import RICH, everything, write_arrow
 from tests.io.reading import notes, read, write
+from tests.storage.killing import check_every_kill, without_exchange
 
 pytestmark = pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
 
@@ -213,3 +215,29 @@ def test_an_earlier_result_is_replaced_only_on_request_and_only_by_a_whole_one(t
     assert "'id'" in notes(error)
     assert everything(tmp_path) == before
     assert read(Dataset({"id": [2]}).to_parquet("out", overwrite=True)) == {"id": [2]}
+
+
+def values_in(path):
+    return Dataset(path).compute()["a"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("path", "can_exchange"), [("out", True), ("out", False), ("out.parquet", True)]
+)
+def test_a_kill_at_any_point_leaves_the_old_rows_or_the_new(path, can_exchange, monkeypatch):
+    if not can_exchange:
+        without_exchange(monkeypatch)
+    saves = (partial(Dataset({"a": [n]}).to_parquet, path, overwrite=True) for n in (1, 2))
+    check_every_kill(*saves, partial(values_in, path), Path())
+
+
+def test_a_lost_file_is_named_and_not_passed_over(monkeypatch):
+    monkeypatch.setattr("merlin.loader.io.parquet.writer.GROUP_ROWS", 1)
+    monkeypatch.setattr("merlin.loader.io.parquet.writer.FILE_BYTES", 1)
+    Dataset({"a": [1, 2, 3]}).to_parquet("days/monday")
+    Path("days/monday/part-00001.parquet").unlink()
+    for path in "days/monday", "days", "days/*":
+        with pytest.raises(FileNotFoundError, match=r"1 of the 3 files.*part-00001.*manifest.json"):
+            Dataset(path)
+    Path("days/monday/.merlin/manifest.json").unlink()
+    assert values_in("days") == [1, 3]

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from merlin.loader.storage.atomic import finish_swap
 from merlin.loader.storage.formats import PARQUET, is_side_file
+from merlin.loader.storage.remote import without_secrets
+from merlin.loader.storage.written import seal_data
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,8 @@ class OutputPath:
         text = os.fspath(location)
         if not text or "://" in text:
             raise ValueError(
-                f"The destination must be a local path, got {text!r}. Upload the result afterwards."
+                f"The destination must be a local path, got {without_secrets(text)!r}. Upload the "
+                "result afterwards."
             )
         path = _real(text)
         is_file = text.lower().endswith(PARQUET.suffixes) and not path.is_dir()
@@ -31,19 +35,25 @@ class OutputPath:
     def check(self) -> None:
         for source in self.sources:
             self._check_apart(source)
-        path = self.path
+        finish_swap(path := self.path)
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return
         if not self.overwrite:
             raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
         for file in path.rglob("*") if path.is_dir() else []:
-            if not (file.is_dir() or file.suffix in PARQUET.suffixes or is_side_file(file.name)):
+            is_side = is_side_file(file.name) or file.parent.name == ".merlin"
+            if not (is_side or file.is_dir() or file.suffix in PARQUET.suffixes):
                 raise FileExistsError(
                     f"overwrite=True replaces only Parquet data, and {path} also holds {file}. "
                     "Choose another path, or remove that one yourself."
                 )
         if not (path.is_dir() or (self.is_file and path.is_file())):
             raise FileExistsError(f"{path} is neither a folder nor a Parquet file. Choose another.")
+
+    def seal(self, draft: Path) -> None:
+        """One file needs no manifest: its footer says that it is whole."""
+        if not self.is_file:
+            seal_data(draft)
 
     def _check_apart(self, source: str) -> None:
         real = Path(source)

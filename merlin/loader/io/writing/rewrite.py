@@ -42,6 +42,7 @@ def rewrite(
         write(draft, rows.schema, by_decoded_size(tables))
         fields = _written_fields([draft] if destination.is_file else list(draft.iterdir()), rows)
         _keep_schema(schema, fields, draft)
+        destination.seal(draft)
         destination.check()  # Writing takes long, and the path may have been put to use since.
     return fields
 
