@@ -42,7 +42,7 @@ def test_infinite_boundaries_work_on_integers():
 
 def test_nan_becomes_a_null_and_not_the_last_bucket():
     result = apply(Bucketize([0]), [np.nan, None, np.inf])
-    assert (result.to_list(), with_nulls(result)) == ([0, 0, 1], [None, None, 1])
+    assert (result.to_list(), with_nulls(result)) == ([2, 2, 1], [None, None, 1])
 
 
 @pytest.mark.parametrize("boundaries", [[], [2, 1], [np.nan], 3, [[1]], ["a"]])

@@ -3,7 +3,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from merlin.loader.ops import Categorify, Padding
+from merlin.loader import Dataset, Vocabulary, Workflow
+from merlin.loader.ops import Categorify, CountEncoding, Padding
 from tests.graph.running import apply, load, make_loader, with_nulls
 
 WORDS = ["drama", "café noir", "007"]
@@ -72,3 +73,82 @@ def test_a_request_without_ids_suits_a_vocabulary_of_strings(history):
 def test_a_dict_of_codes_is_refused_with_the_remedy():
     with pytest.raises(TypeError, match="dict of id to code"):
         Categorify({"a": 1, "b": 2})
+
+
+def test_codes_from_0_leave_unknown_ids_the_code_after_the_last():
+    workflow = Workflow(["x"] >> Categorify(start=0)).fit({"x": [7, 7, 8]})
+    assert workflow.transform({"x": [7, 8, 9, None]})["x"].to_list() == [0, 1, 2, 2]
+    assert workflow.decode("x", [0, 1, 2]) == [7, 8, None]
+    assert workflow.output_schema["x"].int_domain[:2] == (0, 2)
+
+
+@pytest.mark.parametrize("shared", [None, "x"])
+@pytest.mark.parametrize(
+    ("codes", "expected"),
+    [
+        ({"start": 0}, [0, 1, 3, 4, 2, 2]),
+        ({"start": 0, "unknown": 2}, [0, 1, 3, 4, 2, 2]),
+        ({"start": 0, "unknown": 0}, [0, 1, 3, 4, 0, 2]),
+        ({"start": 0, "unknown": 3, "null_code": 2}, [0, 1, 4, 5, 3, 2]),
+        ({"unknown": 4}, [1, 2, 3, 5, 4, 0]),
+    ],
+)
+def test_partial_fit_passes_over_the_codes_of_unknown_ids_and_nulls(
+    codes, expected, shared, tmp_path
+):
+    workflow = Workflow(["x"] >> Categorify(**codes, shared=shared)).fit({"x": [7, 7, 8]})
+    workflow.partial_fit({"x": [5]}).save(tmp_path)
+    workflow = Workflow.load(tmp_path).partial_fit({"x": [6]})
+    assert workflow.transform({"x": [7, 8, 5, 6, 99, None]})["x"].to_list() == expected
+    assert workflow.decode("x", [*expected[:4], expected[5]]) == [7, 8, 5, 6, None]
+    assert workflow.output_schema["x"].int_domain.max == max(expected)
+
+
+def with_history(items, first_row=0):
+    log = Dataset({"user": [1] * len(items), "item": items, "time": range(len(items))})
+    rows = log.with_history("item", "user", "time", 9)
+    return Dataset(rows, filters=[("time", ">=", first_row)])
+
+
+@pytest.mark.parametrize("shared", [None, "item"])
+@pytest.mark.parametrize("name", [int, str])
+def test_a_history_has_the_codes_of_its_column_and_counts_nothing_again(shared, name):
+    rows = with_history(list(map(name, [4, 5, 6, 7, 7, 6, 7])), first_row=1)
+    graph = ["item_history", "item"] >> Categorify(shared=shared)
+    vocabulary = Workflow(graph).fit(rows).vocabulary("item_history")
+    assert (list(vocabulary), list(vocabulary.counts)) == ([*map(name, [7, 6, 4, 5])], [3, 2, 1, 1])
+    assert Vocabulary.count(rows, ["item", "item_history"]) == vocabulary
+    graph = ["item", "item_history"] >> Categorify(min_count=2, shared=shared)
+    workflow = Workflow(graph).fit(rows).partial_fit(with_history(list(map(name, [8, 9, 9]))))
+    ids = list(map(name, [4, 5, 6, 7, 8, 9]))
+    served = workflow.transform({"item": ids, "item_history": ids})
+    assert served["item"].to_list() == served["item_history"].to_list()[0] == [0, 0, 2, 1, 0, 3]
+
+
+def test_a_history_has_the_counts_of_its_column():
+    workflow = Workflow(["item", "item_history"] >> CountEncoding()).fit(with_history([4, 5, 5]))
+    served = workflow.transform({"item": 4, "item_history": [4, 5]})
+    assert served["CE_item_history"].to_list() == [[1, 2]]
+
+
+def test_a_history_cannot_have_limits_of_its_own():
+    graph = ["item", "item_history"] >> Categorify(min_count={"item_history": 2})
+    with pytest.raises(ValueError, match="shares the vocabulary of 'item'"):
+        Workflow(graph).fit(with_history([4, 5]))
+
+
+def test_codes_are_not_encoded_again_unless_that_is_asked_for():
+    data, codes = Dataset({"x": [70, 80, 80]}), ["x"] >> Categorify()
+    workflow = Workflow(codes).fit(data)
+    encoded = workflow.transform(data)
+    for use in (
+        lambda: make_loader(encoded, workflow),
+        lambda: workflow.transform(encoded),
+        lambda: workflow.partial_fit(encoded),
+        lambda: make_loader(encoded, ["x"] >> Categorify([70, 80])),
+        lambda: Workflow(codes >> Categorify()).fit(data),
+    ):
+        with pytest.raises(ValueError, match="'x' holds the codes of Categorify"):
+            use()
+    again = Workflow(["x"] >> Categorify(min_count=2, takes_codes=True)).fit(encoded)
+    assert load(encoded, again)["x"].to_list() == [0, 1, 1]

@@ -33,7 +33,7 @@ def test_it_has_a_default_name_and_a_domain_and_is_saved(tmp_path):
     data = {"b": [1], "a": [True]}
     Workflow(["b", "a"] >> ops.HashedCross(50)).fit(Dataset(data)).save(tmp_path / "saved")
     workflow = Workflow.load(tmp_path / "saved")
-    assert make_loader(data, workflow).output_schema["b_X_a"].int_domain[:2] == (0, 49)
+    assert make_loader(data, workflow).output_schema["b_X_a"].int_domain[:2] == (0, 50)
     assert workflow.transform(data)["b_X_a"].to_list() == cross(data, 50)
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from merlin.loader import Batch, Dataset, Vocabulary, Workflow
-from merlin.loader.ops import NegativeSampler
-from merlin.loader.ops.negative_sampler import _alias_table
+from merlin.loader.ops import Categorify, HashBucket, NegativeSampler, NextItem
+from merlin.loader.ops.id_pool import _alias_table
 from tests.graph.running import load, make_loader, steps_of, with_nulls
 
 ROWS = {"item": np.arange(12)}
@@ -63,6 +63,50 @@ def test_a_row_never_draws_its_own_ids():
     assert list(map(set, drawn)) == [set("d"), set("abc"), set("abcd")]
 
 
+@pytest.mark.parametrize("ids", [[7, 8], [7, 8, 7, 7]])
+@pytest.mark.parametrize("items", [[7, 8, 9], np.array([7, 8, np.nan]), [[7], [8, 8], []]])
+def test_the_selected_columns_are_the_positives(ids, items):
+    graph = ["item"] >> NegativeSampler(ids, 50, "n")
+    for transforms in graph, Workflow(graph["n"]).fit({"item": items}):
+        drawn = load({"item": items}, transforms)["n"].to_list()
+        assert list(map(set, drawn)) == [{8}, {7}, {7, 8}]
+
+
+def test_the_next_item_is_a_positive_too():
+    graph = ["seen"] >> NextItem("next") >> NegativeSampler([1, 2, 3], 50, "n")
+    assert set(load({"seen": [[1, 2]]}, graph)["n"][0]) == {3}
+
+
+@pytest.mark.parametrize("ids", [None, range(5)])
+@pytest.mark.parametrize("per_batch", [False, True])
+def test_the_codes_of_unknown_ids_and_padding_are_never_drawn(ids, per_batch):
+    data = {"item": [*range(20), 70, 70, 80, 80, 90, 90]}
+    sampler = NegativeSampler(ids, 99, "n", log_q=True, per_batch=per_batch)
+    graph = ["item"] >> Categorify(min_count=2, start=2, unknown=1) >> sampler
+    result = Workflow(graph).fit(data).transform(data, training=True).to_dict()
+    assert set(result["n"].ravel()) == {2, 3, 4}
+    np.testing.assert_allclose(np.exp(result["n__log_q"]), 1 / 3, rtol=1e-6)
+    assert not result["item__log_q"][:20].any()
+
+
+def test_the_bucket_of_nulls_is_never_drawn():
+    graph = ["item"] >> HashBucket(2) >> NegativeSampler(range(3), 50, "n")
+    assert set(load({"item": [None, 4]}, graph)["n"][0]) == {0, 1}
+    with pytest.raises(ValueError, match=r"no ids to be drawn from but the codes \[2\]"):
+        make_loader(ROWS, ["item"] >> HashBucket(2) >> NegativeSampler([2], 1, "n"))
+
+
+def test_raw_ids_are_not_drawn_beside_codes():
+    workflow = Workflow(["item"] >> Categorify()).fit(data := Dataset({"item": [2, 2, 1]}))
+    raw = workflow.vocabulary("item")
+    for ids, columns in (raw, None), (raw, "item"), ([70, 80], "item"):
+        with pytest.raises(ValueError, match=r"'item' holds the codes.*before Categorify"):
+            make_loader(data, [workflow, NegativeSampler(ids, 2, "n", columns=columns)])
+    for ids in range(1, 3), Vocabulary.count(workflow.transform(data), "item"):
+        sampler = pickle.loads(pickle.dumps(NegativeSampler(ids, 1, "n", columns="item")))
+        assert load(data, [workflow, sampler])["n"].to_list() == [[2], [2], [1]]
+
+
 def test_a_row_with_nothing_to_draw_is_an_error_and_not_a_hang():
     with pytest.raises(ValueError, match="own ids are all"):
         load({"item": [1]}, [NegativeSampler([1, 2], 1, "n", [1, 0], columns="item")])
@@ -91,13 +135,16 @@ def test_learned_ids_are_drawn_by_their_counts_to_the_power(power):
     weights = pd.Series(items.drop_null()).value_counts() ** (1 if power is None else power)
     shares = weights / weights.sum()
     graph = ["item"] >> NegativeSampler(k=1000, name="n", power=power, log_q=True)
-    result = load({"item": items}, Workflow(graph).fit(Dataset({"item": items}, fill_null=5)))
+    workflow = Workflow(graph).fit(Dataset({"item": items}, fill_null=5))
+    result = load({"item": [0] * 22}, workflow)
     drawn, logs = result["n"].values.ravel(), result["n__log_q"].values.ravel()
     assert (drawn.dtype, logs.dtype) == (np.int32, np.float32)
     assert [(drawn == each).mean() for each in shares.index] == pytest.approx(shares, abs=0.015)
     np.testing.assert_allclose(logs, np.log(shares[drawn]), rtol=1e-6)
     expected = [*np.log(shares[items.drop_null().to_pylist()]), 0]
-    np.testing.assert_allclose(result["item__log_q"].values, expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        load({"item": items}, workflow)["item__log_q"].values, expected, rtol=1e-6
+    )
 
 
 def test_log_q_follows_lists_is_0_for_other_ids_and_changes_no_draw():
@@ -128,7 +175,7 @@ def test_a_saved_workflow_takes_in_new_ids_and_draws_only_for_training(per_batch
     workflow.partial_fit(Dataset({"item": ["b", "b", "a", "b"]}))
     assert list(workflow.transform({"item": "a"}).to_dict()) == ["item"]
     result = pickle.loads(pickle.dumps(workflow)).transform({"item": "a"}, training=True).to_dict()
-    assert set(result["n"].ravel()) == {"a", "b"}
+    assert set(result["n"].ravel()) == ({"a", "b"} if per_batch else {"b"})
     assert result["item__log_q"] == pytest.approx([np.log(0.4)])
 
 

@@ -42,7 +42,9 @@ def test_padding_before_or_after_gives_the_same(operator):
     data = {"x": [[1, 3, 5, 9], [], [None, 3]]}
     before = load(data, ["x"] >> ops.Padding(3) >> operator)["x"]
     assert_same(before, load(data, ["x"] >> operator >> ops.Padding(3))["x"])
-    assert before.to_list()[1] == [0, 0, 0]
+    assert (
+        before.to_list()[1] == [{ops.Bucketize: 3, ops.HashBucket: 1000}.get(type(operator), 0)] * 3
+    )
 
 
 @pytest.mark.parametrize("operator", ALL, ids=repr)
@@ -136,14 +138,13 @@ def test_a_domain_goes_with_the_values_that_it_described():
 
     kept = [ops.Cast("int8"), ops.FillMissing(0)]
     changed = [ops.FillMissing(6), ops.LogOp(), ops.HashBucket(3), ops.Categorify([7, 8, 9, 1])]
-    assert list(map(largest, kept + changed)) == [5, 5, None, None, 2, 4]
+    assert list(map(largest, kept + changed)) == [5, 5, None, None, 3, 4]
 
 
 def test_large_arguments_print_briefly():
     text = repr(ops.Categorify({"a": np.arange(5000), "b": list(range(5000))}))
     assert text == (
-        "Categorify(vocabulary={'a': <5,000 values>, 'b': [0, 1, 2, 3, 4, 5, ...]}, "
-        "start=1, unknown=0)"
+        "Categorify(vocabulary={'a': <5,000 values>, 'b': [0, 1, 2, 3, 4, 5, ...]}, start=1)"
     )
 
 

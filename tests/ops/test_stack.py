@@ -49,7 +49,7 @@ def test_each_columns_domain_is_kept_also_in_a_schema_file(tmp_path):
     chain = [HashBucket({"a": 10, "c": 500}), Stack("ids", columns=["c", "b", "a"])]
     make_loader({"a": [1], "b": [2], "c": [3]}, chain).output_schema.save(tmp_path / "schema.json")
     assert Schema.load(tmp_path / "schema.json")["ids"].properties["domains"] == [
-        {"min": 0, "max": 499, "name": "c"},
+        {"min": 0, "max": 500, "name": "c"},
         None,
-        {"min": 0, "max": 9, "name": "a"},
+        {"min": 0, "max": 10, "name": "a"},
     ]

@@ -1,11 +1,13 @@
-"""Booleans and whole floats are the ids that the same integers are, for every operator."""
+"""Booleans and whole floats are the ids that the same integers are. Codes are not raw ids."""
+
+import pickle
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset, Vocabulary, Workflow, ops
-from tests.graph.running import assert_same, load
+from tests.graph.running import assert_same, load, with_nulls
 
 OPERATORS = [
     ops.Categorify(),
@@ -50,3 +52,28 @@ def test_other_floats_are_refused(operator, value, problem):
     data = rows(np.full(4, value))
     with pytest.raises(ValueError, match=f"'id' is float.*{problem}"):
         load(data, Workflow(["id"] >> operator).fit(data))
+
+
+def test_a_side_table_takes_them_too():
+    graph = ["id"] >> ops.JoinExternal({"id": [0, 1], "price": [2.5, 4.0]}, "id")
+    assert with_nulls(load({"id": np.array([1, np.nan, 0])}, graph)["price"]) == [4, None, 2.5]
+
+
+@pytest.mark.parametrize("kind", ["join", "lookup"])
+def test_codes_are_looked_up_only_among_codes(kind):
+    items = Dataset({"id": [1, 2, 3], "price": [10.0, 20.0, 30.0]})
+    codes = ["id"] >> ops.Categorify([3, 1, 2])
+    encoded = Workflow(codes + "price").fit_transform(items)
+
+    def prices(table, **options):
+        if kind == "join":
+            return load({"id": [3]}, codes >> ops.JoinExternal(table, "id", **options))["price"]
+        ids = Vocabulary.count(table, "id")
+        vectors = table.compute().set_index("id").loc[list(ids)].to_numpy()
+        lookup = ops.EmbeddingOperator(vectors, id_lookup_table=ids, **options)
+        return load({"id": [3]}, codes >> pickle.loads(pickle.dumps(lookup)))["embeddings"]
+
+    with pytest.raises(ValueError, match=r"'id' holds the codes.*before Categorify"):
+        prices(items)
+    assert prices(encoded).values.item() == 30
+    assert prices(Dataset(encoded.compute()), takes_codes=True).values.item() == 30

@@ -171,10 +171,10 @@ def test_a_failed_partial_fit_leaves_the_fit():
 
 
 def test_negatives_are_encoded_but_not_counted():
-    data, sampler = Dataset({"item": [7, 7, 3]}), ops.NegativeSampler([3], 2, "others")
+    data, sampler = Dataset({"item": [7, 7, 3]}), ops.NegativeSampler([3, 7], 2, "others")
     workflow = Workflow(["item"] >> sampler >> ops.Categorify(shared="item")).fit(data)
     assert pairs(workflow.vocabulary("item")) == [(7, 2), (3, 1)]
-    assert lists(loaded(data, workflow))["others"] == [[2, 2]] * 3
+    assert lists(loaded(data, workflow))["others"] == [[2, 2], [2, 2], [1, 1]]
     assert lists(workflow.transform({"item": 3})) == {"item": [2]}
     assert lists(workflow.transform({"item": 7}, training=True)) == {
         "item": [1],

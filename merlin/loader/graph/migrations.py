@@ -4,7 +4,7 @@ Where a default has changed, the old behaviour is written out as explicit argume
 is loaded. Nothing else knows that it is old.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from merlin.loader.graph.node import ColumnSelector, Node, as_selector
@@ -15,21 +15,44 @@ VERSION = 2
 
 Arguments = dict[str, Any]
 
+
+def _categorify(old: Arguments) -> Arguments:
+    """Unknown ids had the code 0 even with `start=0`, and there nulls had that of unknown ids."""
+    start, unknown = old["start"], 0 if old["unknown"] is None else old["unknown"]
+
+    def null_code(name: str | None) -> Any:
+        first, other = (
+            one.get(name) if isinstance(one, Mapping) else one for one in (start, unknown)
+        )
+        return 0 if first else other
+
+    names = [name for one in (start, unknown) if isinstance(one, Mapping) for name in one]
+    nulls = {name: null_code(name) for name in names} if names else null_code(None)
+    return {"unknown": unknown, "null_code": nulls, "share_histories": False, "takes_codes": True}
+
+
 _OPERATORS: dict[str, Callable[[Arguments], Arguments]] = {
     # Each row is given an operator's stored arguments, and returns those to change or add.
     # A subclass with its own constructor has already run it, so a row may also meet today's
     # defaults: write `old["keep"] or "first"`.
-    "EmbeddingOperator": lambda old: {"keep": "first", "count_padding": True},
+    "Bucketize": lambda old: {"null_code": 0, "isolate_ties": False},
+    "Categorify": _categorify,
+    "CountEncoding": lambda old: {"share_histories": False},
+    "EmbeddingOperator": lambda old: {"keep": "first", "count_padding": True, "takes_codes": True},
+    "HashBucket": lambda old: {"null_code": 0},
+    "HashedCross": lambda old: {"null_code": 0},
     "JoinExternal": lambda old: {
         "columns_ext": old["columns_ext"] or getattr(old["table"], "column_names", None),
         "unknown_value": 0,
+        "takes_codes": True,
     },
-    "NegativeSampler": lambda old: {"columns": old["columns"]},
+    "NegativeSampler": lambda old: {"columns": old["columns"], "blind": True, "takes_codes": True},
     "Padding": lambda old: {
         "padding_value": 0 if old["padding_value"] is None else old["padding_value"],
         "keep": old["keep"] or "first",
         "axes": "ragged",
     },
+    "TimeParts": lambda old: {"null_code": 0},
 }
 
 

@@ -18,7 +18,8 @@ from merlin.loader.graph import Columns
 from merlin.loader.kernels.arithmetic import BLANK, BUCKET_FLOATS, BUCKET_INTEGERS, Instruction
 from merlin.loader.kernels.memory import HostArray, address
 from merlin.loader.ops.base import Instructions, OutDType, ValueOperator, as_codes
-from merlin.loader.ops.schemas import check_numbers, check_out_dtype, with_codes
+from merlin.loader.ops.codes import Buckets
+from merlin.loader.ops.schemas import check_numbers, check_out_dtype
 from merlin.loader.ops.summaries import MAX_BINS, Histogram, NumberLearner
 from merlin.loader.schema import ColumnSchema
 
@@ -30,6 +31,7 @@ _FEW = 64
 class _TypedBoundaries:
     given: HostArray
     out_dtype: DType
+    buckets: Buckets
     _typed: dict[DType, HostArray] = field(default_factory=dict)
 
     def of_type(self, dtype: DType) -> HostArray:
@@ -56,6 +58,9 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
             distinct values; the manual's page on operators gives the error beyond that.
         out_dtype: the integer type of the result, or a dict of them by column; by default int64.
         columns: the names or tags of the columns to work on; by default all that are selected.
+        null_code: what nulls and padding hold; by default the code after the last bucket.
+        isolate_ties: False takes the plain quantiles, so that a frequent value shares its bucket
+            with those above it.
 
     Examples:
         >>> from merlin.loader import Dataset, Workflow, ops
@@ -69,7 +74,7 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
     """
 
     handles_nulls = True
-    unshown = ("quantiles", "out_dtype", "columns")
+    unshown = ("quantiles", "out_dtype", "columns", "null_code", "isolate_ties")
     _summary = Histogram
 
     def __init__(
@@ -79,20 +84,34 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         quantiles: int | Mapping[str, int] | None = None,
         out_dtype: OutDType = None,
         columns: Columns | None = None,
+        null_code: int | Mapping[str, int] | None = None,
+        isolate_ties: bool = True,
     ) -> None:
         if (boundaries is None) == (quantiles is None):
             raise TypeError("Give either boundaries, or quantiles= for a Workflow to learn them.")
         self._learns = boundaries is None
-        super().__init__(columns, boundaries=boundaries, quantiles=quantiles, out_dtype=out_dtype)
+        super().__init__(
+            columns,
+            boundaries=boundaries,
+            quantiles=quantiles,
+            out_dtype=out_dtype,
+            null_code=null_code,
+        )
+        self._builtin_arguments["isolate_ties"] = self._isolates = isolate_ties
 
     def fitted(self, learned: dict[str, list[float]]) -> Self:
         return self._for_columns(learned, boundaries=learned, quantiles=None)
 
     def _learn(self, summary: Histogram, name: str) -> list[float]:
-        return list(map(float, summary.boundaries(len(self._setting(name).given) + 1)))
+        cuts = summary.boundaries if self._isolates else summary.quantiles
+        return list(map(float, cuts(self._setting(name).buckets.size)))
 
     def _prepare(
-        self, boundaries: Any, quantiles: int | None, out_dtype: DTypeLike | None
+        self,
+        boundaries: Any,
+        quantiles: int | None,
+        out_dtype: DTypeLike | None,
+        null_code: int | None,
     ) -> _TypedBoundaries:
         if self._learns:
             boundaries = np.zeros(check_integer("quantiles", quantiles, 2, MAX_BINS) - 1)
@@ -101,15 +120,17 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         if not numbers or np.isnan(given).any() or (given[1:] < given[:-1]).any():
             raise ValueError(f"boundaries must be numbers in ascending order, got {boundaries!r}.")
         dtype = check_out_dtype(out_dtype, "iu", "integers") or np.dtype(np.int64)
-        if not holds(dtype, len(given)):
+        buckets = Buckets.of(len(given) + 1, null_code)
+        if not (holds(dtype, len(given)) and holds(dtype, buckets.null)):
             raise ValueError(
-                f"{dtype} cannot number {len(given) + 1} buckets. Choose a wider type."
+                f"{dtype} cannot number {buckets.size} buckets and hold {buckets.null} for nulls. "
+                "Choose a wider type."
             )
-        return _TypedBoundaries(given, dtype)
+        return _TypedBoundaries(given, dtype, buckets)
 
     def _output_schema(self, column: ColumnSchema, boundaries: _TypedBoundaries) -> ColumnSchema:
         check_numbers(column)
-        return with_codes(column, 0, len(boundaries.given)).with_dtype(boundaries.out_dtype)
+        return boundaries.buckets.describe(column).with_dtype(boundaries.out_dtype)
 
     def _compute(
         self, values: ScalarColumn, boundaries: _TypedBoundaries, name: str
@@ -118,14 +139,18 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
             valid = ~missing if valid is None else ~missing & valid_values(values)
         counts = _count_at_or_below(boundaries.of_type(data.dtype), data)
-        return as_codes(HOST, counts.astype(boundaries.out_dtype, copy=False), valid)
+        codes = counts.astype(boundaries.out_dtype, copy=False)
+        return as_codes(HOST, codes, valid, boundaries.buckets.null)
 
     def _instructions(
         self, before: DType, after: DType, boundaries: _TypedBoundaries
     ) -> Instructions:
         code, wide = (BUCKET_FLOATS, "f8") if before.kind == "f" else (BUCKET_INTEGERS, "i8")
         bounds = boundaries.of_type(before).astype(wide)
-        return [Instruction(code, (address(bounds), len(bounds)), keeps=bounds), Instruction(BLANK)]
+        return [
+            Instruction(code, (address(bounds), len(bounds)), keeps=bounds),
+            Instruction(BLANK, (boundaries.buckets.null, 0)),
+        ]
 
     def _compute_on_device(
         self, backend: Backend, values: ScalarColumn, boundaries: _TypedBoundaries
@@ -138,7 +163,7 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         bounds = device.put(boundaries.of_type(values.dtype))
         counts = xp.searchsorted(bounds, xp.reshape(data, (data.size,)), side="right")
         codes = device.cast(xp.reshape(counts, data.shape), boundaries.out_dtype)
-        return as_codes(backend, codes, valid)
+        return as_codes(backend, codes, valid, boundaries.buckets.null)
 
 
 def _count_at_or_below(boundaries: HostArray, data: HostArray) -> HostArray:

@@ -2,102 +2,77 @@
 
 import sys
 from collections.abc import Mapping
-from functools import reduce
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from merlin.loader.arguments import check_integer
 from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.columns import Batch, ScalarColumn
 from merlin.loader.columns.backends import HOST, Backend
-from merlin.loader.columns.convert import DType, holds
+from merlin.loader.columns.convert import DType
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, LearningOperator
 from merlin.loader.graph.node import as_selector
 from merlin.loader.graph.summaries import in_threads
-from merlin.loader.io.sources.frames import to_arrow
-from merlin.loader.io.types.nested import map_values
 from merlin.loader.kernels.arithmetic import BLANK, CODE, FIND, Instruction
 from merlin.loader.kernels.lookup import UNKNOWN
 from merlin.loader.kernels.memory import address
-from merlin.loader.ops.base import Instructions, ValueOperator, as_codes, portable_ids
-from merlin.loader.ops.schemas import with_codes
-from merlin.loader.schema import ColumnSchema
+from merlin.loader.ops.base import Instructions, ValueOperator, portable_ids, schema_of
+from merlin.loader.ops.codes import Coding
+from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.column_schema import value_dtype
-from merlin.loader.tables.counts import Counts, merge_by_name
+from merlin.loader.tables.counts import (
+    Counts,
+    Family,
+    count_families,
+    families,
+    merge_by_name,
+    without_histories,
+)
 from merlin.loader.tables.files import read_ids
-from merlin.loader.tables.ids import as_ids, described_as_ids
+from merlin.loader.tables.ids import as_ids, described_as_ids, refuse_codes
 from merlin.loader.tables.index import IdIndex, id_kind
-from merlin.loader.tables.vocabulary import Vocabulary, check_limits
+from merlin.loader.tables.vocabulary import Vocabulary, check_limits, holds_codes
 
 _LEAST = "min_count", "freq_threshold"
 _LIMITS = *_LEAST, "max_size"
 _LEARNING = *_LIMITS, "shared", "count_columns"
+_SELDOM = "share_histories", "null_code", "takes_codes", "first_size", "out_path"
 
-CATEGORIFIED = "categorified"
-"""The property of a column that holds a vocabulary's codes, and no longer the raw ids."""
-
-
-class Coding(NamedTuple):
-    vocabulary: IdIndex
-    start: int
-    unknown: int
-    dtype: DType
-    counted: Vocabulary | None  # What `vocabulary` was made from, if that has counts.
-
-    def as_vocabulary(self) -> Vocabulary:
-        if self.counted is not None:
-            return self.counted
-        size = len(self.vocabulary)
-        return Vocabulary(to_arrow(self.vocabulary.ids), np.zeros(size, np.int64), size)
-
-    def decode(self, codes: Any) -> list[Any]:
-        """The ids as Python lists, with None for padding, nulls and unknown ids."""
-        ids = to_arrow(self.vocabulary.ids)
-
-        def look_up(values: pa.Array) -> pa.Array:
-            if values.null_count == len(values):
-                return values
-            if not pa.types.is_integer(values.type):
-                raise TypeError(f"Codes are integers, got {values.type}.")
-            found = values.cast(pa.int64()).fill_null(-1).to_numpy()
-            rows = found - self.start
-            is_beyond = rows >= len(ids)
-            if len(wrong := found[is_beyond & (found != self.unknown)]):
-                raise ValueError(
-                    f"No id has the code {wrong[0]}: the last is {self.start + len(ids) - 1}. Use "
-                    "the fit that the model was trained with."
-                )
-            return ids.take(pa.array(rows, mask=is_beyond | (rows < 0)))
-
-        array = to_arrow(codes)
-        whole = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-        decoded: list[Any] = map_values(whole, look_up).to_pylist()
-        return decoded
+_Summary = dict[Family, Counts]
+_Learned = dict[str, Vocabulary | tuple[Vocabulary, int]]
+"""By column or shared name. A vocabulary that has been updated comes with its first size."""
 
 
 class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
     """Gives `vocabulary[i]` the code `start + i`, and every other id the code `unknown`.
 
-    Without a vocabulary, a `Workflow` learns one, in which the most frequent ids come first.
-    `vocabulary`, `start`, `unknown`, `min_count`, `max_size` and `dtype` may be dicts by column.
+    Without a vocabulary, a `Workflow` learns one, in which the most frequent ids come first. A
+    history that is selected with the column that it lists shares that column's vocabulary. The
+    vocabulary, the codes, the limits and `dtype` may be dicts by column.
 
     Args:
         vocabulary: integers or strings: a `Vocabulary`, an array, a list, or the path of a `.npy`
             file, of Parquet with one column, or of a `.txt` file with one string a line.
         start: the code of the first id.
-        unknown: the code of an id that is not in the vocabulary.
+        unknown: the code of an id that is not in the vocabulary. By default it is 0, or with
+            `start=0` the code after the last.
         columns: the names or tags of the columns to work on; by default all that are selected.
         min_count: how often an id must occur to get a code; by default once.
         freq_threshold: NVTabular's name for `min_count`.
         max_size: the most ids that a vocabulary may have.
         shared: the name of one vocabulary for all the columns. By default each has its own.
         count_columns: the names or tags of the columns whose ids are counted for the `shared`
-            vocabulary; by default all. Leave out histories, which repeat each event many times.
+            vocabulary; by default all.
         dtype: the integer type of the codes; by default int64.
+        share_histories: False treats a history like any other column of lists.
+        null_code: what nulls and padding hold. By default it is 0. With `start=0` it is `unknown`,
+            or if an id has that, the code after the last.
+        takes_codes: whether to accept a column that is encoded already.
+        first_size: how many ids the vocabulary had before `partial_fit`, which sets it. Later ids
+            pass over the codes of unknown ids and nulls.
         out_path: accepted for code that was written for NVTabular. It has no effect.
 
     Examples:
@@ -112,13 +87,13 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
     """
 
     handles_nulls = True
-    unshown = ("columns", *_LEARNING, "dtype", "out_path")
+    unshown = ("unknown", "columns", *_LEARNING, "dtype", *_SELDOM)
 
     def __init__(
         self,
         vocabulary: Any = None,
         start: Any = 1,
-        unknown: Any = 0,
+        unknown: Any = None,
         *,
         columns: Columns | None = None,
         min_count: int | Mapping[str, int] | None = None,
@@ -127,18 +102,27 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         shared: str | None = None,
         count_columns: Columns | None = None,
         dtype: DTypeLike | Mapping[str, DTypeLike] | None = None,
+        share_histories: bool = True,
+        null_code: int | Mapping[str, int] | None = None,
+        takes_codes: bool = False,
+        first_size: int | Mapping[str, int] | None = None,
         out_path: object = None,
     ) -> None:
         values = min_count, freq_threshold, max_size, shared, count_columns
         learning = dict(zip(_LEARNING, values, strict=True))
-        _check_learning(vocabulary, start, unknown, learning)
+        codes = {"start": start, "unknown": unknown, "null_code": null_code}
+        _check_learning(vocabulary, codes, learning)
+        given = vocabulary.values() if isinstance(vocabulary, Mapping) else [vocabulary]
+        self._takes_codes = takes_codes or all(map(holds_codes, given))
         self._indexes: dict[int, IdIndex] = {}  # Columns that have one vocabulary share its index.
-        super().__init__(columns, vocabulary=vocabulary, start=start, unknown=unknown, dtype=dtype)
+        super().__init__(
+            columns, vocabulary=vocabulary, **codes, dtype=dtype, first_size=first_size
+        )
         # Their dicts only set limits, and do not choose the columns.
         self._builtin_arguments |= {
             key: dict(value) if isinstance(value, Mapping) else value
             for key, value in learning.items()
-        } | {"out_path": None}
+        } | {"share_histories": share_histories, "takes_codes": self._takes_codes, "out_path": None}
         self.shared = shared
         self._counted = None if count_columns is None else as_selector(count_columns)
         for limit in min_count, freq_threshold, max_size:
@@ -164,41 +148,50 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
             if isinstance(limits := self._builtin_arguments[key], Mapping):
                 selected.select_by_name(list(limits))  # A misspelt name would set no limit.
         for column in selected:
+            self._check_raw(column)
             if column.dtype is not None:
                 id_kind(described_as_ids(column))
+        for owner, *histories in families(self._to_count(selected), names):
+            for name in histories:
+                if self._limits(name) not in (self._limits(owner), self._limits("")):
+                    raise ValueError(
+                        f"{name!r} shares the vocabulary of {owner!r}, so it cannot have limits of "
+                        f"its own. Give them for {owner!r}, or encode it in another node."
+                    )
         if self._counted is None:
             return names
         if not (counted := self._counted.resolve(selected)):
             raise ValueError(f"count_columns selects none of the columns {names}.")
         return counted
 
-    def summarize(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Counts]:
-        counts = {name: Counts.of(batch[name], name) for name in col_selector.names}
-        shared = self.shared
-        return {shared: reduce(Counts.merge, counts.values())} if shared and counts else counts
+    def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Summary:
+        schema, names = self._to_count(schema_of(col_selector, batch)), col_selector.names
+        if self.shared and names:
+            return {(self.shared,): Counts.together(batch, schema.select_by_name(names))}
+        return count_families(batch, schema, names)
 
-    def merge(self, first: dict[str, Counts], second: dict[str, Counts]) -> dict[str, Counts]:
+    def merge(self, first: _Summary, second: _Summary) -> _Summary:
         return merge_by_name(first, second)
 
-    def finish(self, summary: dict[str, Counts]) -> dict[str, Vocabulary]:
-        def vocabulary(name: str) -> Vocabulary:
-            return Vocabulary.from_counts(summary[name], *self._limits(name))
+    def finish(self, summary: _Summary) -> _Learned:
+        def vocabulary(family: Family) -> Vocabulary:
+            return Vocabulary.from_counts(summary[family], *self._limits(family[0]))
 
-        return dict(zip(summary, in_threads(vocabulary, list(summary)), strict=True))
+        found = zip(summary, in_threads(vocabulary, list(summary)), strict=True)
+        return {name: each for family, each in found for name in family}
 
-    def update(
-        self, learned: dict[str, Vocabulary], summary: dict[str, Counts]
-    ) -> dict[str, Vocabulary]:
-        return {
-            name: vocabulary.extended(summary[name], *self._limits(name))
-            for name, vocabulary in learned.items()
-        }
+    def update(self, learned: _Learned, summary: _Summary) -> _Learned:
+        (vocabularies, first_sizes), updated = _apart(learned), dict(learned)
+        for family, counts in summary.items():
+            grown = vocabularies[family[0]].extended(counts, *self._limits(family[0]))
+            updated |= dict.fromkeys(family, (grown, first_sizes[family[0]]))
+        return updated
 
-    def fitted(self, learned: dict[str, Vocabulary]) -> Self:
-        cleared = dict.fromkeys(_LEARNING)
-        if self.shared and learned:
-            return self.with_arguments(vocabulary=learned[self.shared], **cleared)
-        return self._for_columns(learned, vocabulary=learned, **cleared)
+    def fitted(self, learned: _Learned) -> Self:
+        (ids, sizes), cleared = _apart(learned), dict.fromkeys(_LEARNING)
+        if (name := self.shared) and learned:
+            return self.with_arguments(vocabulary=ids[name], first_size=sizes[name], **cleared)
+        return self._for_columns(learned, vocabulary=ids, first_size=sizes, **cleared)
 
     def codings(self, col_selector: ColumnSelector) -> dict[str, Coding]:
         return {name: self._setting(name) for name in self._names(col_selector)}
@@ -215,6 +208,9 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
             given = portable_ids(given, next(iter(read.values())))
         return config | {"vocabulary": given}
 
+    def _to_count(self, schema: Schema) -> Schema:
+        return schema if self._builtin_arguments["share_histories"] else without_histories(schema)
+
     def _limits(self, name: str) -> tuple[int, int | None]:
         given = (self._builtin_arguments[key] for key in _LIMITS)
         least, alias, most = (
@@ -222,66 +218,66 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         )
         return check_limits(least if least is not None else alias or 1, most)
 
-    def _prepare(self, vocabulary: Any, start: Any, unknown: Any, dtype: Any) -> Coding:
+    def _prepare(
+        self, vocabulary: Any, start: Any, unknown: Any, null_code: Any, dtype: Any, first_size: Any
+    ) -> Coding:
         start = check_integer("start", start, 0, 2**62)
-        unknown = check_integer("unknown", unknown, -1, 2**62)
         if vocabulary is None and not self.needs_fit:
             raise ValueError("The dict of vocabularies has none for this column.")
         if id(vocabulary) not in self._indexes:
             ids = np.empty(0, np.int64) if vocabulary is None else _checked_ids(vocabulary)
             self._indexes[id(vocabulary)] = IdIndex(ids, "vocabulary")
-        index = self._indexes[id(vocabulary)]
+        size = len(index := self._indexes[id(vocabulary)])
+        size = size if first_size is None else check_integer("first_size", first_size, 0, size)
         dtype = np.dtype(np.int64) if dtype is None else value_dtype(dtype)
         if dtype.kind not in "iu":
             raise TypeError(f"Codes are integers, so dtype cannot be {dtype}.")
-        for code in unknown, start + max(0, len(index) - 1):
-            if not holds(dtype, code):
-                raise ValueError(
-                    f"{dtype} cannot hold the code {code}. Choose a wider dtype, or fewer ids."
-                )
         counted = vocabulary if isinstance(vocabulary, Vocabulary) else None
-        return Coding(index, start, unknown, dtype, counted)
+        return Coding.of(index, size, start, unknown, null_code, dtype, counted)
+
+    def _check_raw(self, column: ColumnSchema) -> None:
+        if not self._takes_codes:
+            refuse_codes(column, "this Categorify", "Encode it once, from the raw data.")
 
     def _output_schema(self, column: ColumnSchema, coding: Coding) -> ColumnSchema:
+        self._check_raw(column)
         coding.vocabulary.check(described_as_ids(column))
-        last = coding.start + len(coding.vocabulary) - 1
-        codes = with_codes(column, min(0, coding.unknown), max(0, last, coding.unknown))
-        return codes.with_dtype(coding.dtype).with_properties({CATEGORIFIED: True})
+        return coding.describe(column)
 
     def _compute(self, values: ScalarColumn, coding: Coding, name: str) -> ScalarColumn:
         values = as_ids(values, name)
-        if values.valid is not None or coding.unknown != coding.start + UNKNOWN:
-            return _encoded(HOST, values, coding)
+        # The short cut needs unknown ids' row to give their code, and no code to be skipped.
+        if values.valid is not None or not coding.null == coding.unknown == coding.start + UNKNOWN:
+            return coding.encode(HOST, values)
         codes = coding.vocabulary.find(values)
         codes += coding.start
         return ScalarColumn.unchecked(codes.astype(coding.dtype, copy=False))
 
     def _instructions(self, before: DType, after: DType, coding: Coding) -> Instructions:
-        if (slots := coding.vocabulary.signed_slots) is None or before.kind == "f":
+        slots = coding.vocabulary.signed_slots
+        if slots is None or before.kind == "f" or coding.skipped:
             return None
         return [
             Instruction(FIND, (address(slots), len(slots)), keeps=slots),
             Instruction(CODE, (coding.start, coding.unknown)),
-            Instruction(BLANK, (0 if coding.start else coding.unknown, 0)),
+            Instruction(BLANK, (coding.null, 0)),
         ]
 
     def _compute_on_device(
         self, backend: Backend, values: ScalarColumn, coding: Coding
     ) -> ScalarColumn | None:
-        return None if values.dtype.kind in "bf" else _encoded(backend, values, coding)
+        return None if values.dtype.kind in "bf" else coding.encode(backend, values)
 
 
-def _encoded(backend: Backend, values: ScalarColumn, coding: Coding) -> ScalarColumn:
-    rows = coding.vocabulary.find(values)
-    unknown = coding.unknown if backend.on_host else backend.device.scalar(coding.unknown, "i8")
-    codes = backend.xp.where(rows < 0, unknown, rows + coding.start)
-    column = as_codes(backend, codes, values.valid, 0 if coding.start else coding.unknown)
-    if coding.dtype == np.int64:
-        return column
-    return ScalarColumn.unchecked(backend.device.cast(column.stored, coding.dtype), values.valid)
+def _apart(learned: _Learned) -> tuple[dict[str, Vocabulary], dict[str, int]]:
+    """The vocabularies, and their first sizes."""
+    pairs = {
+        n: each if isinstance(each, tuple) else (each, len(each)) for n, each in learned.items()
+    }
+    return {n: pair[0] for n, pair in pairs.items()}, {n: pair[1] for n, pair in pairs.items()}
 
 
-def _check_learning(vocabulary: Any, start: Any, unknown: Any, learning: dict[str, Any]) -> None:
+def _check_learning(vocabulary: Any, codes: dict[str, Any], learning: dict[str, Any]) -> None:
     given = [key for key, value in learning.items() if value is not None]
     if vocabulary is not None and given:
         raise ValueError(f"{given[0]} applies to a vocabulary that is learned, not to a given one.")
@@ -294,7 +290,7 @@ def _check_learning(vocabulary: Any, start: Any, unknown: Any, learning: dict[st
             )
     elif not (shared and isinstance(shared, str)):
         raise TypeError(f"shared is the name of the vocabulary, such as 'item'; got {shared!r}.")
-    elif any(isinstance(each, Mapping) for each in (start, unknown, *learning.values())):
+    elif any(isinstance(each, Mapping) for each in (codes | learning).values()):
         raise ValueError("A shared vocabulary has one set of codes and limits, not a dict of them.")
 
 

@@ -31,8 +31,10 @@ from merlin.loader.sharded.live_table import LiveTable
 from merlin.loader.storage.remote import without_query
 from merlin.loader.tables import as_table, load_source
 from merlin.loader.tables.files import TableRequest, load_table
+from merlin.loader.tables.ids import refuse_codes
 from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
 from merlin.loader.tables.table import as_bags, pooled_dtype, weights_of
+from merlin.loader.tables.vocabulary import holds_codes
 
 _INHERITED_TAGS = {Tags.USER, Tags.ITEM, Tags.SESSION, Tags.CONTEXT, Tags.LIST, Tags.SEQUENCE}
 
@@ -56,6 +58,8 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         weights: the column that holds a weight for each id, for the combiner.
         max_sequence_length: gives `(rows, length, dim)`: the vectors of each list, then zeros.
         on_unknown: `"raise"` makes an unknown id an error.
+        takes_codes: whether the table's ids are the codes of `Categorify`. Otherwise an encoded
+            column is refused by a table that has ids.
         keep: which end of a list longer than `max_sequence_length` stays, as for `Padding`.
         count_padding: whether padding that the list has already counts towards that length.
 
@@ -84,6 +88,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         on_unknown: Literal["fill", "raise"] = "fill",
         keep: Literal["first", "last"] | None = None,
         count_padding: bool = False,
+        takes_codes: bool = False,
     ) -> None:
         check_choice("keep", keep, (None, "first", "last"))
         check_choice("combiner", combiner, (None, *COMBINERS))
@@ -102,6 +107,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
         self._keep, self._counts_padding = keep, count_padding
         self._on_unknown, self._may_warn = on_unknown, True
+        self._takes_codes = takes_codes or holds_codes(id_lookup_table)
         embeddings = load_source(embeddings, mmap)
         self._table = as_table(embeddings)
         self._unknown = _unknown_vector(unknown_value, self._table.shape[1], self._table.dtype)
@@ -128,6 +134,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             weights=weights,
             max_sequence_length=max_sequence_length,
             on_unknown=on_unknown,
+            takes_codes=self._takes_codes,
             keep=keep,
             count_padding=count_padding,
         )
@@ -195,6 +202,8 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         if name in input_schema:
             raise ValueError(f"There is already a column {name!r}; choose another embedding_name.")
         if self._index is not None:
+            if not self._takes_codes:
+                refuse_codes(key, "this table's list of ids", "Put the lookup before Categorify.")
             self._index.check(key)
         elif key.dtype is not None and id_kind(key) == "strings":
             raise TypeError(f"Column {key.name!r} holds strings, so it needs an id_lookup_table.")

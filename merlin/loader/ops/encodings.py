@@ -18,13 +18,22 @@ from merlin.loader.ops.hashed_cross import hash_together
 from merlin.loader.ops.schemas import check_name, check_numbers, derived
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.schema import Names, each_name
-from merlin.loader.tables.counts import Counts, merge_by_name, valid_ids
+from merlin.loader.tables.counts import (
+    Counts,
+    Family,
+    count_families,
+    merge_by_name,
+    valid_ids,
+    without_histories,
+)
 from merlin.loader.tables.ids import as_ids
 from merlin.loader.tables.index import IdIndex
 from merlin.loader.tables.vocabulary import Vocabulary
 
 _WAITING = 1 << 18
 """How many rows may wait to be grouped, if there are fewer groups than that."""
+
+_Counted = dict[Family, Counts]
 
 Lookup = tuple[IdIndex, HostArray]
 """The ids, and a row of values for each, with a last row for all other ids."""
@@ -53,11 +62,13 @@ class _Encoding(DerivingOperator, LearningOperator):
 class CountEncoding(_Encoding, builtin=True):
     """Gives `CE_<column>`: how often each id occurred in the data that a `Workflow` was fitted on.
 
-    The counts are int64, and 0 for an id that did not occur. `partial_fit` adds to them.
+    The counts are int64, and 0 for an id that did not occur. `partial_fit` adds to them. A
+    history that is selected with the column that it lists gets that column's counts.
 
     Args:
         columns: the names or tags of the columns of ids, which then stay beside their counts. By
             default the counts take the place of all that are selected.
+        share_histories: False treats a history like any other column of lists.
 
     Examples:
         >>> from merlin.loader import Dataset, Workflow, ops
@@ -66,22 +77,27 @@ class CountEncoding(_Encoding, builtin=True):
         [2, 1, 0]
     """
 
-    def __init__(self, *, columns: Columns | None = None) -> None:
-        super().__init__(columns)
+    unshown = ("columns", "share_histories")
 
-    def summarize(self, col_selector: ColumnSelector, batch: Batch) -> dict[str, Counts]:
-        return {name: Counts.of(batch[name], name) for name in col_selector.names}
+    def __init__(self, *, columns: Columns | None = None, share_histories: bool = True) -> None:
+        super().__init__(columns, share_histories=share_histories)
+        self._shares = share_histories
 
-    def merge(self, first: dict[str, Counts], second: dict[str, Counts]) -> dict[str, Counts]:
+    def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Counted:
+        schema = schema_of(col_selector, batch)
+        schema = schema if self._shares else without_histories(schema)
+        return count_families(batch, schema, col_selector.names)
+
+    def merge(self, first: _Counted, second: _Counted) -> _Counted:
         return merge_by_name(first, second)
 
-    def finish(self, summary: dict[str, Counts]) -> dict[str, Vocabulary]:
-        return {name: Vocabulary.from_counts(counts) for name, counts in summary.items()}
+    def finish(self, summary: _Counted) -> dict[str, Vocabulary]:
+        found = {family: Vocabulary.from_counts(counts) for family, counts in summary.items()}
+        return {name: seen for family, seen in found.items() for name in family}
 
-    def update(
-        self, learned: dict[str, Vocabulary], summary: dict[str, Counts]
-    ) -> dict[str, Vocabulary]:
-        return {name: seen.extended(summary[name]) for name, seen in learned.items()}
+    def update(self, learned: dict[str, Vocabulary], summary: _Counted) -> dict[str, Vocabulary]:
+        found = {family: learned[family[0]].extended(counts) for family, counts in summary.items()}
+        return {name: seen for family, seen in found.items() for name in family}
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         return {f"CE_{name}": [name] for name in self._names(col_selector)}

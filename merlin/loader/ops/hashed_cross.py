@@ -14,7 +14,8 @@ from merlin.loader.graph import Columns, ColumnSelector
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import DerivingOperator, as_codes, host_values, row_numbers
-from merlin.loader.ops.schemas import check_name, derived, with_codes
+from merlin.loader.ops.codes import Buckets
+from merlin.loader.ops.schemas import check_name, derived
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.tables.ids import as_ids, described_as_ids
 from merlin.loader.tables.index import id_kind
@@ -32,6 +33,7 @@ class HashedCross(DerivingOperator, builtin=True):
         name: the name of the new column; by default the columns' names joined by `_X_`.
         columns: the names or tags of the columns to cross, which then stay beside the cross. By
             default it takes the place of all that are selected.
+        null_code: what nulls and padding hold; by default `num_buckets`, after the last bucket.
 
     Examples:
         >>> from merlin.loader import ops
@@ -41,12 +43,18 @@ class HashedCross(DerivingOperator, builtin=True):
     """
 
     handles_nulls = True
+    unshown = ("columns", "null_code")
 
     def __init__(
-        self, num_buckets: int, name: str | None = None, *, columns: Columns | None = None
+        self,
+        num_buckets: int,
+        name: str | None = None,
+        *,
+        columns: Columns | None = None,
+        null_code: int | None = None,
     ) -> None:
-        super().__init__(columns, num_buckets=num_buckets, name=name)
-        self._num_buckets = check_integer("num_buckets", num_buckets, 1, 2**63)
+        super().__init__(columns, num_buckets=num_buckets, name=name, null_code=null_code)
+        self._buckets = Buckets.of(check_integer("num_buckets", num_buckets, 1, 2**63), null_code)
         self._name = None if name is None else check_name(name)
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
@@ -66,7 +74,7 @@ class HashedCross(DerivingOperator, builtin=True):
             if column.is_list and column.shape != widest.shape:
                 raise ValueError(f"Crossed lists need one shape, got {widest} and {column}.")
         cross = derived(widest, self._name_for(selected.column_names), None)
-        return [with_codes(cross, 0, self._num_buckets - 1)]
+        return [self._buckets.describe(cross)]
 
     def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
         columns = {name: to_host(batch[name]) for name in sorted(selected.column_names)}
@@ -82,10 +90,10 @@ class HashedCross(DerivingOperator, builtin=True):
         masks = [
             valid.reshape(shape) for part in parts if (valid := valid_values(part)) is not None
         ]
-        buckets = (hash_together(parts) % np.uint64(self._num_buckets)).view(np.int64)
+        buckets = (hash_together(parts) % np.uint64(self._buckets.size)).view(np.int64)
         valid = np.array(reduce(np.logical_and, masks)) if masks else None
-        cross = nest(as_codes(HOST, buckets.reshape(shape), valid), all_offsets(widest))
-        return {self._name_for(selected.column_names): cross}
+        cross = as_codes(HOST, buckets.reshape(shape), valid, self._buckets.null)
+        return {self._name_for(selected.column_names): nest(cross, all_offsets(widest))}
 
 
 def hash_together(columns: Sequence[ScalarColumn]) -> HostArray:

@@ -26,6 +26,7 @@ from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns
 from merlin.loader.schema.schema import Names, each_name, rider_names
 from merlin.loader.schema.shapes import held_shape
+from merlin.loader.tables.ids import as_ids, described_as_ids, refuse_codes
 from merlin.loader.tables.index import IdIndex
 
 _NOTES = b"merlin-loader.join"
@@ -46,6 +47,8 @@ class JoinExternal(BuiltinOperator, builtin=True):
         prefix: text to put before the names of the added columns.
         unknown_value: what the nulls of an unknown id hold in columns of integers, booleans and
             strings, where 0 means "". By default that is the table's `fill_null`. Floats hold NaN.
+        takes_codes: whether the table's ids are the codes of `Categorify`, if its schema does not
+            say so. Otherwise an encoded column is refused.
 
     Examples:
         >>> from merlin.loader import ops
@@ -55,7 +58,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
         [[2004, 1999], [2004]]
     """
 
-    unshown = ("on_ext", "columns_ext", "prefix", "unknown_value")
+    unshown = ("on_ext", "columns_ext", "prefix", "unknown_value", "takes_codes")
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
         columns_ext: Names | None = None,
         prefix: str = "",
         unknown_value: Any = None,
+        takes_codes: bool = False,
     ) -> None:
         wanted = None if columns_ext is None else each_name(columns_ext)
         super().__init__(
@@ -75,6 +79,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
             columns_ext=wanted,
             prefix=prefix,
             unknown_value=unknown_value,
+            takes_codes=takes_codes,
         )
         self._on, self._prefix = _one_name("on", on), check_name(prefix)
         self._key = self._on if on_ext is None else _one_name("on_ext", on_ext)
@@ -91,6 +96,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
         rows = concatenate([reader.empty(), *map(reader.read, range(len(reader.group_rows)))])
         rows = rows.with_columns({name: column.cpu() for name, column in rows.items()})
         self._schema = typed_schema(dataset, reader.schema)
+        self._takes_codes = takes_codes or self._schema[self._key].facts.is_coded
         self._fills = {
             each.name: _fill_for(each, unknown_value)
             for each in self._schema
@@ -117,7 +123,9 @@ class JoinExternal(BuiltinOperator, builtin=True):
         return {self._prefix + name: [self._on] for name in self._parts}
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        self._index.check(key := input_schema[self._on])
+        self._index.check(described_as_ids(key := input_schema[self._on]))
+        if not self._takes_codes:
+            refuse_codes(key, "this JoinExternal", "Put it before Categorify.")
         schema = Schema(input_schema)
         for name in self._parts:
             check_free(
@@ -131,7 +139,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         key = schema_of(col_selector, batch)[self._on]
         ids = HOST.as_lists(batch[self._on].cpu(), len(key.shape) - 1)
-        places = self._index.find(leaf(ids))
+        places = self._index.find(as_ids(leaf(ids), self._on))
         places[places < 0] = len(self._index)
         columns = dict(batch.by_name)
         for name, parts in self._parts.items():

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from merlin.loader.columns import Batch
 from merlin.loader.columns.backends import to_host
 from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
-from merlin.loader.ops.categorify import CATEGORIFIED
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.sharded.engine import Engine, router_of
 from merlin.loader.sharded.routing.router import Router, TableRouting
@@ -84,7 +83,7 @@ class Preprocess(BuiltinOperator, builtin=True):
 
 def _check_ids(column: ColumnSchema, table: TableRouting) -> None:
     if table.ids is not None:
-        if column.properties.get(CATEGORIFIED):
+        if column.facts.is_coded:
             raise ValueError(
                 f"Column {column.name!r} holds the codes of Categorify, but table {table.name!r} "
                 "has ids=, so it takes the raw ids. Leave the column out of Categorify."

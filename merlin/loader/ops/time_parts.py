@@ -13,7 +13,8 @@ from merlin.loader.columns.leaves import all_offsets, nest, valid_values
 from merlin.loader.graph import Columns, ColumnSelector
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import DerivingOperator, as_codes, host_values
-from merlin.loader.ops.schemas import derived, with_codes
+from merlin.loader.ops.codes import Buckets
+from merlin.loader.ops.schemas import derived
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.column_schema import TIME_UNIT
 from merlin.loader.schema.schema import each_name
@@ -31,6 +32,7 @@ _PARTS = {
     "second": (pc.second, 59),
 }
 """The function that gives each part, and its greatest value."""
+_FROM_ZERO = "weekday", "hour", "minute", "second"
 _DAY = 86_400
 _PER_DAY = {"D": 1, "s": _DAY, "ms": _DAY * 10**3, "us": _DAY * 10**6, "ns": _DAY * 10**9}
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999.
@@ -47,6 +49,8 @@ class TimeParts(DerivingOperator, builtin=True):
             timestamps or dates has its own unit.
         columns: the names or tags of the columns of times, which then stay beside their parts. By
             default the parts take the place of all that are selected.
+        null_code: what nulls and padding hold. By default it is 0 in the parts that count from 1,
+            and the code after the last in the others, such as 24 for the hour.
 
     Examples:
         >>> from merlin.loader import ops
@@ -57,17 +61,23 @@ class TimeParts(DerivingOperator, builtin=True):
     """
 
     handles_nulls = True
-    unshown = ("unit", "columns")
+    unshown = ("unit", "columns", "null_code")
 
     def __init__(
-        self, parts: str | Sequence[str], *, unit: str | None = None, columns: Columns | None = None
+        self,
+        parts: str | Sequence[str],
+        *,
+        unit: str | None = None,
+        columns: Columns | None = None,
+        null_code: int | None = None,
     ) -> None:
-        super().__init__(columns, parts=parts, unit=unit)
+        super().__init__(columns, parts=parts, unit=unit, null_code=null_code)
         self._parts, self._unit = each_name(parts), unit
         for part in self._parts or [""]:
             check_choice("Each of parts", part, _PARTS)
         if unit is not None:
             check_choice("unit", unit, _PER_DAY)
+        self._codes = {part: _codes_of(part, null_code) for part in self._parts}
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         names = self._names(col_selector)
@@ -77,7 +87,7 @@ class TimeParts(DerivingOperator, builtin=True):
         for column in selected:
             self._unit_of(column)
         return [
-            with_codes(derived(column, f"{column.name}_{part}", None), 0, _PARTS[part][1])
+            self._codes[part].describe(derived(column, f"{column.name}_{part}", None))
             for column in selected
             for part in self._parts
         ]
@@ -90,7 +100,7 @@ class TimeParts(DerivingOperator, builtin=True):
             times = pa.array(seconds.ravel(), pa.timestamp("s"))
             for part in self._parts:
                 found = np.array(_PARTS[part][0](times)).reshape(seconds.shape)
-                codes = as_codes(HOST, found, valid)
+                codes = as_codes(HOST, found, valid, self._codes[part].null)
                 columns[f"{described.name}_{part}"] = nest(codes, all_offsets(column))
         return columns
 
@@ -106,6 +116,11 @@ class TimeParts(DerivingOperator, builtin=True):
                 f"since 1970 with unit=, one of {list(_PER_DAY)}."
             )
         return str(unit)
+
+
+def _codes_of(part: str, null_code: int | None) -> Buckets:
+    is_zero_free = null_code is None and part not in _FROM_ZERO
+    return Buckets.of(_PARTS[part][1] + 1, 0 if is_zero_free else null_code)
 
 
 def _seconds(values: ScalarColumn, unit: str, name: str) -> tuple[HostArray, HostArray | None]:

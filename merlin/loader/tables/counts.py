@@ -1,7 +1,8 @@
 """How often each id occurs: the summary that vocabularies are made from."""
 
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,25 +11,32 @@ import pyarrow.compute as pc
 from merlin.loader.arrays import Strings
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.leaves import leaf, valid_values
-from merlin.loader.graph import ColumnSelector, LearningOperator
+from merlin.loader.graph import BoundSelector, ColumnSelector, LearningOperator
 from merlin.loader.graph.summaries import in_threads
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.tables.ids import as_ids
 
 _WAITING = 1 << 18
 """How many ids may wait to be counted. Counting them per batch and then again costs double."""
+
+Key = TypeVar("Key")
+Family = tuple[str, ...]
+"""The names of columns that hold the same ids: a column, and then the histories that list it."""
 
 
 class Counts:
     """Integers or strings, each with a count. Memory follows the distinct ids.
 
     `ids` may repeat, and are int64, uint64, large strings or large binary. Each counts once
-    unless `counts` is given.
+    unless `counts` is given. An id that is only among the `listed` counts once, however often.
     """
 
-    def __init__(self, ids: pa.Array, counts: HostArray | None = None) -> None:
-        self._type = ids.type
+    def __init__(
+        self, ids: pa.Array, counts: HostArray | None = None, listed: "Counts | None" = None
+    ) -> None:
+        self._type, self._listed = ids.type, listed
         self._waiting = [(ids, counts)]
         self._table: CountTable | None = None
 
@@ -40,6 +48,18 @@ class Counts:
         found = pc.value_counts(ids)
         return cls(found.field(0), found.field(1).to_numpy())
 
+    @classmethod
+    def together(cls, batch: Batch, columns: Schema) -> "Counts":
+        """The ids of all `columns`. A history only repeats what its column has had."""
+
+        def count(column: ColumnSchema) -> Counts:
+            counts = cls.of(batch[column.name], column.name)
+            if _listed_by(column) not in columns:
+                return counts
+            return cls(pa.array([], counts._type), listed=counts)
+
+        return reduce(Counts.merge, map(count, columns))
+
     def merge(self, other: "Counts") -> Self:
         """Add the counts of `other`, which is not to be used again."""
         self._take(other)
@@ -50,6 +70,11 @@ class Counts:
     def totals(self) -> tuple[pa.Array, HostArray]:
         """The distinct ids by falling count and then by value, and their counts."""
         ids, counts = self._distinct()
+        if self._listed is not None:
+            listed = self._listed._distinct()[0]
+            others = listed.filter(pc.invert(pc.is_in(listed, ids)))
+            ids = pa.concat_arrays([ids, others])
+            counts = np.concatenate([counts, np.ones(len(others), np.int64)])
         if pa.types.is_integer(self._type):
             order = np.argsort(ids.to_numpy())
         else:
@@ -58,7 +83,7 @@ class Counts:
         return ids.take(order), counts[order]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Counts, self._distinct()
+        return Counts, (*self._distinct(), self._listed)
 
     def _take(self, other: "Counts") -> None:
         if other._type != self._type:
@@ -69,6 +94,8 @@ class Counts:
         self._waiting += other._waiting
         if other._table is not None:
             self._waiting.append(other._counted(other._table))
+        if other._listed is not None:
+            self._listed = self._listed.merge(other._listed) if self._listed else other._listed
 
     @property
     def _is_due(self) -> bool:
@@ -116,7 +143,31 @@ def valid_ids(values: ScalarColumn) -> pa.Array:
     return pa.array(data if data.dtype == np.uint64 else data.astype(np.int64, copy=False))
 
 
-def merge_by_name(first: dict[str, Counts], second: dict[str, Counts]) -> dict[str, Counts]:
+def families(schema: Schema, names: Sequence[str]) -> list[Family]:
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(_listed_by(schema[name]) or name, []).append(name)
+    return [tuple(sorted(each, key=listed.__ne__)) for listed, each in found.items()]
+
+
+def count_families(batch: Batch, schema: Schema, names: Sequence[str]) -> dict[Family, Counts]:
+    return {
+        family: Counts.together(batch, schema.select_by_name(family))
+        for family in families(schema, names)
+    }
+
+
+def without_histories(schema: Schema) -> Schema:
+    """So that each column is counted for itself."""
+    return Schema(column.with_facts(history=None) for column in schema)
+
+
+def _listed_by(column: ColumnSchema) -> str | None:
+    history = column.facts.history
+    return history.column if history and history.column != column.name else None
+
+
+def merge_by_name(first: dict[Key, Counts], second: dict[Key, Counts]) -> dict[Key, Counts]:
     """`merge` for each name. Summaries are merged one at a time, so columns get the threads."""
     for name, counts in first.items():
         counts._take(second[name])
@@ -128,7 +179,8 @@ class CountIds(LearningOperator):
     """Counts the ids of all the selected columns together."""
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> Counts:
-        return reduce(Counts.merge, (Counts.of(batch[name], name) for name in col_selector.names))
+        assert isinstance(col_selector, BoundSelector)
+        return Counts.together(batch, col_selector.schema.select_by_name(col_selector.names))
 
     def merge(self, first: Counts, second: Counts) -> Counts:
         return first.merge(second)

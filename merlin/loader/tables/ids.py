@@ -1,4 +1,4 @@
-"""What counts as an id beside integers and strings: booleans, and floats that are whole."""
+"""What counts as an id beside integers and strings: booleans and whole floats, but not codes."""
 
 import numpy as np
 
@@ -36,3 +36,12 @@ def _not_an_id(name: str, value: np.floating) -> ValueError:
     return ValueError(
         f"Column {name!r} is {value.dtype} and has the value {value}, which {problem}"
     )
+
+
+def refuse_codes(column: ColumnSchema, what: str, remedy: str) -> None:
+    """Codes that are looked up among raw ids find those of other items, or none."""
+    if column.facts.is_coded:
+        raise ValueError(
+            f"Column {column.name!r} holds the codes of Categorify, but {what} takes raw ids. "
+            f"{remedy} If these codes are meant, give the operator takes_codes=True."
+        )

@@ -29,6 +29,7 @@ class Vocabulary:
         seen: every id that was counted, as an Arrow array, with those that have codes first.
         seen_counts: how often each was seen. An id without a code may qualify for one later.
         size: how many have codes.
+        of_codes: whether the ids are themselves the codes of a `Categorify`.
 
     Examples:
         >>> from merlin.loader import Dataset, Vocabulary
@@ -38,14 +39,18 @@ class Vocabulary:
         (['Pune', 'Lima'], [2, 1], 2)
     """
 
-    def __init__(self, seen: pa.Array, seen_counts: HostArray, size: int) -> None:
-        self.seen, self.seen_counts, self._size = seen, seen_counts, size
+    def __init__(
+        self, seen: pa.Array, seen_counts: HostArray, size: int, of_codes: bool = False
+    ) -> None:
+        self.seen, self.seen_counts, self._size, self.of_codes = seen, seen_counts, size, of_codes
 
     @classmethod
     def count(
         cls, dataset: Any, columns: Columns, min_count: int = 1, max_size: int | None = None
     ) -> Self:
         """Count the ids in some columns, in one pass. Nulls are not counted.
+
+        An id in the history of a column that is counted too is not counted again.
 
         Args:
             dataset: a `Dataset`, or anything that one can be made from.
@@ -62,7 +67,9 @@ class Vocabulary:
         unchanged = Program(schema, schema, (), dict.fromkeys(names, 0))
         learner = Learner(CountIds(), BoundSelector(names, schema), unchanged)
         (counts,) = summarize(quiet_reader(data, schema), [learner], "Counting")
-        return cls.from_counts(counts, *limits)
+        counted = cls.from_counts(counts, *limits)
+        counted.of_codes = all(column.facts.is_coded for column in schema)
+        return counted
 
     @classmethod
     def from_counts(cls, counts: Counts, min_count: int = 1, max_size: int | None = None) -> Self:
@@ -113,11 +120,15 @@ class Vocabulary:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self.seen, self.seen_counts, self._size)
+        return Vocabulary, (self.seen, self.seen_counts, self._size, self.of_codes)
 
     def __repr__(self) -> str:
         first = str(self.to_arrow()[:3].to_pylist())[:-1]
         return f"Vocabulary({len(self):,} ids: {first}{', ...' * (len(self) > 3)}])"
+
+
+def holds_codes(ids: object) -> bool:
+    return isinstance(ids, Vocabulary) and ids.of_codes
 
 
 def check_limits(min_count: int, max_size: int | None) -> tuple[int, int | None]:

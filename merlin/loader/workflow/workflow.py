@@ -14,7 +14,8 @@ from merlin.loader.graph.operator import Operator, name_of
 from merlin.loader.graph.program import as_graph
 from merlin.loader.graph.steps import OperatorStep
 from merlin.loader.io.dataset import Dataset
-from merlin.loader.ops.categorify import Categorify, Coding
+from merlin.loader.ops.categorify import Categorify
+from merlin.loader.ops.codes import Coding
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.vocabulary import Vocabulary
@@ -73,8 +74,9 @@ class Workflow:
     def partial_fit(self, dataset: Any, *, client: Any = None) -> Self:
         """Add data to the vocabularies and encodings, and return this workflow.
 
-        No code ever changes, and moments and boundaries stay as the model learned them. A
-        workflow that has not been fitted is fitted.
+        No code ever changes, and moments and boundaries stay as the model learned them. Rows
+        of the files and tables that it has counted before are passed over. A workflow that has not
+        been fitted is fitted.
 
         Args:
             dataset: the new rows. They are read with the types of the first fit.
