@@ -7,8 +7,9 @@ import pytest
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
 
 
-def events():
-    return Dataset({"user": [*range(20)] * 2, "item": [1, 2] * 20, "y": [0, 1] * 20}, targets="y")
+def events(day=0):
+    rows = {"user": [*range(20)] * 2, "item": [1, 2] * 20, "y": [0, 1] * 20, "day": [day] * 40}
+    return Dataset(rows, targets="y")
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_folds_of_raw_ids_or_of_lasting_codes_allow_partial_fit():
         ops.TargetEncoding("y", fold_by="user", columns="item"),
     ]
     for graph in raw, coded:
-        workflow = Workflow(graph).fit(events()).partial_fit(events())
+        workflow = Workflow(graph).fit(events()).partial_fit(events(day=1))
         served = workflow.transform({"item": 2}, columns="TE_item_y")
         assert served["TE_item_y"].to_list() == [pytest.approx((40 + 20 * 0.5) / 60)]
 

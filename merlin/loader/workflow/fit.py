@@ -12,12 +12,13 @@ from merlin.loader.graph.narrowing import Lineage, Purpose
 from merlin.loader.graph.node import Apply, Node
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import samplers, typed_schema
-from merlin.loader.io.dataset import Dataset
+from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.schema import Schema, Tags
 from merlin.loader.schema.schema import UnknownColumnError, target_names
 from merlin.loader.workflow.folds import check_folds, require_folds
 from merlin.loader.workflow.inputs import Input, read_as
 from merlin.loader.workflow.learn import Lesson, blank_batch, learn
+from merlin.loader.workflow.ledger import Ledger
 from merlin.loader.workflow.request import Request
 
 _MOST_PLANS = 256
@@ -37,6 +38,7 @@ class Fit:
     lessons: Mapping[Apply, Lesson]
     tried: Mapping[Apply, Schema]  # The schemas of users' operators that declare none.
     program: Program
+    counted: Ledger
     # Threads that miss together each make a plan, and either will do.
     _plans: dict[object, _RequestPlan] = field(default_factory=dict, init=False)
 
@@ -48,7 +50,10 @@ class Fit:
         bindings = Bindings({node: lesson.operator for node, lesson in lessons.items()})
         program = Program.bind(graph, schema, *sources, bindings)
         inputs = {each.name: Input.of(dataset, each) for each in program.input_schema}
-        return cls(graph, schema, inputs, lessons, bindings.schemas, program)
+        counted = Ledger()
+        if _updates(lessons):
+            counted, _ = counted.add(contents_of(dataset).source, client)
+        return cls(graph, schema, inputs, lessons, bindings.schemas, program, counted)
 
     @classmethod
     def restored(
@@ -58,20 +63,28 @@ class Fit:
         inputs: Mapping[str, Input],
         lessons: Mapping[Apply, Lesson],
         tried: Mapping[Apply, Schema],
+        counted: Ledger,
     ) -> Self:
         """Bound without any rows."""
         operators = {node: lesson.operator for node, lesson in lessons.items()}
         bindings, blanks = Bindings(operators, dict(tried), is_complete=True), _blanks(schema)
         program = Program.bind(graph, schema, blanks, blanks, bindings)
-        return cls(graph, schema, inputs, lessons, bindings.schemas, program)
+        return cls(graph, schema, inputs, lessons, bindings.schemas, program, counted)
 
     def updated(self, dataset: Dataset, client: Any) -> Self:
         """`dataset` need have only the columns that are learned from."""
         check_folds(self.program, self.lessons)
         graph, schema, blanks = self.graph, self.schema, _blanks(self.schema)
-        dataset = read_as(self.inputs.values(), dataset)
+        self._refuse_codes(dataset.schema)
+        if not _updates(self.lessons):
+            return self
+        contents = contents_of(dataset)
+        counted, new = self.counted.add(contents.source, client)
+        if not new.group_rows:
+            return self
+        dataset = read_as(self.inputs.values(), Dataset(contents.with_rows(new)))
         lessons = learn(graph, schema, dataset, (blanks, blanks), client, self.lessons, self.tried)
-        return self.restored(graph, schema, self.inputs, lessons, self.tried)
+        return self.restored(graph, schema, self.inputs, lessons, self.tried, counted)
 
     def serve(self, data: Any, columns: tuple[str, ...] | None, purpose: Purpose) -> Batch:
         request = Request(data, self._candidates(columns, purpose))
@@ -93,6 +106,7 @@ class Fit:
         if absent or columns is not None or purpose != "training":
             program = self._narrowed(columns, purpose, absent, "data set")
             require_folds(program, "data set")
+        self._refuse_codes(schema.select_by_name(program.input_schema.column_names))
         dataset = dataset.repartition()  # A copy.
         dataset.schema = schema
         read = (self.inputs[name] for name in program.input_schema.column_names)
@@ -104,6 +118,16 @@ class Fit:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plans": {}}
+
+    def _refuse_codes(self, schema: Schema) -> None:
+        for column in schema:
+            fitted = self.inputs.get(column.name)
+            if fitted and column.facts.is_coded and not self.schema[column.name].facts.is_coded:
+                raise ValueError(
+                    f"Column {column.name!r} holds the codes of Categorify, but the workflow was "
+                    "fitted on raw ids. Give it the raw data, or load what it has transformed "
+                    "without transforms=."
+                )
 
     def _candidates(self, columns: tuple[str, ...] | None, purpose: Purpose) -> list[Input]:
         return self._plan(columns, purpose, None).inputs
@@ -151,6 +175,10 @@ class Fit:
                 "transform for other outputs with columns=."
             )
         return lineage.narrowed(outputs, schema, extras)
+
+
+def _updates(lessons: Mapping[Apply, Lesson]) -> bool:
+    return any(node.operator.updates for node in lessons)
 
 
 def _blanks(schema: Schema) -> Sampler:

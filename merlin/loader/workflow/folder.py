@@ -30,6 +30,7 @@ from merlin.loader.storage.atomic import atomic_path
 from merlin.loader.workflow.fit import Fit
 from merlin.loader.workflow.inputs import Input
 from merlin.loader.workflow.learn import Lesson
+from merlin.loader.workflow.ledger import Ledger
 from merlin.loader.workflow.values import UnsavableError, ValueDecoder, ValueEncoder
 
 Json = dict[str, Any]
@@ -48,6 +49,8 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         "inputs": {name: _encode_input(each, encoder) for name, each in fit.inputs.items()},
         "nodes": [_encode_node(node, numbers, fit, encoder) for node in nodes],
     }
+    if fit.counted.groups:
+        document["counted"] = encoder.encode(fit.counted.to_arrow())
     _check_replaceable(folder)
     with atomic_path(folder) as draft:
         draft.mkdir()
@@ -83,7 +86,10 @@ def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> F
             lessons[node] = Lesson(learned, node.operator.fitted(learned))
         if isinstance(node, Apply) and "schema" in entry:
             tried[node] = Schema(decode_columns(entry["schema"]))
-    return Fit.restored(nodes[-1], schema, inputs, lessons, tried)
+    counted = Ledger()
+    if "counted" in document:
+        counted = Ledger.from_arrow(decoder.decode(document["counted"]))
+    return Fit.restored(nodes[-1], schema, inputs, lessons, tried, counted)
 
 
 def _encode_input(each: Input, encoder: ValueEncoder) -> Json:

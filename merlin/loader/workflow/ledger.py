@@ -1,0 +1,133 @@
+"""Which rows a workflow has counted, so that `partial_fit` counts none of them again.
+
+Files and tables are known by what they hold, since a retry may find them in another place. Rows are
+known by their places there, since filters and splits may deal one file out over several calls.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.io.source import Group, Leaf, Source, map_groups
+from merlin.loader.io.views.subsets import Masked
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.threads import map_in_threads
+
+_PROBES, _PROBE_BYTES = 8, 1 << 15
+
+Bits = bytes | None
+"""One for each row of a stored group, or None for all of them."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    groups: Mapping[str, Bits] = field(default_factory=dict)
+
+    @classmethod
+    def from_arrow(cls, table: pa.Table) -> Self:
+        return cls(dict(zip(table["group"].to_pylist(), table["rows"].to_pylist(), strict=True)))
+
+    def to_arrow(self) -> pa.Table:
+        rows = pa.array(self.groups.values(), pa.large_binary())
+        return pa.table({"group": pa.array(self.groups, pa.string()), "rows": rows})
+
+    def add(self, source: Source, client: Any = None) -> tuple[Self, Source]:
+        """The ledger that also has the rows of `source`, and those of them that this one lacks."""
+        stored = map_groups(source, lambda group: _Stored(source.resolve(group)))
+        names = _leaf_names(list(stored.values()), source.concurrency, client)
+        groups, fresh = dict(self.groups), dict[int, Bits]()
+        for group, each in stored.items():
+            key = f"{names[each.place]}/{each.number}"
+            if key not in self.groups:
+                fresh[group] = None
+            elif (earlier := self.groups[key]) is not None:
+                is_new = ~_unpacked(earlier, each.size)[_unpacked(each.rows, each.size)]
+                fresh[group] = np.packbits(is_new).tobytes()
+            groups[key] = _union(groups[key], each.rows) if key in groups else each.rows
+        is_all_new = len(fresh) == len(stored) and not any(fresh.values())
+        return type(self)(groups), source if is_all_new else _Uncounted(source, fresh)
+
+
+class _Stored:
+    """Where the rows of a group are stored. It holds them as bits, as there may be billions."""
+
+    def __init__(self, group: Group) -> None:
+        self.leaf, self.number = group.leaf, group.number
+        self.size, self.rows = group.leaf.group_rows[group.number], None
+        self.partition = str(sorted((name, str(one)) for name, one in group.constants.items()))
+        self.place = _file_of(group.leaf) or id(group.leaf), self.partition
+        if group.rows is not None:
+            is_kept = np.zeros(self.size, bool)
+            is_kept[group.rows] = True
+            self.rows = np.packbits(is_kept).tobytes()
+
+
+class _Uncounted(Masked):
+    def __init__(self, whole: Source, kept: Mapping[int, Bits]) -> None:
+        sizes = enumerate(whole.group_rows)
+        counts = [int(_unpacked(kept[at], size).sum()) if at in kept else 0 for at, size in sizes]
+        super().__init__(whole, counts)
+        self._bits = kept
+
+    def _mask(self, number: int) -> HostArray:
+        return _unpacked(self._bits[number], self._whole.group_rows[number])
+
+    def _rule(self) -> Any:
+        return ["uncounted", self.group_rows]
+
+
+def _leaf_names(stored: Sequence[_Stored], concurrency: int, client: Any) -> dict[object, str]:
+    """Equal files that come together are different rows, so they are numbered."""
+    places: dict[object, _Stored] = {each.place: each for each in stored}
+    leaves = [each.leaf for each in places.values()]
+    if client is None:
+        digests = map_in_threads(_digest, leaves, concurrency or min(8, pa.cpu_count()))
+    else:
+        digests = client.gather(client.map(_digest, leaves, pure=False))
+    names, seen = {}, Counter[str]()
+    for (place, each), digest in zip(places.items(), digests, strict=True):
+        name = hashlib.sha256((digest + each.partition).encode()).hexdigest()[:32]
+        names[place] = f"{name}-{seen[name]}"
+        seen[name] += 1
+    return names
+
+
+def _file_of(leaf: Leaf) -> str | None:
+    """The name of the file that `leaf` is. Other leaves may only draw on files."""
+    files = leaf.files()
+    return files[0].file.name if files and files[0] is leaf else None
+
+
+def _digest(leaf: Leaf) -> str:
+    """Of all of a table's values. Of a large file, reading some of its bytes must do."""
+    digest = hashlib.sha256(str(list(leaf.group_rows)).encode())
+    if not _file_of(leaf):
+        names = sorted(name for name, each in leaf.fields.items() if not each.problem)
+        digest.update(json.dumps(leaf.version(names), default=str).encode())
+        return digest.hexdigest()
+    file = leaf.files()[0].file
+    last = max(0, file.size - _PROBE_BYTES)
+    starts = sorted({last * probe // (_PROBES - 1) for probe in range(_PROBES)})
+    with file.open([(start, min(start + _PROBE_BYTES, file.size)) for start in starts]) as opened:
+        for start in starts:
+            opened.seek(start)
+            digest.update(opened.read(_PROBE_BYTES))
+    return f"{file.size}:{digest.hexdigest()}"
+
+
+def _unpacked(bits: Bits, size: int) -> HostArray:
+    if bits is None:
+        return np.ones(size, bool)
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(bool)
+
+
+def _union(first: Bits, second: Bits) -> Bits:
+    if first is None or second is None:
+        return None
+    return (np.frombuffer(first, np.uint8) | np.frombuffer(second, np.uint8)).tobytes()
