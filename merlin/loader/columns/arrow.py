@@ -11,6 +11,7 @@ from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.leaves import map_arrays, nest
+from merlin.loader.columns.nesting import check_nesting
 from merlin.loader.kernels.memory import HostArray
 
 Convert = Callable[[pa.Array], pa.Array]
@@ -28,11 +29,13 @@ def as_column(value: Any) -> Column:
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return from_arrow(value)
     if is_instance(value, "pandas", "Series"):
+        check_nesting(value if value.dtype == object else ())
         return from_arrow(pa.array(value))
     if isinstance(value, np.ma.MaskedArray):
         return ScalarColumn(value.filled(0), ~np.ma.getmaskarray(value))
     objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     if len(value if objects or isinstance(value, list | tuple) else ()):
+        check_nesting(value)
         try:
             return from_arrow(_from_python(value))
         except OverflowError:

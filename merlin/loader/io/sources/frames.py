@@ -13,6 +13,7 @@ from merlin.loader.arrays import Strings
 from merlin.loader.columns import Column
 from merlin.loader.columns.flat import unflatten
 from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
+from merlin.loader.columns.nesting import check_nesting
 from merlin.loader.io.types.flatten import nested_array
 
 Converted = tuple[pa.Table, dict[str, str]]
@@ -86,6 +87,11 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     return _from_objects(values)
 
 
+def holds_objects(values: Any) -> bool:
+    """Whether a sequence holds Python's own values, for which Arrow must find a type."""
+    return isinstance(values, list | tuple) or getattr(values, "dtype", None) is np.dtype(object)
+
+
 def _from_numpy(values: Any) -> pa.Array:
     flat = values.reshape(-1) if np.ma.isMaskedArray(values) else np.asarray(values).reshape(-1)
     if flat.dtype.kind in "OUST":
@@ -96,6 +102,8 @@ def _from_numpy(values: Any) -> pa.Array:
 
 
 def _from_objects(values: Any) -> pa.Array:
+    if holds_objects(values):
+        check_nesting(values)
     try:
         return _checked_dates(pa.array(values), values)
     except OverflowError:

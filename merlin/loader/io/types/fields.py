@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.columns.arrow import NUMBERS
+from merlin.loader.columns.nesting import MAX_NESTING
 from merlin.loader.io.types.packed import is_spark_vector, ray_shape
 from merlin.loader.schema.shapes import Shape, held_shape
 
 MAX_COLUMNS = 20_000
-MAX_NESTING = 32
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 

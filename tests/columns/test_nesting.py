@@ -1,0 +1,55 @@
+"""Values that are nested beyond the limit are refused before Arrow follows them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from merlin.loader import Batch, ColumnSelector, Dataset
+
+
+def nested(depth, wrap=lambda inner: [inner]):
+    value = 1
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+def holding_itself():
+    value = []
+    value += [value] * 1000
+    return value
+
+
+def objects(*items):
+    array = np.empty(len(items), object)
+    for place, item in enumerate(items):
+        array[place] = item
+    return array
+
+
+COLUMNS = {
+    "lists": lambda: [nested(100_000)],
+    "tuples after numbers": lambda: [1, None, nested(34, lambda inner: (inner,))],
+    "dicts": lambda: [nested(900, lambda inner: {"a": inner})],
+    "itself": holding_itself,
+    "array": lambda: objects(objects(nested(100_000))),
+    "series": lambda: pd.Series(objects([1], nested(100_000))),
+}
+
+
+@pytest.mark.parametrize("make", COLUMNS.values(), ids=COLUMNS)
+@pytest.mark.parametrize("use", [Batch, Dataset, ColumnSelector("x").transform])
+def test_deep_values_are_refused(use, make):
+    with pytest.raises(ValueError, match="nested more than 32 deep") as caught:
+        use({"x": make()})
+    assert "'x'" in " ".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+
+
+def test_a_deep_value_among_strings_is_refused_too():
+    with pytest.raises(ValueError, match="'x'"):
+        Dataset({"x": ["a", nested(100_000)]})
+
+
+def test_values_at_the_limit_are_read():
+    assert Batch({"x": [nested(32)]})["x"].to_list() == [nested(32)]
+    assert len(Dataset({"x": [nested(32)]}).schema["x"].shape) == 33
