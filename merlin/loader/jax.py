@@ -56,7 +56,7 @@ class Loader(KerasAdapter):
         [3, 1]
     """
 
-    def keras_elements(self, class_weight: Any) -> JaxElements:
+    def keras_elements(self, class_weight: Any = None) -> JaxElements:
         """For Keras to call from `fit`, `evaluate` and `predict`."""
         return JaxElements(self, self._runtime, self._maps, self._epochs, class_weight)
 

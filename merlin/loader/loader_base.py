@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -11,12 +10,13 @@ from merlin.loader.columns.flat import ROW_MASK
 from merlin.loader.graph.program import Program
 from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.pipeline import transfer
+from merlin.loader.pipeline.agreement import Agreement
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle, NumpyTensors, TensorFactory
 from merlin.loader.pipeline.config import LoaderConfig, bind, check_deal, check_groups, window_rows
 from merlin.loader.pipeline.environment import RankArgument, RankChoice, default_threads
-from merlin.loader.pipeline.passes import END, LoaderRuntime, Maps, Pass
+from merlin.loader.pipeline.passes import END, Maps, Pass
 from merlin.loader.pipeline.position import Cursor, restore_state, save_state
-from merlin.loader.pipeline.reporting import Stats
+from merlin.loader.pipeline.runtime import LoaderRuntime, Shared
 from merlin.loader.plan import Deal, Plan
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.merlin import adopt_schema
@@ -97,11 +97,15 @@ class LoaderBase:
         threads = default_threads() if num_threads is None else num_threads
         self._num_threads = check_integer("num_threads", threads, 1, 4096)
         self._maps: Maps = []
-        self._epochs = 1
+        self._epochs, self._is_view = 1, False
         if not pad_last:
             check_deal(self._deal)
         cursor = Cursor(check_integer("seed", seed, -(2**63)), seed_fn)
-        self._runtime = LoaderRuntime(self._configure(self.dataset.schema), cursor, Stats())
+        config = self._configure(self.dataset.schema)
+        fingerprint = contents_of(self.dataset).fingerprint
+        agreement = Agreement.of(self.global_size, self.global_rank, fingerprint)
+        self._runtime = LoaderRuntime(config, Shared(cursor, config.plan, agreement=agreement))
+        self._start()
 
     # Iteration
 
@@ -110,7 +114,10 @@ class LoaderBase:
         return self._deal.steps * self._epochs
 
     def __iter__(self) -> Iterator[Any]:
-        """End any earlier pass. Begin where the loader was placed, or else at the next epoch."""
+        """Begin where the loader was placed, or else at the next epoch.
+
+        A loop that is still under way raises a `RuntimeError` when it next asks for a batch.
+        """
         return iter(self._begin())
 
     def __next__(self) -> Any:
@@ -179,7 +186,7 @@ class LoaderBase:
         return self
 
     def epochs(self, epochs: int = 1) -> Self:
-        """A loader that makes this many epochs in one pass, and shares this one's position.
+        """A loader that makes this many epochs in one pass, and shares only this one's position.
 
         Args:
             epochs: How many. From a restored position, the rest of that epoch counts as the first.
@@ -192,6 +199,7 @@ class LoaderBase:
         """
         view = copy.copy(self)
         view._epochs, view._maps = check_integer("epochs", epochs, 0), list(self._maps)
+        view._runtime, view._is_view = self._runtime.view(), True
         return view
 
     # Position
@@ -199,7 +207,7 @@ class LoaderBase:
     @property
     def epoch(self) -> int:
         """The epoch that the position lies in. It moves on with an epoch's last batch."""
-        return self._runtime.cursor.epoch
+        return self._runtime.shared.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Have the next pass begin `epoch`. A restored position within that epoch is kept.
@@ -229,7 +237,7 @@ class LoaderBase:
             [[1, 2, 1]]
         """
         fingerprint = contents_of(self.dataset).fingerprint()
-        return save_state(self._runtime.config, self._runtime.cursor, fingerprint)
+        return save_state(self._runtime.config, self._runtime.shared.position, fingerprint)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next pass give the rows not yet seen, on any ranks and with any batch size.
@@ -251,7 +259,7 @@ class LoaderBase:
         """
         runtime, fingerprint = self._runtime, contents_of(self.dataset).fingerprint()
         plan = restore_state(state_dict, runtime.config, runtime.cursor, fingerprint)
-        runtime.replace_config(replace(runtime.config, plan=plan))
+        runtime.restored(plan)
 
     # Description
 
@@ -262,10 +270,7 @@ class LoaderBase:
 
     @input_schema.setter
     def input_schema(self, schema: Schema) -> None:
-        config, runtime = self._configure(adopt_schema(schema)), self._runtime
-        if runtime.cursor.within_epoch:  # Its rest is defined by the windows that it began with.
-            config = replace(config, plan=runtime.config.plan)
-        runtime.replace_config(config)
+        self._runtime.reconfigure(self._configure(adopt_schema(schema)), replan=not self._is_view)
 
     @property
     def output_schema(self) -> Schema:
@@ -287,7 +292,7 @@ class LoaderBase:
             >>> loader.stats()["rows"]
             4
         """
-        return self._runtime.stats.to_dict()
+        return self._runtime.shared.stats.to_dict()
 
     def __repr__(self) -> str:
         return (
@@ -296,6 +301,9 @@ class LoaderBase:
         )
 
     # For the framework loaders
+
+    def _start(self) -> None:
+        """Set up what a subclass keeps, so that it need not list the arguments again."""
 
     def _tensor_factory(self, program: Program) -> TensorFactory:
         """What makes the tensors of `program`'s outputs. Raises if they cannot be made."""
@@ -365,8 +373,10 @@ class LoaderBase:
         return transfer.to_host if self._data_device or has_device_table else transfer.unchanged
 
     def _current_pass(self) -> Pass:
-        current = self._runtime.current
-        return current if current and not current.exhausted else self._begin()
+        if own := self._runtime.own_pass():
+            return own
+        views = self._runtime.shared.current  # `next` takes over where a view's pass has got to.
+        return self._begin(go_on=bool(views and not views.exhausted))
 
-    def _begin(self) -> Pass:
-        return self._runtime.begin(self._maps, self._epochs, self._worker())
+    def _begin(self, *, go_on: bool = False) -> Pass:
+        return self._runtime.begin(self._maps, self._epochs, self._worker(), go_on=go_on)

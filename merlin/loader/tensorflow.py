@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
     raise
 
 from merlin.loader.frameworks.tensorflow.data import TensorElements
-from merlin.loader.frameworks.tensorflow.keras import KerasAdapter, keras_dataset
+from merlin.loader.frameworks.tensorflow.keras import KerasAdapter
 from merlin.loader.frameworks.tensorflow.tensors import TensorFlowTensors, wait_for_devices
 from merlin.loader.frameworks.tensorflow.validation import KerasSequenceValidater
 from merlin.loader.graph.program import Program
@@ -69,10 +69,9 @@ class Loader(KerasAdapter):
         elements = TensorElements(self, self._runtime, self._maps, self._epochs, ragged=True)
         return elements.counted_dataset()
 
-    def get_tf_dataset(self) -> Any:
+    def keras_elements(self, class_weight: Any = None) -> TensorElements:
         """For Keras to call from `fit`, `evaluate` and `predict`. Use `to_tf_dataset` yourself."""
-        elements = TensorElements(self, self._runtime, self._maps, self._epochs, ragged=False)
-        return keras_dataset(self, elements)
+        return TensorElements(self, self._runtime, self._maps, self._epochs, ragged=False)
 
     def _tensor_factory(self, program: Program) -> TensorFlowTensors:
         return TensorFlowTensors.on(self._target)

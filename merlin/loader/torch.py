@@ -1,13 +1,13 @@
 """The PyTorch loader."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from merlin.loader.graph.program import Program
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.pipeline.config import LoaderConfig
+from merlin.loader.pipeline.passes import Pass
 from merlin.loader.schema import Schema
 
 try:
@@ -16,13 +16,20 @@ except ModuleNotFoundError as error:
     error.add_note("Install PyTorch with: pip install 'merlin-loader[torch]'")
     raise
 
-from merlin.loader.errors import PerformanceWarning, UsageWarning
-from merlin.loader.frameworks.torch.accelerate import check_accelerate
+from merlin.loader.frameworks.torch import accelerate, lightning
 from merlin.loader.frameworks.torch.tensors import TorchTensors, TorchTransfer, find_device
 from merlin.loader.frameworks.torch.torchrec import TorchRecBatches, to_keyed_jagged_tensor
-from merlin.loader.frameworks.torch.workers import earlier_passes
+from merlin.loader.frameworks.torch.workers import WorkerLog, WorkersPass, check_worker
 
 __all__ = ["DLDataLoader", "Loader", "to_keyed_jagged_tensor"]
+
+_WORKER_OPTIONS = (
+    "num_workers",
+    "persistent_workers",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "timeout",
+)
 
 
 class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
@@ -60,15 +67,6 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
 
     batch_sampler = None  # Lightning expects one wherever there is a sampler.
     _torchrec: tuple[Any, ...] = ()  # The arguments of `as_torchrec`.
-
-    @property
-    def sampler(self) -> "_EpochHint":
-        """For Lightning, which restores no loader from a checkpoint taken between epochs."""
-        return _EpochHint(self)
-
-    def set_epoch(self, epoch: int) -> None:
-        check_accelerate(self)
-        super().set_epoch(epoch)
 
     def as_torchrec(
         self,
@@ -109,9 +107,97 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
             raise ValueError("Call map() after as_torchrec(). Its function then gets the batch.")
         arguments = sparse, dense, weights, find_device(self._target), pin_memory
         batches = TorchRecBatches.of(self.output_schema, *arguments)
-        self._runtime.replace_config(replace(self._runtime.config, transfer=batches))
+        self._runtime.reconfigure(replace(self._runtime.config, transfer=batches))
         self._torchrec = arguments
         return self
+
+    # The position, under whatever is wrapped around the loader
+
+    @property
+    def sampler(self) -> lightning.EpochHint:
+        """For Lightning, which restores no loader from a checkpoint taken between epochs."""
+        return lightning.EpochHint(self, self._epochs)
+
+    def __len__(self) -> int:
+        if self._runtime.is_untouched:  # Lightning asks a `DataLoader` for nothing else.
+            lightning.follow_trainer(self, self._epochs)
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:
+        worker, current = torch.utils.data.get_worker_info(), self._begin()
+        if worker:
+            return self._log.reported(current, worker)
+        self._log.placed(super().state_dict, self._epochs)
+        return iter(current)
+
+    @property
+    def epoch(self) -> int:
+        if not (latest := self._workers_pass()):
+            return super().epoch
+        finished = 0 if latest.running else latest.epochs
+        return self._runtime.next_epoch + latest.earlier_epochs + finished
+
+    def set_epoch(self, epoch: int) -> None:
+        accelerate.check_accelerate(self)
+        self._catch_up()
+        if accelerate.is_accelerate_iterating():  # It counts from 0, wherever the loader stands.
+            epoch = max(epoch, self._runtime.next_epoch)
+        super().set_epoch(epoch)
+        self._tell_workers()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._workers_pass():
+            raise ValueError(
+                "DataLoader workers have read this loader, and it cannot know how many of their "
+                "batches were used. Iterate the loader directly, which is also faster. Between "
+                "epochs, you can call loader.set_epoch(loader.epoch) before state_dict()."
+            )
+        current = self._runtime.shared.current
+        if current and current.is_read_ahead and current.started and not current.exhausted:
+            accelerate.refuse_state()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._tell_workers()
+        lightning.recount_steps(self, self._runtime, self._epochs)
+
+    def _start(self) -> None:
+        self._log = WorkerLog()
+
+    def _begin(self, *, go_on: bool = False) -> Pass:
+        if worker := torch.utils.data.get_worker_info():
+            self._runtime.stop()
+            self._log.begin(worker, self._epochs, self._runtime, super().load_state_dict)
+            check_worker(worker, self._epochs, self._runtime)
+            return super()._begin(go_on=go_on)
+        self._catch_up()
+        current = super()._begin(go_on=go_on)
+        current.is_read_ahead = accelerate.is_accelerate_iterating()
+        return current
+
+    def _worker(self) -> tuple[int, int]:
+        worker = torch.utils.data.get_worker_info()
+        return (worker.id, worker.num_workers) if worker else (0, 1)
+
+    def _workers_pass(self) -> WorkersPass | None:
+        return None if torch.utils.data.get_worker_info() else self._log.latest_pass()
+
+    def _catch_up(self) -> None:
+        """Move on by the passes that workers have made."""
+        if latest := self._workers_pass():
+            self._runtime.stop()
+            epoch = self._runtime.next_epoch + latest.earlier_epochs + latest.epochs
+            self._runtime.cursor.move_to(epoch)
+            self._tell_workers()
+
+    def _tell_workers(self) -> None:
+        if torch.utils.data.get_worker_info():
+            self._log.detach()
+        else:
+            self._log.placed(super().state_dict)
+
+    # Tensors
 
     def _configure(self, schema: Schema) -> LoaderConfig:
         config = super()._configure(schema)
@@ -133,55 +219,16 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
         device = tensors.device
         return TorchTransfer(device) if device.type == "cuda" or self._follows_data else None
 
-    def _worker(self) -> tuple[int, int]:
-        worker = torch.utils.data.get_worker_info()
-        if worker is None:
-            return 0, 1
-        passes = earlier_passes(self._runtime.placement, worker.id, worker.num_workers, worker.seed)
-        self._runtime.skip_epochs(passes * self._epochs)
-        cursor = self._runtime.cursor
-        if cursor.seed_fn and (cursor.drawn_seed is None or self._epochs > 1):
-            raise ValueError(
-                "DataLoader workers would each call seed_fn, and could disagree on the order. "
-                "Use seed=, or call set_epoch() before each epoch and no persistent_workers."
-            )
-        if worker.id == 0:
-            warnings.warn(
-                "This loader is running in DataLoader workers, but its own threads are faster: "
-                "iterate it directly. Workers hold copies, so state_dict() and tables that are "
-                "being trained do not follow them. Persistent workers hear only the first "
-                "set_epoch(), and then count epochs themselves.",
-                PerformanceWarning,
-                stacklevel=2,
-            )
-        return worker.id, worker.num_workers
-
-
-@dataclass(frozen=True)
-class _EpochHint:
-    loader: Loader
-
-    def set_epoch(self, epoch: int) -> None:
-        """Only ever forwards, so that a new trainer does not undo a position that was restored."""
-        if (epoch := epoch * self.loader._epochs) > self.loader.epoch:
-            if self.loader._runtime.cursor.earlier:
-                warnings.warn(
-                    f"The trainer ended epoch {self.loader.epoch} before its last rows, because it "
-                    "counts the steps taken before the ranks or the batch size changed. To grow a "
-                    "job without that, resume from a checkpoint taken between epochs.",
-                    UsageWarning,
-                    stacklevel=2,
-                )
-            self.loader.set_epoch(epoch)
-
 
 class DLDataLoader(torch.utils.data.DataLoader[Any]):
     """A PyTorch `DataLoader` around a loader, for code that was written for Merlin.
 
+    It uses no workers, since the loader's own threads are faster, and passes on the position.
+
     Args:
         dataset: The `Loader`.
         batch_size: None, because the loader makes the batches.
-        **options: Passed to `DataLoader`.
+        **options: Passed to `DataLoader`, but for those of workers.
 
     Examples:
         >>> from merlin.loader.torch import DLDataLoader, Loader
@@ -190,11 +237,28 @@ class DLDataLoader(torch.utils.data.DataLoader[Any]):
         (2, [[3, 1], [4]])
     """
 
+    dataset: Loader
+
     def __init__(self, dataset: Any, batch_size: int | None = None, **options: Any) -> None:
-        super().__init__(dataset, batch_size, **options)
+        if not isinstance(dataset, Loader):
+            raise TypeError(f"DLDataLoader takes a Loader, got {type(dataset).__name__}.")
+        kept = {name: value for name, value in options.items() if name not in _WORKER_OPTIONS}
+        super().__init__(dataset, batch_size, **kept)
+        vars(self.sampler)["set_epoch"] = dataset.sampler.set_epoch  # Where Lightning looks.
 
     @property
     def device(self) -> torch.device:
         """Where the loader puts its tensors."""
-        assert isinstance(self.dataset, Loader)
         return find_device(self.dataset._target)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's position."""
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore the loader's position.
+
+        Args:
+            state_dict: What `state_dict()` gave.
+        """
+        self.dataset.load_state_dict(state_dict)

@@ -37,7 +37,7 @@ model = fit(loader)
 results["fit_loader"] = [sorted(rows) for rows in model.log.rows["train"]]
 results["epoch"] = loader.epoch
 results["predicted"] = model.predict(Loader(dense, 4), verbose=0).ravel().tolist()
-results["real_rows"] = sum(fit(Loader(dense, 10, pad_last=True)).log.weights["train"][0])
+results["real_rows"] = sum(map(bool, fit(Loader(dense, 10, pad_last=True)).log.weights["train"][0]))
 try:
     model.fit(Loader(data, 4))
 except ValueError as error:

@@ -105,6 +105,71 @@ def test_fit_resumes_from_a_state_that_a_callback_saved(keras, model, tf_loader,
     assert model.log.rows["train"][2:] == [expected[1][4:], expected[2]]
 
 
+@pytest.mark.parametrize(
+    ("together", "options"),
+    [(1, {}), (2, {}), (1, {"class_weight": {0: 2, 1: 1}, "steps_per_epoch": 6})],
+)
+def test_the_state_counts_the_batches_that_were_trained_on(
+    keras, model, tf_loader, dense, together, options
+):
+    loader, reference, states = tf_loader(dense, 4, True), tf_loader(dense, 4, True), []
+    save = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: states.append(loader.state_dict())
+    )
+    model.compile("sgd", "mse", jit_compile=False, steps_per_execution=together)
+    model.fit(loader, epochs=2, callbacks=[save], **options)
+    expected = [reference.state_dict() for _ in reference.epochs(2)]
+    assert states == expected[together - 1 :: together]
+
+
+def test_batches_that_were_fetched_but_never_trained_on_come_again(model, tf_loader, dense):
+    loader = tf_loader(dense, 4)
+    for _ in range(2):  # With class weights, Keras reads ahead by itself.
+        model.fit(loader, steps_per_epoch=2, class_weight={0: 2, 1: 1})
+    assert model.log.rows["train"] == [ALL[:8], ALL[8:16]]
+
+
+@pytest.mark.parametrize("steps", [None, 4])
+def test_a_new_loader_starts_where_initial_epoch_implies(model, tf_loader, dense, steps):
+    model.fit(tf_loader(dense, 4, shuffle=True), epochs=4, steps_per_epoch=steps)
+    model.fit(tf_loader(dense, 4, shuffle=True), epochs=4, steps_per_epoch=steps, initial_epoch=2)
+    placed = tf_loader(dense, 4, shuffle=True)
+    placed.set_epoch(0)
+    model.fit(placed, epochs=3, steps_per_epoch=steps, initial_epoch=2)
+    rows = model.log.rows["train"]
+    assert rows[4:] == [rows[2], rows[3], rows[0]]
+
+
+def test_a_callback_may_set_the_epoch_of_an_endless_pass(keras, model, tf_loader, dense):
+    loader = tf_loader(dense, 4, shuffle=True)
+    place = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: loader.set_epoch(epoch))
+    model.fit(loader, epochs=2, steps_per_epoch=2, callbacks=[place])
+    assert model.log.rows["train"] == [rows[:8] for rows in orders(dense, 2)]
+
+
+@pytest.mark.parametrize("metrics", [{}, {"metrics": ["mae"]}, {"weighted_metrics": ["mae"]}])
+def test_no_loss_or_metric_counts_filler(model, tf_loader, metrics):
+    rows = Dataset({"id": range(5), "label": [row + 1.0 for row in range(5)]}, targets="label")
+    loader = tf_loader(rows, 4, pad_last=True)
+    model.compile("sgd", "mse", jit_compile=False, **metrics)
+    logged = model.fit(loader, validation_data=loader).history
+    results = model.evaluate(loader, verbose=0, return_dict=True)
+    assert [*np.ravel([*logged.values()]), *results.values()] == pytest.approx(
+        [1] * 3 * len(results)
+    )
+
+
+def test_ranks_keep_their_filler_and_so_need_weighted_metrics(model, tf_loader):
+    rows = Dataset({"id": range(5), "label": [row + 1.0 for row in range(5)]}, targets="label")
+    ranks = [tf_loader(rows, 4, pad_last=True, global_size=2, global_rank=rank) for rank in (0, 1)]
+    model.compile("sgd", "mse", jit_compile=False, weighted_metrics=["mae"])
+    results = [model.evaluate(loader, verbose=0) for loader in ranks]
+    assert np.mean(results, axis=0) == pytest.approx([1, 1])
+    model.compile("sgd", "mse", jit_compile=False, metrics=["mae"])
+    with pytest.raises(ValueError, match=r"count the filler.*weighted_metrics="):
+        model.evaluate(ranks[0], verbose=0)
+
+
 def test_steps_per_epoch_goes_on_across_epochs_and_calls(model, tf_loader, dense):
     loader, validation = tf_loader(dense, 4), tf_loader(dense, 4)
     model.fit(loader, epochs=3, steps_per_epoch=4, validation_data=validation, validation_steps=2)
@@ -138,13 +203,14 @@ def test_predict_gives_one_result_a_row_in_the_datas_order(
 def test_the_mask_becomes_sample_weights_even_if_a_map_drops_it(model, tf_loader, dense):
     loader = tf_loader(dense, 5, pad_last=True).map(lambda x, y: ({"id": x["id"]}, y))
     model.fit(loader)
-    assert model.log.weights["train"] == [[1] * ROWS + [0, 0]]
+    assert model.log.weights["train"][0] == pytest.approx([25 / ROWS] * ROWS + [0, 0])
 
 
 @pytest.mark.parametrize("pad_last", [False, True])
 def test_a_map_adds_sample_weights(model, tf_loader, dense, pad_last):
     model.fit(tf_loader(dense, 5, pad_last=pad_last).map(lambda x, y: (x, y, y + 1)))
-    assert model.log.weights["train"] == [[row % 2 + 1 for row in ALL] + [0, 0] * pad_last]
+    expected = [(row % 2 + 1) * (25 / ROWS if pad_last else 1) for row in ALL] + [0, 0] * pad_last
+    assert model.log.weights["train"][0] == pytest.approx(expected)
 
 
 def test_class_weight_applies_to_training_only(model, tf_loader, dense):
@@ -235,4 +301,9 @@ def test_mirrored_strategy(keras, path, dense):
 def test_keras_on_another_backend(keras, path):
     pytest.importorskip("jax")
     results = run_script("keras_on_jax", path, KERAS_BACKEND="jax")
-    assert results == {"epoch": 2, "rows": 2 * ROWS, "predicted": ALL}
+    wide = results.pop("wide")
+    assert results == {"epoch": 2, "rows": 2 * ROWS, "predicted": ALL, "steps": [1, 2, 3, 4, 5]}
+    assert [message.partition(" holds 4294967301")[0] for message in wide] == [
+        "Column 'id'",
+        "Column 'label'",
+    ]

@@ -107,7 +107,6 @@ def lightning_fit(torch, tmp_path):
     return fit
 
 
-@pytest.mark.filterwarnings("error:This loop ended early")
 def test_lightning_trains_and_validates_on_whole_epochs(lightning_fit, torch_loader, data):
     loader, reference = (torch_loader(data, 4, shuffle=True) for _ in range(2))
     trained, validated = lightning_fit(loader, torch_loader(data, 5), max_epochs=3)

@@ -72,13 +72,16 @@ def fit(torch, lightning):
             return None
 
         def configure_optimizers(self):
+            if self.counts_steps:
+                assert self.trainer.estimated_stepping_batches == 3 * STEPS
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    def run(loader, validation=None, path=None, saver=None):
+    def run(loader, validation=None, path=None, saver=None, counts_steps=False, **options):
         model = Recorder()
+        model.counts_steps = counts_steps
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         saving = {"callbacks": saver, "enable_checkpointing": bool(saver)}
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, **saving, **quiet)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, **saving, **quiet, **options)
         trainer.fit(model, loader, validation, ckpt_path=path)
         return model.seen
 
@@ -107,14 +110,58 @@ def test_lightning_resumes_within_and_between_epochs(
         assert fit(make(), validation, tmp_path / f"step={step}.ckpt") == whole[step:]
 
 
-def test_lightning_finishes_a_resized_epoch_or_is_warned_of(lightning, fit, make, tmp_path):
-    when = {"every_n_train_steps": 2, "save_top_k": -1}
-    before = fit(make(), saver=lightning.callbacks.ModelCheckpoint(tmp_path, "{step}", **when))
-    steps = before[:2] + fit(make(3), path=tmp_path / "step=2.ckpt")
-    for epoch in range(3):
-        assert sorted(row for at, batch in steps if at == epoch for row in batch) == list(range(23))
-    with pytest.warns(UserWarning, match="ended epoch 0 before its last rows"):
-        fit(make(8), path=tmp_path / "step=2.ckpt")
+@pytest.fixture
+def saved_every(lightning, fit, tmp_path):
+    def run(steps, loader):
+        when = {"every_n_train_steps": steps, "save_top_k": -1}
+        return fit(loader, saver=lightning.callbacks.ModelCheckpoint(tmp_path, "{step}", **when))
+
+    return run
+
+
+def test_lightning_finishes_a_resized_epoch(saved_every, fit, make, tmp_path):
+    before = saved_every(1, make())
+    for step, batch_size in [(2, 3), (2, 8), (1, 12), (5, 8), (2, 30)]:
+        steps = before[:step] + fit(make(batch_size), make(), tmp_path / f"step={step}.ckpt")
+        rows = [[row for at, batch in steps if at == epoch for row in batch] for epoch in range(3)]
+        assert list(map(sorted, rows)) == [list(range(23))] * 3
+
+
+def test_lightning_resumes_through_a_dldataloader(saved_every, fit, make, tmp_path):
+    from merlin.loader.torch import DLDataLoader
+
+    whole = saved_every(2, DLDataLoader(make(), num_workers=2))
+    for step in (6, 8):
+        wrapped = DLDataLoader(make(), num_workers=2, persistent_workers=True)
+        assert fit(wrapped, path=tmp_path / f"step={step}.ckpt") == whole[step:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lightning_resumes_a_plain_dataloader_only_between_epochs(
+    torch, lightning, saved_every, fit, make, tmp_path, workers
+):
+    def wrapped():
+        return torch.utils.data.DataLoader(make(), batch_size=None, num_workers=workers)
+
+    whole = saved_every(2, wrapped())
+    with pytest.raises(ValueError, match=r"within epoch 1.*return the loader itself"):
+        fit(wrapped(), path=tmp_path / "step=8.ckpt")
+    assert fit(wrapped(), path=tmp_path / "step=6.ckpt") == whole[6:]
+    fit(wrapped(), saver=lightning.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    assert fit(wrapped(), path=tmp_path / "epoch=1.ckpt") == whole[12:]
+
+
+def test_lightning_resumes_a_model_that_asks_for_its_number_of_steps(
+    saved_every, fit, make, tmp_path
+):
+    whole = saved_every(4, make())
+    assert fit(make(), path=tmp_path / "step=8.ckpt", counts_steps=True) == whole[8:]
+
+
+def test_lightning_cannot_validate_on_the_training_loader_within_an_epoch(fit, make):
+    loader = make()
+    with pytest.raises(RuntimeError, match="make two loaders"):
+        fit(loader, loader, val_check_interval=2, num_sanity_val_steps=0)
 
 
 def test_a_new_trainer_keeps_a_position_that_was_restored_by_hand(fit, make):

@@ -107,13 +107,54 @@ def test_several_epochs_in_one_pass_move_the_loader_on(epochs):
     assert (loader.epoch, len(loader), batches(loader)) == (3, 3, epochs[3])
 
 
-def test_a_loop_that_another_loop_ends_says_so():
+@pytest.mark.parametrize(
+    "disturb",
+    [
+        list,
+        lambda loader: next(iter(loader)),
+        lambda loader: list(loader.epochs(1)),
+        lambda loader: loader.set_epoch(0),
+        lambda loader: loader.load_state_dict(loader.state_dict()),
+    ],
+)
+def test_a_loop_raises_once_its_loader_was_iterated_again_or_moved(disturb):
     loader = shuffled()
     outer = iter(loader)
     next(outer)
-    batches(loader)
-    with pytest.warns(UserWarning, match="make two loaders"):
+    disturb(loader)
+    with pytest.raises(RuntimeError, match="make two loaders"):
+        next(outer)
+
+
+def test_a_loader_cannot_be_zipped_with_itself():
+    loader = shuffled()
+    with pytest.raises(RuntimeError, match="make two loaders"):
+        list(zip(loader, loader, strict=False))
+
+
+def test_a_loop_that_was_stopped_or_has_had_its_last_batch_just_ends(epochs):
+    loader = shuffled()
+    for steps, leave in [(1, loader.stop), (3, lambda: None)]:
+        outer = iter(loader)
+        batches(outer, steps)
+        leave()
+        batches(loader)
         assert list(outer) == []
+
+
+def test_a_view_shares_only_the_position():
+    def make():
+        rows = {"id": range(40), "wide": [[0.5] * 9] * 40, "label": [1] * 40}
+        return LoaderBase(Dataset(rows, targets="label"), 4, shuffle=True, buffer_size=1000)
+
+    loader, reference = make(), make()
+    view = loader.epochs(1)
+    view.input_schema = view.input_schema.select_by_name(["id"])
+    for each, names in [(loader, ["id", "wide"]), (view, ["id"]), (loader, ["id", "wide"])]:
+        features, label = step = next(each)
+        assert (list(features), label is None) == (names, each is view)
+        assert ids(step) == ids(next(reference))
+    assert view.state_dict() == loader.state_dict() == reference.state_dict()
 
 
 def test_a_map_function_may_stop_the_loader(epochs):

@@ -223,7 +223,7 @@ def test_the_loader_gives_each_call_its_rows():
     dataset = Dataset({"id": np.arange(10.0), "y": np.arange(10) % 2}, targets="y")
     loader = Loader(dataset, 4, shuffle=True, pad_last=True)
     assert model.predict(loader, verbose=0).tolist() == list(range(10))
-    assert model.evaluate(loader, verbose=0) == pytest.approx(45 / 12)
+    assert model.evaluate(loader, verbose=0) == pytest.approx(4.5)
     assert (loader.epoch, type(loader), loader.__class__) == (0, Loader, Loader)
     model.fit(loader, epochs=2, steps_per_epoch=2, verbose=0)
     assert loader.state_dict()["stages"] == [[1, 4, 1]]

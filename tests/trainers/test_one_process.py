@@ -1,11 +1,13 @@
 """A loader inside a `DataLoader`, by itself and under Lightning, Accelerate and `Trainer`."""
 
+import copy
 import os
+import pickle
 import tempfile
 
 import pytest
 
-from merlin.loader.ops import Padding
+from merlin.loader.ops import EmbeddingOperator, Padding
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader  # noqa: E402
@@ -65,6 +67,54 @@ def test_workers_go_on_from_where_the_loader_was_last_placed():
     assert ids(wrapped) + ids(wrapped) == ids(small().epochs(4))[1:]
 
 
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True}])
+def test_the_epoch_follows_the_workers_and_set_epoch_reaches_them(options):
+    loader, reference = small(), small()
+    wrapped = in_workers(loader, **options)
+    for epoch in range(2):
+        assert loader.epoch == epoch
+        loader.set_epoch(loader.epoch)
+        assert ids(wrapped) == ids(reference)
+    for epoch in (0, 5, 0):
+        loader.set_epoch(epoch)
+        reference.set_epoch(epoch)
+        assert ids(wrapped) == ids(reference)
+    assert [ids(each) for each in (loader, wrapped, loader)] == [ids(reference) for _ in range(3)]
+    reference.set_epoch(7)
+    next(reference)
+    loader.load_state_dict(reference.state_dict())
+    assert ids(wrapped) == ids(next(reference) for _ in range(5))
+    assert loader.epoch == 8
+
+
+def test_a_state_is_refused_while_the_workers_position_is_unknown():
+    loader = small()
+    wrapped = in_workers(loader, 1)
+    steps = iter(wrapped)
+    next(steps)
+    with pytest.raises(ValueError, match="Iterate the loader directly"):
+        loader.state_dict()
+    assert loader.epoch == 0
+    list(steps)
+    loader.set_epoch(loader.epoch)
+    assert [loader.state_dict()[name] for name in ("epoch", "stages")] == [1, []]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+def test_a_copy_counts_its_workers_passes_by_itself(duplicate):
+    loader, reference = small(), small()
+    first, second, before = ids(reference), ids(reference), duplicate(loader)
+    assert ids(in_workers(loader, 1)) == first
+    passes = [ids(in_workers(each, 1)) for each in (before, duplicate(loader), loader)]
+    assert passes == [first, second, second]
+
+
+def test_a_table_that_is_being_trained_is_refused_in_a_worker():
+    loader = small(transforms=[EmbeddingOperator(torch.nn.Embedding(23, 2), "id")])
+    with pytest.raises(ValueError, match=r"being trained.*num_workers=0"):
+        list(in_workers(loader, 1))
+
+
 def test_the_file_that_workers_sign_is_removed_at_exit(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
@@ -92,6 +142,22 @@ def test_accelerate_may_take_dense_steps_in_one_process(prepare):
     assert [ids(padded), ids(padded)] == [ids(reference), ids(reference)]
     mapped = small().map(lambda features, label: ({"id": features["id"]}, label))
     assert ids(prepare(mapped)) == ids(small())
+
+
+def test_accelerate_goes_on_from_a_restored_position_but_gives_no_state_within_a_pass(prepare):
+    loader, reference = small(columns=["id", "label"]), small(columns=["id", "label"])
+    reference.set_epoch(2)
+    next(reference)
+    loader.load_state_dict(reference.state_dict())
+    wrapped = prepare(loader)
+    assert ids(wrapped) == ids(next(reference) for _ in range(5))
+    assert loader.state_dict() == reference.state_dict()
+    steps = iter(wrapped)
+    assert ids(next(steps) for _ in range(5)) == ids(reference)[:5]
+    with pytest.raises(ValueError, match=r"reads ahead.*no prepare\(\)"):
+        loader.state_dict()
+    wrapped.set_epoch(0)
+    assert ids(wrapped) == ids(small(columns=["id", "label"]))
 
 
 def test_a_plain_trainer_says_what_to_override(tmp_path):

@@ -68,10 +68,18 @@ def test_a_harmless_prepared_dataloader_gives_each_row_once(ranks):
     assert sorted(row for rank in ranks for row in rank["prepared"]["even rows"]) == [*range(202)]
 
 
-def test_only_a_loader_without_a_global_size_warns_and_only_once(ranks):
-    for [message], meant, shared in (rank["warnings"] for rank in ranks):
-        assert "one of 2, according to torch.distributed" in message
-        assert meant == shared == []
+def test_a_loader_without_a_global_size_is_refused(ranks):
+    assert all("one of 2, according to torch.distributed" in rank["no size"] for rank in ranks)
+
+
+def test_ranks_that_disagree_on_the_order_are_told_why(ranks):
+    for case in ranks[0]["disagreements"]:
+        told = "".join(rank["disagreements"][case] for rank in ranks)
+        assert f"disagree on {case.partition(',')[0]}," in told, case
+
+
+def test_a_rank_may_use_a_loader_alone(ranks):
+    assert [rank["agreements"] for rank in ranks] == [[""] * 4] * 2
 
 
 def test_torchrecs_pipeline_trains_a_sharded_dlrm_on_each_row_once(ranks):

@@ -1,7 +1,6 @@
 """A rank under `torchrun`. It runs every case, since starting the ranks takes longest."""
 
 import sys
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForSequenceClassification, TrainingArguments
 
-from merlin.loader.errors import UsageWarning
 from merlin.loader.ops import Padding
 from tests.trainers.jobs import Recorder, Stopped, make_loader, recipes, report
 
@@ -83,17 +81,28 @@ def prepared(loader, dispatch=True, **options):
         return str(error)
 
 
-def warnings_of(**options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loader = make_loader(**options)
-        for _ in range(2):
-            list(loader)
-    return [str(each.message) for each in caught if each.category is UsageWarning]
+def error_of(epochs=1, *, before=lambda loader: None, **options):
+    """What this rank is told, in a loop whose ranks wait for each other after the first step."""
+    told, loader = "", make_loader(**options)
+    before(loader)
+    for _ in range(epochs):
+        steps = iter(loader)
+        for take in (next, list):
+            try:
+                take(steps)
+            except ValueError as error:
+                told = told or str(error)
+            torch.distributed.barrier()
+    return told
+
+
+def look_alone(loader):
+    if RANK == 0:
+        next(iter(loader))
 
 
 torch.distributed.init_process_group("gloo")
-results = {}
+results, RANK = {}, torch.distributed.get_rank()
 for train in (with_ddp, with_accelerate, with_trainer):
     results[train.__name__] = stopped_and_resumed(train, 39)
 results["prepared"] = {
@@ -105,11 +114,30 @@ results["prepared"] = {
     "lists": prepared(make_loader(1, 202)),
     "even rows": prepared(make_loader(1, 202, DENSE)),
 }
-results["warnings"] = [warnings_of(global_size=size) for size in (None, 1, "auto")]
+results["disagreements"] = {
+    "seed": error_of(seed=42 + RANK),
+    "seed, drawn": error_of(seed_fn=lambda: 50 + RANK),
+    "seed, with ranks by number": error_of(global_size=2, global_rank=RANK, seed=60 + RANK),
+    "data": error_of(rows=100 + RANK),
+    "drop_last": error_of(seed=1, drop_last=RANK == 0),
+    "epoch": error_of(seed=2, before=lambda loader: loader.set_epoch(RANK)),
+    "epoch, after a look": error_of(seed=3, before=look_alone),
+}
+results["agreements"] = [
+    error_of(2, seed=4, before=lambda loader: (look_alone(loader), loader.set_epoch(0))),
+    error_of(global_size=1, seed=RANK),
+]
+if RANK == 0:  # Nobody else makes this loader, so the later ones have other numbers here.
+    list(make_loader(seed=5))
+results["agreements"] += [error_of(2, seed=seed) for seed in (6, 7)]
+try:
+    make_loader(None)
+except ValueError as error:
+    results["no size"] = str(error)
 with suppress(ModuleNotFoundError):
     from tests.trainers.dlrm import train_dlrm
 
     results["dlrm"] = train_dlrm(RECIPES["train_with_pipeline"])
-report(torch.distributed.get_rank(), results)
+report(RANK, results)
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()

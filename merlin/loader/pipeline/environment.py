@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from merlin.loader.arguments import check_integer
 from merlin.loader.io.limits import cpu_quotas
@@ -77,9 +77,14 @@ def _find_ranks(argument: str, word: str) -> tuple[int, int]:
     return job.size, job.rank
 
 
+def torch_distributed() -> Any:
+    """That module, if this process is in a group."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
 def _framework_job() -> _Job:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := torch_distributed():
         return _Job(distributed.get_world_size(), distributed.get_rank(), "torch.distributed")
     # Asking JAX for its processes starts its backends, so ask only within a distributed job.
     # Another library may have imported a JAX that is too old to say.

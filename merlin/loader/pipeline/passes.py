@@ -1,14 +1,12 @@
-"""Passes over the data, which hand batches over and move the cursor, and where each begins."""
+"""Passes over the data, which hand batches over and move the cursor."""
 
 import os
 import time
-import uuid
-import warnings
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from merlin.loader.errors import UsageWarning
+from merlin.loader.pipeline.agreement import Agreement
 from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.bundles import produce
 from merlin.loader.pipeline.config import LoaderConfig
@@ -33,15 +31,17 @@ class Pass:
         config: LoaderConfig,
         cursor: Cursor,
         stats: Stats,
+        agreement: Agreement | None,
         maps: Maps,
         epochs: int,
         worker: tuple[int, int],
     ) -> None:
         self.config, self._cursor, self._stats, self._maps = config, cursor, stats, maps
-        self.epochs_left, self._worker = epochs, worker
+        self.epochs_left, self._worker, self._agreement = epochs, worker, agreement
         self._next_worker = worker  # Turns go on across the end of an epoch.
         self.started = self.interrupted = False
         self.exhausted = False  # The caller has been told of the end.
+        self.is_read_ahead = False  # The caller holds back a batch that it has taken.
         self._process = os.getpid()
         self._bundles: Generator[Bundle, None, None] | None = None
         self._bundle: Bundle | None = None
@@ -91,13 +91,6 @@ class Pass:
                 del item
         finally:
             self.pause()
-        if self.interrupted:
-            warnings.warn(
-                "This loop ended early, because its loader was iterated again or moved. For two "
-                "loops at once, make two loaders.",
-                UsageWarning,
-                stacklevel=2,
-            )
 
     def pause(self) -> None:
         bundles, progress = self._bundles, self._progress
@@ -122,6 +115,12 @@ class Pass:
             self.pause()
         while self.epochs_left and not self._bundles:
             self._start_epoch()
+        if self.interrupted:
+            raise RuntimeError(
+                "This loop cannot go on, because its loader was iterated again or moved. For two "
+                "loops at once, as to validate within an epoch, make two loaders. To look at a "
+                "batch, use peek()."
+            )
         if not self._bundles:
             return None
         bundle = next(self._bundles)
@@ -140,6 +139,8 @@ class Pass:
         config, cursor = self.config, self._cursor
         topology = config.world_size, config.batch_size, config.rank
         share = config.plan.share(cursor.key(), cursor.earlier, *topology)
+        if self._agreement:
+            self._agreement.check(config, cursor, finished=False)
         index, count = self._worker
         steps = range(cursor.step + index, share.deal.steps, count)
         self._next_worker = steps.start + len(steps) * count - share.deal.steps, count
@@ -156,9 +157,12 @@ class Pass:
             self.epochs_left = 0
 
     def _finish_epoch(self) -> None:
-        self._cursor.move_to(self._cursor.epoch + 1)
+        ended = replace(self._cursor)
+        self._cursor.move_to(ended.epoch + 1)
         self.epochs_left, self._worker = max(0, self.epochs_left - 1), self._next_worker
         self.pause()
+        if self._agreement:
+            self._agreement.check(self.config, ended, finished=True)
 
 
 def apply_maps(maps: Maps, item: Any) -> Any:
@@ -168,102 +172,3 @@ def apply_maps(maps: Maps, item: Any) -> Any:
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError(f"{function!r}, given to map(), raised StopIteration.") from error
     return item
-
-
-def _new_name() -> str:
-    return uuid.uuid4().hex
-
-
-@dataclass
-class LoaderRuntime:
-    """What changes as a loader is used: its position, and the one pass that may be moving it.
-
-    Every rule for where a pass begins is here. The loaders from `epochs` share one runtime.
-    """
-
-    config: LoaderConfig
-    cursor: Cursor
-    stats: Stats
-    current: Pass | None = None
-    placement: str = field(default_factory=_new_name)  # Changes when the caller sets the position.
-
-    def begin(self, maps: Maps, epochs: int, worker: tuple[int, int] = (0, 1)) -> Pass:
-        """End any earlier pass. Begin where the cursor was placed, or else at the next epoch."""
-        self._cut_short()
-        if not self.cursor.placed:
-            self.cursor.move_to(self.cursor.epoch + 1)
-        self.current = self.new_pass(maps, epochs, worker)
-        return self.current
-
-    def new_pass(self, maps: Maps, epochs: int, worker: tuple[int, int]) -> Pass:
-        """A pass from the cursor, which does not become the current one."""
-        self.config.check_ranks()
-        return Pass(self.config, self.cursor, self.stats, maps, epochs, worker)
-
-    def stop(self) -> None:
-        current, self.current = self.current, None
-        if current:
-            current.end()
-
-    def set_epoch(self, epoch: int) -> None:
-        self.placement = _new_name()
-        if epoch != self.cursor.epoch or not self.cursor.placed:
-            self._interrupt()
-            self.cursor.move_to(epoch)
-        elif self.current and not self.current.epochs_left:
-            self.stop()
-        self.cursor.key()  # Draws the seed now, so that copies of the loader agree on it.
-
-    def skip_epochs(self, epochs: int) -> None:
-        """Begin the next pass this many epochs later than it would have begun.
-
-        It keeps what `seed_fn` last gave, so that all the copies of a loader agree on its order.
-        """
-        cursor, seed = self.cursor, self.cursor.drawn_seed
-        if epochs := epochs + (not cursor.placed):
-            cursor.move_to(cursor.epoch + epochs)
-            cursor.drawn_seed = seed
-
-    def keep_position(self) -> None:
-        """Have the next pass go on where the last one stopped, and not at the next epoch."""
-        self.cursor.placed = True
-
-    @property
-    def is_resuming(self) -> bool:
-        """Whether the next pass begins within an epoch."""
-        return self.cursor.placed and self.cursor.within_epoch
-
-    def replace_config(self, config: LoaderConfig) -> None:
-        self._interrupt()
-        self.config, self.placement = config, _new_name()
-        if self.current:
-            self.current.config = config
-
-    def at_epoch_start(self) -> "LoaderRuntime":
-        """A runtime with a position of its own, at the start of the current epoch."""
-        self.cursor.key()  # Or the copy would call `seed_fn` a second time.
-        cursor = replace(self.cursor)
-        cursor.move_to(cursor.epoch)
-        return LoaderRuntime(self.config, cursor, self.stats)
-
-    def in_data_order(self, *, padded: bool) -> "LoaderRuntime":
-        """A runtime of its own that does not shuffle. Unless `padded`, any mask is all true."""
-        plan, pad_last = replace(self.config.plan, shuffle=False), self.config.pad_last and padded
-        config = replace(self.config, plan=plan, pad_last=pad_last, progress=False)
-        return LoaderRuntime(config, Cursor(0, None), Stats())
-
-    def _cut_short(self) -> None:
-        """Stop, and have a loop that was still under way say why it ended."""
-        if self.current:
-            self.current.interrupted = self.current.epochs_left > 0
-            self.stop()
-
-    def _interrupt(self) -> None:
-        """The position is moving. A pass that has handed over nothing yet moves with it."""
-        if current := self.current:
-            current.pause()
-            if current.started or not current.epochs_left:
-                self._cut_short()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LoaderRuntime, (self.config, self.cursor, self.stats, None, self.placement)

@@ -13,12 +13,14 @@ import numpy as np
 from merlin.loader.columns import ListColumn
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.frameworks.jax.tensors import is_too_wide
+from merlin.loader.frameworks.jax.tensors import is_too_wide, narrowed
 from merlin.loader.frameworks.keras.calls import current_call
 from merlin.loader.frameworks.keras.elements import Elements, KerasInput
 from merlin.loader.graph.program import Program
 from merlin.loader.ops import Preprocess
-from merlin.loader.pipeline.passes import LoaderRuntime, Maps
+from merlin.loader.pipeline.passes import Maps
+from merlin.loader.pipeline.runtime import LoaderRuntime
+from merlin.loader.schema.schema import target_names
 
 _ADAPTERS = "keras.src.trainers.data_adapters"
 
@@ -54,15 +56,11 @@ class KerasAdapter(KerasInput):
                 "predicting. Pass a generator of its steps instead, or upgrade merlin-loader."
             )
         call.check_class_weight(self.pad_last)
-        elements = self.keras_elements(call.class_weight)
-        if not super_batch:
-            return elements.for_call(call)
-        stack = sys.modules[f"{_ADAPTERS}.data_adapter_utils"].super_batch_iterator
-        stacked: Iterator[Any] = stack(elements.for_call(call), super_batch, stack_fn=jnp.stack)
-        return stacked
+        return stacked(self.keras_elements(call.class_weight).for_call(call)(), super_batch)
 
-    def keras_elements(self, class_weight: Any) -> "JaxElements":
-        raise NotImplementedError
+    @property
+    def needs_whole_batches(self) -> bool:
+        return isinstance(self.device, jax.sharding.Sharding) or super().needs_whole_batches
 
     def get_tf_dataset(self) -> Any:
         raise ValueError(
@@ -77,6 +75,29 @@ def _adapter_module() -> object:
     return sys.modules.get(f"{_ADAPTERS}.data_adapter")
 
 
+def stacked(elements: Iterator[Any], super_batch: int | None) -> Iterator[Any]:
+    """As `steps_per_execution` wants them."""
+    if not super_batch:
+        return elements
+    stack = sys.modules[f"{_ADAPTERS}.data_adapter_utils"].super_batch_iterator
+    return iter(stack(elements, super_batch, stack_fn=jnp.stack))
+
+
+def checked(elements: Iterator[Any], program: Program) -> Iterator[Any]:
+    """Elements of NumPy arrays, narrowed here because Keras would cut integers that do not fit."""
+    left_out, target = _left_out(program), ", ".join(target_names(program.output_schema))
+
+    def narrow(path: Any, array: Any) -> Any:
+        keys = [each.key for each in path if isinstance(each, jax.tree_util.DictKey)]
+        name = keys[0] if keys else target if path[0].idx else "features"
+        return narrowed(name, array) if isinstance(array, np.ndarray) else array
+
+    for features, *rest in elements:
+        if isinstance(features, dict):
+            features = {key: each for key, each in features.items() if key not in left_out}
+        yield jax.tree_util.tree_map_with_path(narrow, (features, *rest))
+
+
 class JaxElements(Elements):
     """Keras passes every feature to its compiled step, whether or not the model uses it.
 
@@ -89,20 +110,15 @@ class JaxElements(Elements):
     ) -> None:
         super().__init__(loader, runtime, maps, epochs)
         self._class_weight, program = class_weight, runtime.config.program
-        routed = {name for each in _preprocessors(program) for name in each.dependencies}
-        raw, self._routed = raw_id_columns(program), [each.name for each in _preprocessors(program)]
-        self._left_out = {
-            key
-            for column in program.output_schema
-            if column.name in routed
-            and (column.is_ragged or (column.name in raw and is_too_wide(np.dtype(column.dtype))))
-            for key in (column.name, *flat_names(column.name, column.shape[1:].count(None)))
-        }
+        self._routed = [each.name for each in _preprocessors(program)]
+        self._left_out = _left_out(program)
 
-    def masked(self, weights: Any, mask: Any) -> Any:
+    def masked(self, weights: Any, mask: Any, factor: float) -> Any:
         if weights is None:
-            return mask.astype(np.float32)
-        return jax.tree.map(lambda each: jnp.where(mask, jnp.asarray(each).T, 0).T, weights)
+            return mask.astype(np.float32) * factor
+        return jax.tree.map(
+            lambda each: jnp.where(mask, jnp.asarray(each).T * factor, 0).T, weights
+        )
 
     def convert(self, features: Any, *rest: Any) -> Any:
         if isinstance(features, dict):
@@ -118,6 +134,19 @@ class JaxElements(Elements):
         if self._class_weight:
             rest = *rest, _weights_of_classes(self._class_weight, rest)
         return features, *rest
+
+
+def _left_out(program: Program) -> set[str]:
+    """The keys of the lists that `Preprocess` has routed, and of its ids that JAX cannot hold."""
+    routed = {name for each in _preprocessors(program) for name in each.dependencies}
+    raw = raw_id_columns(program)
+    return {
+        key
+        for column in program.output_schema
+        if column.name in routed
+        and (column.is_ragged or (column.name in raw and is_too_wide(np.dtype(column.dtype))))
+        for key in (column.name, *flat_names(column.name, column.shape[1:].count(None)))
+    }
 
 
 def raw_id_columns(program: Program) -> frozenset[str]:

@@ -123,10 +123,14 @@ def _named_device(name: str | int) -> Any:
 
 
 def _narrow_and_put(name: str, put: Callable[[HostArray], Any], array: Array) -> Any:
-    wide = arrays.to_numpy(array)
+    return put(narrowed(name, arrays.to_numpy(array)))
+
+
+def narrowed(name: str, wide: HostArray) -> HostArray:
+    """The values of the column `name` in the type that JAX would give them, if they fit it."""
     dtype = jax.dtypes.canonicalize_dtype(wide.dtype)
     if dtype == wide.dtype:
-        return put(wide)
+        return wide
     narrow = memory.empty(wide.shape, dtype)
     np.copyto(narrow, wide, casting="unsafe")
     if dtype.kind in "iu" and (lost := narrow != wide).any():
@@ -135,7 +139,7 @@ def _narrow_and_put(name: str, put: Callable[[HostArray], Any], array: Array) ->
             "32-bit mode. Call jax.config.update('jax_enable_x64', True), or map the ids to "
             "smaller ones with Categorify or HashBucket, or leave the column out."
         )
-    return put(narrow)
+    return narrow
 
 
 def _find_device(platform: str, number: int) -> Any:

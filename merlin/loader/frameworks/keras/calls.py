@@ -4,10 +4,21 @@ Keras tells a data adapter nothing of the call, and drops `class_weight=` withou
 the call from the stack. A guess could shuffle predictions, so where that fails the loaders refuse.
 """
 
-import inspect
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+
+from merlin.loader.frameworks.stack import frames_in
+
+
+@dataclass(frozen=True)
+class KerasEpoch:
+    """An epoch of `fit` that is beginning."""
+
+    number: int
+    steps: int | None  # With `steps_per_epoch`, the batches that it takes.
+    steps_per_execution: int
+    callbacks: list[Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,8 @@ class KerasCall:
     endless: bool  # Training with `steps_per_epoch`.
     class_weight: Any
     replicas: int
+    has_metrics: bool
+    has_unweighted_metrics: bool
 
     def check_class_weight(self, pad_last: bool) -> None:
         if self.class_weight and pad_last:
@@ -29,27 +42,41 @@ class KerasCall:
 
 def current_call() -> KerasCall | None:
     """None outside `fit`, `evaluate` and `predict`, or if Keras is not laid out as we expect."""
-    frame, probing, iterator = inspect.currentframe(), False, None
-    while frame := frame and frame.f_back:
-        if not frame.f_globals.get("__name__", "").startswith("keras."):
-            continue
+    found = _find_call()
+    return found and _describe(*found)
+
+
+def current_epoch() -> KerasEpoch:
+    """For a call that is training, and is not probing."""
+    found = _find_call()
+    assert found
+    _, variables, iterator, _ = found
+    together, steps = iterator.steps_per_execution, iterator.steps_per_epoch
+    steps = steps and -(-steps // together) * together
+    return KerasEpoch(variables["epoch"], steps, together, variables["callbacks"].callbacks)
+
+
+def _find_call() -> tuple[str, Any, Any, bool] | None:
+    probing, iterator = False, None
+    for frame in frames_in("keras."):
         name = frame.f_code.co_name
         probing |= name.endswith("symbolic_build")
         if iterator is None and "EpochIterator." in frame.f_code.co_qualname:
             iterator = frame.f_locals.get("self")
         if name in ("fit", "evaluate", "predict"):
             known = _is_known(frame, iterator, probing)
-            return _describe(name, frame.f_locals, iterator, probing) if known else None
+            return (name, frame.f_locals, iterator, probing) if known else None
     return None
 
 
 def _is_known(frame: FrameType, iterator: Any, probing: bool) -> bool:
     """Whether Keras still has the private names that we go by."""
     code = frame.f_code
+    names = {*code.co_varnames, *code.co_cellvars}
     return (
         (probing or hasattr(iterator, "steps_per_epoch"))  # JAX probes without an iterator.
         and hasattr(frame.f_locals.get("self"), "_symbolic_build")
-        and (code.co_name != "fit" or "epoch_iterator" in code.co_varnames + code.co_cellvars)
+        and (code.co_name != "fit" or names >= {"epoch_iterator", "epoch", "callbacks"})
     )
 
 
@@ -63,7 +90,9 @@ def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> Kera
                     f"{method}() cannot take {name}= beside a loader. Name the targets in "
                     "Dataset(targets=), and add sample weights with loader.map()."
                 )
-    strategy = getattr(variables.get("self"), "distribute_strategy", None)
+    strategy = getattr(variables["self"], "distribute_strategy", None)
+    metrics = getattr(variables["self"], "_compile_metrics", None)
+    unweighted = bool(getattr(metrics, "_user_metrics", None))
     return KerasCall(
         training=training,
         predicting=method == "predict",
@@ -71,4 +100,6 @@ def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> Kera
         endless=training and bool(getattr(iterator, "steps_per_epoch", None)),
         class_weight=variables.get("class_weight") if training else None,
         replicas=getattr(strategy, "num_replicas_in_sync", 1),
+        has_metrics=unweighted or bool(getattr(metrics, "_user_weighted_metrics", None)),
+        has_unweighted_metrics=unweighted,
     )

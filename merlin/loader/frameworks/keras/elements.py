@@ -1,13 +1,18 @@
 """A loader's steps as the tuples that Keras takes, and the pass that suits each of its calls."""
 
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from merlin.loader.columns.flat import ROW_MASK
-from merlin.loader.frameworks.keras.calls import KerasCall, current_call
+from merlin.loader.frameworks.keras.calls import KerasCall, KerasEpoch, current_call, current_epoch
 from merlin.loader.loader_base import LoaderBase
-from merlin.loader.pipeline.passes import END, LoaderRuntime, Maps
+from merlin.loader.pipeline.passes import END, Maps
+from merlin.loader.pipeline.runtime import LoaderRuntime, Shared
 
 
 class KerasInput(LoaderBase):
@@ -26,9 +31,32 @@ class KerasInput(LoaderBase):
     def on_epoch_begin(self) -> None:
         call = current_call()
         self.is_probed = bool(call and call.probing)
+        if call and call.training and not call.probing:
+            self.keras_elements().follow(current_epoch())
 
     def on_epoch_end(self) -> None:
         pass
+
+    @property
+    def needs_whole_batches(self) -> bool:
+        """Whether each batch is divided evenly among ranks or devices."""
+        return self.global_size > 1 or sys.modules["keras"].distribution.distribution() is not None
+
+    def keras_elements(self, class_weight: Any = None) -> "Elements":
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class _Trained:
+    """Tells the position that Keras has used the batches which it fetched first."""
+
+    shared: Shared
+    steps: int
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        with suppress(IndexError):  # An epoch's last execution can be short.
+            for _step in range(self.steps):
+                self.shared.unused.popleft()
 
 
 class Elements:
@@ -41,38 +69,84 @@ class Elements:
         self.loader, self.runtime, self.maps, self.epochs = loader, runtime, maps, epochs
         # tf.data calls from its own threads, and an abandoned iterator may still be prefetching.
         self._lock = threading.RLock()
+        self._real_weight = 1.0
 
-    def for_call(self, call: KerasCall) -> Iterator[Any]:
-        if call.probing or self.loader.is_probed:
-            return self.samples()
-        if call.predicting:
-            return self.in_order()
-        if not call.training:
-            return self.whole_epoch()
-        return self.endless() if call.endless else self.one_pass()
+    def for_call(self, call: KerasCall) -> Callable[[], Iterator[Any]]:
+        """What gives each pass of `call`."""
+        padded = self._keeps_filler(call)
+        if padded:  # Keras divides the loss by the rows of whole batches.
+            self._real_weight = self._slots / self.loader.dataset.num_rows
+        return partial(self._pass_for, call, padded)
+
+    def follow(self, epoch: KerasEpoch) -> None:
+        """Begin where `initial_epoch` implies, and hear of each step that has been trained."""
+        runtime, length = self.runtime, len(self.loader)
+        if epoch.number and runtime.is_untouched:
+            steps = epoch.number * (epoch.steps or length)
+            runtime.set_epoch(*divmod(steps, length // self.epochs))
+        trained = _Trained(runtime.shared, epoch.steps_per_execution)
+        ours = sys.modules["keras"].callbacks.LambdaCallback(on_train_batch_end=trained)
+        others = [one for one in epoch.callbacks if type(one.on_train_batch_end) is not _Trained]
+        epoch.callbacks[:] = ours, *others  # Before any that saves the position.
 
     def one_pass(self) -> Iterator[Any]:
-        return self.run_pass(self.runtime)
-
-    def endless(self) -> Iterator[Any]:
-        """Goes on from wherever the loader stands, through one epoch after another."""
-        self.runtime.keep_position()
-        while len(self.loader):
-            yield from self.one_pass()
-
-    def whole_epoch(self) -> Iterator[Any]:
-        """The current epoch from its start. The position stays, since training may be using it."""
-        return self.run_pass(self.runtime.at_epoch_start())
-
-    def in_order(self) -> Iterator[Any]:
-        """The rows in the data's order, without padding. The loader's position stays."""
-        return self.run_pass(self.runtime.in_data_order(padded=False))
+        return self._run_pass(self.runtime.view())
 
     def samples(self) -> Iterator[Any]:
         """Elements to look at. The loader's position stays."""
-        return self.run_pass(self.runtime.in_data_order(padded=True))
+        return self._run_pass(self.runtime.in_data_order())
 
-    def run_pass(self, runtime: LoaderRuntime) -> Iterator[Any]:
+    @property
+    def _slots(self) -> int:
+        """An epoch's rows on all ranks, with the filler."""
+        loader = self.loader
+        return len(loader) // self.epochs * loader.batch_size * loader.global_size
+
+    def _keeps_filler(self, call: KerasCall) -> bool:
+        """Keras' metrics count filler, so it gets short batches unless it cannot take them."""
+        loader = self.loader
+        if call.predicting or not loader.pad_last or self._slots == loader.dataset.num_rows:
+            return False
+        if not loader.needs_whole_batches:
+            return call.training and not call.has_metrics
+        if call.has_unweighted_metrics:
+            raise ValueError(
+                "Keras would count the filler of pad_last in the model's metrics=, which take no "
+                "weights. Pass them to compile() as weighted_metrics= instead."
+            )
+        return True
+
+    def _pass_for(self, call: KerasCall, padded: bool) -> Iterator[Any]:
+        """Only training moves the position, so one loader can both train and validate."""
+        if call.probing or self.loader.is_probed:
+            return self.samples()
+        if call.training:
+            return self._train(self.runtime.view(padded=padded), call.endless)
+        apart = self.runtime.in_data_order() if call.predicting else self.runtime.at_epoch_start()
+        return self._run_pass(apart.view(padded=padded))
+
+    def _train(self, runtime: LoaderRuntime, endless: bool) -> Iterator[Any]:
+        """One pass; or if `endless`, from wherever the loader stands through every later epoch."""
+        epochs, shared = sys.maxsize if endless else self.epochs, runtime.shared
+        with self._lock:
+            current = runtime.begin(self.maps_around(self.maps), epochs, go_on=endless)
+        placements, unused = shared.placements, shared.unused
+        try:
+            while True:
+                with self._lock:
+                    if endless and placements != shared.placements:  # A callback has placed it.
+                        current = runtime.begin(self.maps_around(self.maps), epochs, go_on=True)
+                        placements, unused = shared.placements, shared.unused
+                    unused.append(replace(runtime.cursor))
+                    if (element := current.take()) is END:
+                        unused.pop()
+                        return
+                yield element
+        finally:
+            with self._lock:
+                current.pause()
+
+    def _run_pass(self, runtime: LoaderRuntime) -> Iterator[Any]:
         with self._lock:
             current = runtime.begin(self.maps_around(self.maps), self.epochs)
         try:
@@ -98,14 +172,14 @@ class Elements:
 
     def _pack(self, mask: Any, features: Any, targets: Any = None, weights: Any = None) -> Any:
         if targets is not None and mask is not None:
-            weights = self.masked(weights, mask)
+            weights = self.masked(weights, mask, self._real_weight)
             if isinstance(features, dict):  # Keras warns of inputs that a model does not take.
                 features = {key: each for key, each in features.items() if key != ROW_MASK}
         size = 1 if targets is None else 2 if weights is None else 3
         return self.convert(*(features, targets, weights)[:size])
 
-    def masked(self, weights: Any, mask: Any) -> Any:
-        """The sample weights, which may be None or nested, with 0 for the rows that fill."""
+    def masked(self, weights: Any, mask: Any, factor: float) -> Any:
+        """The sample weights, which may be None or nested, times `factor`, and 0 for filler."""
         raise NotImplementedError
 
     def convert(self, features: Any, *rest: Any) -> Any:

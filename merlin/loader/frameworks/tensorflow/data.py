@@ -12,7 +12,8 @@ from merlin.loader.columns.flat import flat_names
 from merlin.loader.frameworks.keras.elements import Elements, KerasInput
 from merlin.loader.frameworks.tensorflow import specs
 from merlin.loader.frameworks.tensorflow.tensors import to_ragged
-from merlin.loader.pipeline.passes import LoaderRuntime, Maps, apply_maps
+from merlin.loader.pipeline.passes import Maps, apply_maps
+from merlin.loader.pipeline.runtime import LoaderRuntime
 
 
 class TensorElements(Elements):
@@ -63,8 +64,8 @@ class TensorElements(Elements):
             )
         return self.one_pass()
 
-    def masked(self, weights: Any, mask: Any) -> Any:
-        return tf.nest.map_structure(lambda each: _masked(each, mask), weights)
+    def masked(self, weights: Any, mask: Any, factor: float) -> Any:
+        return tf.nest.map_structure(lambda each: _masked(each, mask, factor), weights)
 
     def convert(self, features: Any, *rest: Any) -> Any:
         if self._depths and isinstance(features, dict):
@@ -105,12 +106,10 @@ class TensorElements(Elements):
         return tf.nest.map_structure(specs.of_value, traced.structured_outputs)
 
 
-def _masked(weights: Any, mask: Any) -> Any:
-    if weights is None:
-        return tf.cast(mask, tf.float32)
-    weights = tf.convert_to_tensor(weights)
+def _masked(weights: Any, mask: Any, factor: float) -> Any:
+    weights = tf.cast(mask if weights is None else weights, tf.float32)
     mask = tf.reshape(mask, [-1] + [1] * (len(weights.shape) - 1))
-    return tf.where(mask, weights, tf.zeros((), weights.dtype))
+    return tf.where(mask, weights * factor, 0.0)
 
 
 def _as_tensors(value: Any) -> Any:

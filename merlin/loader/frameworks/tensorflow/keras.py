@@ -4,7 +4,6 @@ Keras' `PyDataset` is for data with random access: Keras shuffles its indices, g
 and cannot say when a pass begins. A data adapter hands over a whole `tf.data.Dataset` instead.
 """
 
-from functools import partial
 from typing import Any
 
 import keras
@@ -32,19 +31,29 @@ except ImportError:
 
 
 class KerasAdapter(KerasInput, DataAdapter):  # type: ignore[misc]
-    """The methods that Keras calls. The loader adds `get_tf_dataset`, through `keras_dataset`."""
+    """The methods that Keras calls."""
+
+    def keras_elements(self, class_weight: Any = None) -> TensorElements:
+        raise NotImplementedError
+
+    def get_tf_dataset(self) -> Any:
+        return _keras_dataset(self, self.keras_elements())
 
     def get_numpy_iterator(self) -> Any:
         return TFDatasetAdapter(self.get_tf_dataset()).get_numpy_iterator()
 
-    def get_jax_iterator(self, *args: Any, **kwargs: Any) -> Any:
-        return TFDatasetAdapter(self.get_tf_dataset()).get_jax_iterator(*args, **kwargs)
+    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
+        from merlin.loader.frameworks.jax import keras as on_jax  # Only this backend has JAX.
+
+        elements = self.keras_elements()
+        arrays = TFDatasetAdapter(_keras_dataset(self, elements)).get_jax_iterator()
+        return on_jax.stacked(on_jax.checked(arrays, elements.runtime.config.program), super_batch)
 
     def get_torch_dataloader(self) -> Any:
         return TFDatasetAdapter(self.get_tf_dataset()).get_torch_dataloader()
 
 
-def keras_dataset(loader: KerasAdapter, elements: TensorElements) -> Any:
+def _keras_dataset(loader: KerasAdapter, elements: TensorElements) -> Any:
     """The `tf.data.Dataset` that suits the call of Keras' that is under way."""
     call = current_call()
     if call is None:
@@ -53,7 +62,7 @@ def keras_dataset(loader: KerasAdapter, elements: TensorElements) -> Any:
             "or predicting. Pass loader.to_tf_dataset() instead, made with shuffle=False and "
             "without pad_last if it is for predict()."
         )
-    dataset = elements.dataset(partial(elements.for_call, call))
+    dataset = elements.dataset(elements.for_call(call))
     if call.replicas > 1:
         _refuse_flat_lists(dataset.element_spec[0])
     if elements.may_read_ahead and not call.endless:  # It would pass the end of Keras' epoch.

@@ -3,16 +3,17 @@
 Accelerate takes every tensor's first axis for rows, divides the rows among the ranks itself, and
 repeats some to make the shares equal. It offers a data set no way to opt out. But it calls the
 data set's `set_epoch` before each pass, on every rank, so the check is made there.
+It also holds one batch back, so within a pass the position is not that of the training loop.
 """
 
-import inspect
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from merlin.loader.arrays.device import is_instance
+from merlin.loader.frameworks.stack import frames_in
 from merlin.loader.loader_base import LoaderBase
 
 _MODULE = "accelerate.data_loader"
@@ -29,10 +30,21 @@ def check_accelerate(loader: LoaderBase) -> None:
         raise ValueError(f"A DataLoader that Accelerate has prepared would {harm}. {_REMEDY}")
 
 
+def is_accelerate_iterating() -> bool:
+    """Whether the caller is a prepared `DataLoader` that is beginning a pass."""
+    frames = frames_in(_MODULE) if _MODULE in sys.modules else ()
+    return any(frame.f_code.co_name == "__iter__" for frame in frames)
+
+
+def refuse_state() -> NoReturn:
+    raise ValueError(
+        "A DataLoader that Accelerate has prepared reads ahead, so a state within its pass would "
+        f"skip rows. {_REMEDY}"
+    )
+
+
 def _calling_wrapper() -> Any:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != _MODULE:
-        frame = frame.f_back
+    frame = next(frames_in(_MODULE), None)
     return frame and frame.f_locals.get("self")
 
 
