@@ -9,7 +9,7 @@ from merlin.loader.columns.backends import HOST, backend_of
 from merlin.loader.columns.batch import Batch
 from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.convert import blank
-from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
@@ -48,6 +48,21 @@ def without_filler(batch: Batch, data: Array | Strings) -> ScalarColumn:
         valid = backend.fill(~backend.device.zeros(data.shape, bool), filler, False)
     data = data.where(valid, "") if isinstance(data, Strings) else backend.fill(data, filler, 0)
     return ScalarColumn.unchecked(data, valid)
+
+
+def nan_under_nulls(column: Column, filler_rows: int, places: Sequence[bool] = ()) -> Column:
+    """The new floats `column`, with NaN in its nulls, or in those at `places` of its last axis."""
+    if (values := leaf(column)).valid is None:
+        return column
+    with (backend := backend_of(column)).active():
+        nulls = ~backend.valid_values(values)
+        if places:
+            nulls = nulls & backend.device.put(np.array(places))
+        if filler_rows and column.offsets is None:  # Its weight of 0 would not undo a NaN.
+            is_real = backend.device.arange(len(column)) < len(column) - filler_rows
+            nulls = nulls & spread(is_real, nulls.shape)
+        data = backend.fill(values.stored, nulls, np.nan)
+    return nest(ScalarColumn.unchecked(data, values.valid), all_offsets(column))
 
 
 def without_padding(column: Column) -> Column:

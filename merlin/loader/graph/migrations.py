@@ -4,11 +4,13 @@ Where a default has changed, the old behaviour is written out as explicit argume
 is loaded. Nothing else knows that it is old.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from merlin.loader.columns.convert import holds
 from merlin.loader.graph.node import ColumnSelector, Node, as_selector
-from merlin.loader.schema import Schema
+from merlin.loader.schema import ColumnSchema, Schema
 
 VERSION = 2
 """That of pickled operators and of saved workflows."""
@@ -41,6 +43,9 @@ _OPERATORS: dict[str, Callable[[Arguments], Arguments]] = {
     "EmbeddingOperator": lambda old: {"keep": "first", "count_padding": True, "takes_codes": True},
     "HashBucket": lambda old: {"null_code": 0},
     "HashedCross": lambda old: {"null_code": 0},
+    **dict.fromkeys(
+        ["Cast", "LogOp", "Normalize", "NormalizeMinMax", "Stack"], lambda old: {"zero_nulls": True}
+    ),
     "JoinExternal": lambda old: {
         "columns_ext": old["columns_ext"] or getattr(old["table"], "column_names", None),
         "unknown_value": 0,
@@ -63,6 +68,13 @@ def explicit_arguments(operator: str, old: Arguments) -> Arguments:
         matched = as_selector([] if old["columns"] is None else old["columns"])
         changes["columns"] = ColumnSelector(matched.names, matched.tags, literal=True)
     return changes
+
+
+def explicit_fill(column: ColumnSchema, fill: Any) -> ColumnSchema:
+    """An input of a saved workflow, with what its nulls held: its `fill`, or else a blank."""
+    assert column.dtype is not None
+    blank = {"O": "", "f": math.nan}.get(column.dtype.kind, 0)
+    return column.with_facts(fill=fill if holds(column.dtype, fill) else blank)
 
 
 def explicit_node(old: Node, schema: Schema) -> Node:

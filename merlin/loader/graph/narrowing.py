@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from merlin.loader.graph.builtin import BuiltinOperator, is_builtin, traits_of
+from merlin.loader.graph.builtin import BuiltinOperator, is_builtin
 from merlin.loader.graph.node import BoundSelector, ColumnSelector, as_selector
 from merlin.loader.graph.operator import Operator
 from merlin.loader.graph.program import Program
@@ -22,8 +22,8 @@ class Origin(NamedTuple):
 
     step: int | None  # That which made it. None if it cannot be computed.
     inputs: frozenset[str] = frozenset()  # Those that it needs.
-    nulls: frozenset[str] = frozenset()  # The inputs whose nulls may still be in it.
     is_example: bool = False  # It needs an operator that has been skipped.
+    is_traced: bool = True  # No operator on the way may have used any column that it was given.
 
 
 class _Recipe(NamedTuple):
@@ -44,8 +44,7 @@ class Lineage:
         self._absent = absent
         self._origins: dict[Value, Origin] = {}
         for name in program.input_schema.column_names:
-            own = frozenset([name])
-            self._origins[name, 0] = Origin(None if name in absent else 0, own, own)
+            self._origins[name, 0] = Origin(None if name in absent else 0, frozenset([name]))
         self._recipes: dict[int, _Recipe] = {}
         self.extras: Sources = {}
         for number, step in enumerate(program.steps, 1):
@@ -56,11 +55,6 @@ class Lineage:
 
     def origin(self, name: str, step: int) -> Origin:
         return self._origins[name, step]
-
-    def handled_nulls(self) -> set[str]:
-        """The inputs whose nulls reach no output."""
-        left = {self._origins[value].nulls for value in self._program.outputs.items()}
-        return set(self._program.input_schema.column_names).difference(*left)
 
     def narrowed(self, outputs: Sources, schema: Schema, extras: Iterable[str] = ()) -> Program:
         """A program for only `outputs`, which `schema` describes, and `extras`."""
@@ -112,7 +106,7 @@ class Lineage:
         sources: dict[str, list[Value]] = {}
         for name, made_from in traced.items():
             values = [(source, step.inputs[source]) for source in made_from]
-            origin = self._made(number, values, traits_of(step.operator).handles_nulls)
+            origin = self._made(number, values)
             self._origins[name, number] = origin
             if origin.step:
                 sources[name] = values
@@ -138,7 +132,8 @@ class Lineage:
         needed = given.keys() - riders
         if selected - lost.keys():
             needed -= {name for name, origin in lost.items() if self.may_lack(origin)}
-        origin = self._made(number, [(name, step.inputs[name]) for name in needed], False)
+        origin = self._made(number, [(name, step.inputs[name]) for name in needed])
+        origin = origin._replace(is_traced=False)
         lost_target = next(
             (lost[name] for name in target_names(step.selector.schema) if name in lost), None
         )
@@ -170,9 +165,12 @@ class Lineage:
             if len(origins) == 1:
                 self._origins[name, number] = origins.pop()
                 continue
-            self._origins[name, number] = self._made(number, values, handles_nulls=False)
+            self._origins[name, number] = self._made(number, values)
             sources[name] = values
         self._recipes[number] = _Recipe(step, sources, [])
+
+    def handled_nulls(self) -> set[str]:
+        return set(self._program.input_schema.column_names)
 
     def may_lack(self, origin: Origin) -> bool:
         """Whether a column that cannot be computed is one that only training has."""
@@ -182,13 +180,13 @@ class Lineage:
     def _present(self, values: Iterable[Value]) -> list[Value]:
         return [value for value in values if self._origins[value].step is not None]
 
-    def _made(self, number: int, sources: list[Value], handles_nulls: bool) -> Origin:
-        origins, none = [self._origins[value] for value in sources], frozenset[str]()
+    def _made(self, number: int, sources: list[Value]) -> Origin:
+        origins = [self._origins[value] for value in sources]
         return Origin(
             None if any(origin.step is None for origin in origins) else number,
-            none.union(*(origin.inputs for origin in origins)),
-            none if handles_nulls else none.union(*(origin.nulls for origin in origins)),
+            frozenset[str]().union(*(origin.inputs for origin in origins)),
             any(origin.is_example for origin in origins),
+            all(origin.is_traced for origin in origins),
         )
 
 

@@ -16,9 +16,13 @@ from merlin.loader.graph.builtin import BuiltinOperator, Traits, is_builtin, tra
 from merlin.loader.graph.fusion import FusedSteps, fuse
 from merlin.loader.graph.node import Apply, ColumnSelector, Node, as_node
 from merlin.loader.graph.operator import name_of
-from merlin.loader.graph.steps import Evaluation, OperatorStep, Sources, Step
+from merlin.loader.graph.steps import Evaluation, NullCheck, OperatorStep, Sources, Step
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.schema import Schema
+
+
+def _refuse(message: str) -> None:
+    raise ValueError(message)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Program:
     output_schema: Schema
     steps: tuple[Step, ...]
     outputs: Sources
+    null_checks: tuple[NullCheck, ...] = ()
 
     @classmethod
     def bind(
@@ -89,11 +94,13 @@ class Program:
         batch: Batch,
         record: Callable[[str, float], None] | None = None,
         parts: Sequence[Batch] = (),
+        on_nulls: Callable[[str], None] = _refuse,
     ) -> Batch:
         """Transform `batch`, and `record` each operator's name and seconds.
 
         If it is several batches of one size, `parts` has the generator of each, and no columns.
         An operator that is not row-wise then gets them one by one, and adds to their extras.
+        `on_nulls` gets the message of each of the `null_checks` that fails.
         """
         evaluation = Evaluation.of(batch)
         while (number := len(evaluation.results)) <= len(self.steps):
@@ -113,6 +120,9 @@ class Program:
             for each in done:
                 if record and isinstance(each, OperatorStep):
                     record(each.name, seconds)
+        for check in self.null_checks:
+            if check.fails(evaluation):
+                on_nulls(check.message)
         result = evaluation.batch(self.outputs)
         if self.steps:
             result = result.with_columns(_separated(result.by_name))

@@ -42,18 +42,12 @@ def _with_fill(column: ColumnSchema, spec: ColumnSpec) -> ColumnSchema:
     )
 
 
-def quiet_reader(dataset: Dataset, schema: Schema) -> Reader:
-    """A reader for rows that reach no model, so that their nulls need no warning."""
-    reader = contents_of(dataset).reader(schema)
-    reader.handled_nulls = schema.column_names
-    return reader
-
-
 def samplers(dataset: Dataset, schema: Schema) -> tuple[Sampler, Sampler]:
     """What gives real rows, and what gives none."""
+    contents = contents_of(dataset)
     return (
-        lambda names: _samples(quiet_reader(dataset, schema.select_by_name(names))),
-        lambda names: [quiet_reader(dataset, schema.select_by_name(names)).empty()],
+        lambda names: _samples(contents.reader(schema.select_by_name(names))),
+        lambda names: [contents.reader(schema.select_by_name(names)).empty()],
     )
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.backends import Backend, backend_of, to_host
+from merlin.loader.columns.backends import HOST, Backend, backend_of, to_host
 from merlin.loader.columns.convert import all_null, nulls_like
-from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned, read_only
+from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned, read_only, spread
 from merlin.loader.columns.rows import slice_batch
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.node import BoundSelector
@@ -177,6 +177,28 @@ class MergeStep:
 
 
 Step = OperatorStep | MergeStep
+
+
+@dataclass(frozen=True)
+class NullCheck:
+    """Looks for nulls where they arise. Later they could not be told from padding."""
+
+    column: tuple[str, int]
+    message: str
+    key: tuple[str, int] | None = None  # What it was looked up by, whose own nulls do not count.
+    is_ragged: bool = False
+
+    def fails(self, evaluation: Evaluation) -> bool:
+        column = evaluation.results[self.column[1]][self.column[0]]
+        if leaf(column).valid is None or (self.is_ragged and column.offsets is None):
+            return False  # A window pads only lists that have no nulls.
+        rows = slice(evaluation.rows.num_rows - evaluation.rows.filler_rows)
+        nulls = ~HOST.valid_values(column := to_host(column)[rows])
+        if self.key:
+            key = to_host(evaluation.results[self.key[1]][self.key[0]])[rows]
+            if len(all_offsets(key)) == len(all_offsets(column)):
+                nulls &= spread(HOST.valid_values(key), nulls.shape)
+        return bool(nulls.any())
 
 
 def _placed(column: Column, backend: Backend) -> Column:

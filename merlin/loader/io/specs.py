@@ -87,7 +87,7 @@ class ColumnSpec:
         suits = self.fill_is_named or isinstance(self.fill, str | bytes) == is_text(kind)
         fill = self.fill if suits else None
         facts = column.facts  # A workflow's output keeps its codes and padding under its nulls.
-        is_own = (facts.is_coded or facts.is_padded) and not self.fill_is_named
+        is_own = not (facts.is_fill_general or self.fill_is_named)
         if facts.fill is not None and (fill is None or is_own):
             fill = facts.fill
         return type(self)(

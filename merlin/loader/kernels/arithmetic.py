@@ -119,6 +119,8 @@ def _run(
                 continue
             _load(chain, start, count, integers, floats, valid)
             for at in range(chain["first"], chain["stop"]):
+                if instructions[at]["code"] == BLANK and not chain["valid"]:
+                    continue
                 if _apply(instructions[at], count, integers, floats, spare, valid):
                     return False
             _store(chain, start, count, integers, floats)

@@ -13,10 +13,12 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import Backend, backend_of
 from merlin.loader.columns.convert import DType, integer_range
 from merlin.loader.columns.leaves import all_offsets, describe, leaf, nest, spread, valid_values
+from merlin.loader.columns.rows import nan_under_nulls
 from merlin.loader.graph import BoundSelector, BuiltinOperator, Columns, ColumnSelector, Traits
 from merlin.loader.graph.builtin import Formula
 from merlin.loader.graph.node import as_selector
 from merlin.loader.kernels.arithmetic import (
+    BLANK,
     CHECK_RANGE,
     ROUND,
     TO_FLOAT32,
@@ -37,6 +39,8 @@ OutDType = DTypeLike | Mapping[str, DTypeLike] | None
 
 Instructions = list[Instruction] | None
 
+NAN_UNDER_NULLS = Instruction(BLANK, (int(np.float64(np.nan).view(np.int64)), 0))
+
 _COPIED_BYTES = 1 << 20
 
 
@@ -52,6 +56,7 @@ class ColumnOperator(BuiltinOperator):
     def __init__(self, columns: Columns | None, **arguments: Any) -> None:
         super().__init__(**_snapshot(arguments | {"columns": columns}))
         self._columns = None if columns is None else as_selector(columns)
+        self._zero_nulls: bool = arguments.get("zero_nulls", False)
         self._is_literal = self._columns is not None and self._columns.literal
         if self._columns == ColumnSelector(literal=True):
             self._columns = None
@@ -61,7 +66,7 @@ class ColumnOperator(BuiltinOperator):
         needs_columns = self.needs_columns and self._columns is None
         return Traits(
             needs_columns=needs_columns,
-            handles_nulls=self.handles_nulls,
+            handles_nulls=self.handles_nulls or self._zero_nulls,
             fills_nulls=self.fills_nulls,
         )
 
@@ -84,6 +89,13 @@ class ColumnOperator(BuiltinOperator):
             "from the schema passed to transform(). Only Tags.TARGET selects a target."
         )
 
+    def _gives_nan(self, column: ColumnSchema, result: DType | None) -> bool:
+        """Whether nulls that hold 0 become NaN. Among padding they cannot be told apart."""
+        if result is None or result.kind != "f" or column.dtype is None or column.dtype.kind == "f":
+            return False
+        facts = column.facts
+        return not (self._zero_nulls or facts.fill is not None or facts.is_padded)
+
     def _default_names(self, selector: BoundSelector) -> list[str]:
         if self._is_literal:
             return list(selector.chosen)
@@ -105,6 +117,7 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
 
     def __init__(self, columns: Columns | None, **arguments: Any) -> None:
         super().__init__(columns, **arguments)
+        arguments.pop("zero_nulls", None)
         dicts = [value for value in arguments.values() if isinstance(value, Mapping)]
         self._settings: dict[str | None, Setting] = {}
         if not dicts:
@@ -130,7 +143,11 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         columns = dict(batch.by_name)
         for name in self._names(col_selector):
-            columns[name] = self._compute_column(batch[name], self._setting(name), name)
+            columns[name] = result = self._compute_column(batch[name], self._setting(name), name)
+            if result.dtype != batch[name].dtype and leaf(result).valid is not None:
+                described = schema_of(col_selector, batch)[name]
+                if self._gives_nan(described, result.dtype):
+                    columns[name] = nan_under_nulls(result, batch.filler_rows)
         return batch.with_columns(columns)
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
@@ -145,7 +162,8 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
                 return None
             if (instructions := self._instructions(before, after, setting)) is None:
                 return None
-            formulas[name] = Formula({name: instructions}, after)
+            last = [NAN_UNDER_NULLS] if self._gives_nan(column, after) else []
+            formulas[name] = Formula({name: instructions + last}, after)
         return formulas
 
     _prepare: Callable[..., Setting]

@@ -21,6 +21,7 @@ class Cast(ValueOperator[DType], builtin=True):
     Args:
         dtype: The new type, or a dict of types by column.
         columns: The columns to convert, by default all that are selected.
+        zero_nulls: whether an integer's null stays 0 as a float, in place of NaN.
 
     Examples:
         >>> from merlin.loader import ops
@@ -30,8 +31,10 @@ class Cast(ValueOperator[DType], builtin=True):
         ([2], ['10115'])
     """
 
-    def __init__(self, dtype: Any, *, columns: Any = None) -> None:
-        super().__init__(columns, dtype=dtype)
+    unshown = ("columns", "zero_nulls")
+
+    def __init__(self, dtype: Any, *, columns: Any = None, zero_nulls: bool = False) -> None:
+        super().__init__(columns, dtype=dtype, zero_nulls=zero_nulls)
 
     def _prepare(self, dtype: Any) -> DType:
         with contextlib.suppress(TypeError, ValueError):

@@ -35,7 +35,7 @@ class FillMissing(ValueOperator[Any], builtin=True):
         [3.0, 5.0]
     """
 
-    handles_nulls = True
+    fills_nulls = True
 
     def __init__(
         self, value: Any = 0, *, fill_val: Any = None, columns: Columns | None = None

@@ -18,6 +18,7 @@ class LogOp(ValueOperator[None], builtin=True):
 
     Args:
         columns: the names or tags of the columns to work on; by default all that are selected.
+        zero_nulls: whether an integer's null stays 0 as a float, in place of NaN.
 
     Examples:
         >>> from merlin.loader import ops
@@ -26,8 +27,10 @@ class LogOp(ValueOperator[None], builtin=True):
         [0.0, 2.303]
     """
 
-    def __init__(self, *, columns: Columns | None = None) -> None:
-        super().__init__(columns)
+    unshown = ("columns", "zero_nulls")
+
+    def __init__(self, *, columns: Columns | None = None, zero_nulls: bool = False) -> None:
+        super().__init__(columns, zero_nulls=zero_nulls)
 
     def _prepare(self) -> None:
         return None

@@ -42,6 +42,7 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
         std: the standard deviation, above 0, in the same forms.
         out_dtype: another type of floats for the result, or a dict of them by column.
         columns: the names or tags of the columns to work on; by default all that are selected.
+        zero_nulls: whether an integer's null stays 0 as a float, in place of NaN.
 
     Examples:
         >>> from merlin.loader import Dataset, Workflow, ops
@@ -53,7 +54,7 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
         [-1.0, 1.5]
     """
 
-    unshown = ("out_dtype", "columns")
+    unshown = ("out_dtype", "columns", "zero_nulls")
     _summary = Moments
 
     def __init__(
@@ -63,13 +64,20 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
         *,
         out_dtype: OutDType = None,
         columns: Columns | None = None,
+        zero_nulls: bool = False,
     ) -> None:
         if (mean is None) != (std is None):
             raise ValueError(
                 "mean and std must be given together, or left for a Workflow to learn."
             )
         self._learns = mean is None
-        super().__init__(columns, mean=_by_name(mean), std=_by_name(std), out_dtype=out_dtype)
+        super().__init__(
+            columns,
+            mean=_by_name(mean),
+            std=_by_name(std),
+            out_dtype=out_dtype,
+            zero_nulls=zero_nulls,
+        )
 
     def fitted(self, learned: dict[str, dict[str, Any]]) -> Self:
         mean, std = ({name: each[key] for name, each in learned.items()} for key in ("mean", "std"))
@@ -148,6 +156,7 @@ class NormalizeMinMax(NumberLearner[Moments], builtin=True):
         out_dtype: the type of floats of the result, or a dict of them by column. By default it is
             float32 unless the column is float64.
         columns: the names or tags of the columns to work on; by default all that are selected.
+        zero_nulls: whether an integer's null stays 0 as a float, in place of NaN.
 
     Examples:
         >>> from merlin.loader import Dataset, Workflow, ops
@@ -156,12 +165,18 @@ class NormalizeMinMax(NumberLearner[Moments], builtin=True):
         [0.0, 0.25, 1.0]
     """
 
-    unshown = ("out_dtype", "columns")
+    unshown = ("out_dtype", "columns", "zero_nulls")
     _summary = Moments
 
-    def __init__(self, *, out_dtype: OutDType = None, columns: Columns | None = None) -> None:
-        super().__init__(columns, out_dtype=out_dtype)
-        self._scaling = Normalize(out_dtype=out_dtype, columns=columns)
+    def __init__(
+        self,
+        *,
+        out_dtype: OutDType = None,
+        columns: Columns | None = None,
+        zero_nulls: bool = False,
+    ) -> None:
+        super().__init__(columns, out_dtype=out_dtype, zero_nulls=zero_nulls)
+        self._scaling = Normalize(out_dtype=out_dtype, columns=columns, zero_nulls=zero_nulls)
         self._columns = self._scaling._columns
 
     def fitted(self, learned: dict[str, dict[str, Any]]) -> Normalize:

@@ -8,11 +8,19 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import Backend, backend_of, to_host
 from merlin.loader.columns.convert import EXACT_IN_FLOAT64, between
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
+from merlin.loader.columns.rows import nan_under_nulls
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector
 from merlin.loader.graph.builtin import Formula
 from merlin.loader.kernels.arithmetic import CHECK_RANGE, Instruction
 from merlin.loader.kernels.memory import HostArray, empty
-from merlin.loader.ops.base import ColumnOperator, cast_instructions, host_values, is_fusable
+from merlin.loader.ops.base import (
+    NAN_UNDER_NULLS,
+    ColumnOperator,
+    cast_instructions,
+    host_values,
+    is_fusable,
+    schema_of,
+)
 from merlin.loader.ops.schemas import check_free, check_name, check_numbers, layout_of
 from merlin.loader.schema import ColumnSchema, Schema
 
@@ -27,6 +35,7 @@ class Stack(ColumnOperator, builtin=True):
     Args:
         name: the name of the new column.
         columns: the names or tags of the columns to stack; by default all that are selected.
+        zero_nulls: whether an integer's null stays 0 as a float, in place of NaN.
 
     Examples:
         >>> from merlin.loader import ops
@@ -36,9 +45,12 @@ class Stack(ColumnOperator, builtin=True):
     """
 
     needs_columns = combines = True
+    unshown = ("columns", "zero_nulls")
 
-    def __init__(self, name: str, *, columns: Columns | None = None) -> None:
-        super().__init__(columns, name=name)
+    def __init__(
+        self, name: str, *, columns: Columns | None = None, zero_nulls: bool = False
+    ) -> None:
+        super().__init__(columns, name=name, zero_nulls=zero_nulls)
         self.name = check_name(name)
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
@@ -78,6 +90,8 @@ class Stack(ColumnOperator, builtin=True):
             if common.kind == "f" and part.dtype == np.int64:
                 exact = Instruction(CHECK_RANGE, (-EXACT_IN_FLOAT64, EXACT_IN_FLOAT64))
                 sources[part.name].insert(0, exact)
+            if self._gives_nan(part, common):
+                sources[part.name].append(NAN_UNDER_NULLS)
         return {self.name: Formula(sources, common, is_stacked=True)}
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
@@ -87,6 +101,10 @@ class Stack(ColumnOperator, builtin=True):
                 stacked = _stack_on_device(backend, [backend.move(each) for each in parts.values()])
         if stacked is None:
             stacked = self._stack({name: to_host(column) for name, column in parts.items()})
+        if leaf(stacked).valid is not None:
+            described = schema_of(col_selector, batch)
+            if any(places := [self._gives_nan(described[name], stacked.dtype) for name in parts]):
+                stacked = nan_under_nulls(stacked, batch.filler_rows, places)
         others = {name: column for name, column in batch.items() if name not in parts}
         return batch.with_columns(others | {self.name: stacked})
 

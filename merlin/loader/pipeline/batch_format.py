@@ -20,7 +20,7 @@ from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, owned
 from merlin.loader.columns.rows import slice_batch
-from merlin.loader.schema import Schema
+from merlin.loader.schema import ColumnSchema, Schema
 
 
 class ColumnTensors(NamedTuple):
@@ -97,6 +97,11 @@ class BatchFormat:
                         f"Column {key!r} collides with a part of the list column {column.name!r}. "
                         "Rename it, or use lists='columns'."
                     )
+
+    def loses_valid(self, column: ColumnSchema) -> bool:
+        """Whether the column is handed over with nothing that marks its nulls."""
+        is_marked = self.lists is None or (self.lists == "columns" and column.is_ragged)
+        return column.name in self.targets or not is_marked
 
     def steps(self, bundle: Bundle) -> Iterator[Any]:
         if bundle.finished:

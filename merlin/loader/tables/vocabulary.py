@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike
 from merlin.loader.arguments import check_integer
 from merlin.loader.graph.node import BoundSelector, Columns, as_selector
 from merlin.loader.graph.program import Program
-from merlin.loader.graph.samples import quiet_reader, typed_schema
+from merlin.loader.graph.samples import typed_schema
 from merlin.loader.graph.summaries import Learner, summarize
-from merlin.loader.io.dataset import Dataset
+from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.tables.counts import CountIds, Counts
 
@@ -66,7 +66,7 @@ class Vocabulary:
         schema = schema.select_by_name(names)
         unchanged = Program(schema, schema, (), dict.fromkeys(names, 0))
         learner = Learner(CountIds(), BoundSelector(names, schema), unchanged)
-        (counts,) = summarize(quiet_reader(data, schema), [learner], "Counting")
+        (counts,) = summarize(contents_of(data).reader(schema), [learner], "Counting")
         counted = cls.from_counts(counts, *limits)
         counted.of_codes = all(column.facts.is_coded for column in schema)
         return counted

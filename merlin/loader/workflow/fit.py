@@ -10,16 +10,18 @@ from merlin.loader.columns.leaves import map_arrays
 from merlin.loader.graph.binder import Bindings, Sampler
 from merlin.loader.graph.narrowing import Lineage, Purpose
 from merlin.loader.graph.node import Apply, Node
+from merlin.loader.graph.nulls import run_request, with_request_checks
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.schema import Schema, Tags
-from merlin.loader.schema.schema import UnknownColumnError, target_names
+from merlin.loader.schema.schema import UnknownColumnError, rider_names
 from merlin.loader.workflow.folds import check_folds, require_folds
 from merlin.loader.workflow.inputs import Input, read_as
 from merlin.loader.workflow.learn import Lesson, blank_batch, learn
 from merlin.loader.workflow.ledger import Ledger
 from merlin.loader.workflow.request import Request
+from merlin.loader.workflow.riders import with_riders
 
 _MOST_PLANS = 256
 
@@ -89,7 +91,7 @@ class Fit:
     def serve(self, data: Any, columns: tuple[str, ...] | None, purpose: Purpose) -> Batch:
         request = Request(data, self._candidates(columns, purpose))
         plan = self._plan(columns, purpose, tuple(request.values))
-        batch = plan.program.run(request.batch(plan.inputs))
+        batch = run_request(plan.program, request.batch(plan.inputs))
         if not plan.defers:
             return batch
         return batch.with_columns({name: map_arrays(c, resolved) for name, c in batch.items()})
@@ -111,10 +113,10 @@ class Fit:
         dataset.schema = schema
         read = (self.inputs[name] for name in program.input_schema.column_names)
         dataset = read_as(read, dataset)
-        targets = [] if columns is not None else target_names(schema)
-        new = [name for name in targets if name not in target_names(self.schema)]
-        extra = typed_schema(dataset, dataset.schema.select_by_name(new))
-        return _with_targets(program, extra), dataset
+        riders, known = [] if columns is not None else rider_names(schema), rider_names(self.schema)
+        new = [name for name in riders if name not in known]
+        extra = typed_schema(dataset, schema.select_by_name(new))
+        return with_riders(self.graph, program, extra), dataset
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plans": {}}
@@ -143,7 +145,9 @@ class Fit:
             inputs = [self.inputs[name] for name in program.input_schema.column_names]
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = _RequestPlan(program, inputs, program.defers)
+            plan = self._plans[key] = _RequestPlan(
+                with_request_checks(program), inputs, program.defers
+            )
         return plan
 
     def _narrowed(
@@ -183,15 +187,3 @@ def _updates(lessons: Mapping[Apply, Lesson]) -> bool:
 
 def _blanks(schema: Schema) -> Sampler:
     return lambda names: [blank_batch(schema.select_by_name(names))]
-
-
-def _with_targets(program: Program, targets: Schema) -> Program:
-    """Targets pass through any graph, also those that were not targets when it was fitted."""
-    if not targets:
-        return program
-    outputs = Schema(program.output_schema)
-    for column in targets:
-        outputs[column.name] = (outputs.get(column.name) or column).with_tags(Tags.TARGET)
-    unread = targets.excluding_by_name(program.input_schema.column_names)
-    sources = dict.fromkeys(outputs.column_names, 0) | program.outputs
-    return Program(program.input_schema + unread, outputs, program.steps, sources)

@@ -18,7 +18,7 @@ from merlin.loader.graph.builtin import (
     traits_of,
     version_to_save,
 )
-from merlin.loader.graph.migrations import VERSION, explicit_node
+from merlin.loader.graph.migrations import VERSION, explicit_fill, explicit_node
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, all_nodes
 from merlin.loader.graph.operator import FunctionOperator, Operator, as_operator, name_of
 from merlin.loader.io.text import CellRules
@@ -75,7 +75,10 @@ def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> F
     for name, entry in document["inputs"].items():
         field = Field(decoder.decode(entry["type"]), tuple(entry["shape"]), tuple(entry["path"]))
         cells = entry["cells"] and CellRules(**decoder.decode(entry["cells"]))
-        inputs[name] = Input(schema[name], field, decoder.decode(entry["fill_null"]), cells)
+        fill = decoder.decode(entry["fill_null"])
+        if version == 1:
+            schema[name] = explicit_fill(schema[name], fill)
+        inputs[name] = Input(schema[name], field, fill, cells)
     nodes: list[Node] = []
     lessons, tried = {}, {}
     for entry in document["nodes"]:

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from merlin.loader.arrays import Strings
+from merlin.loader.arrays import Strings, Values
 from merlin.loader.arrays.deferred import resolved
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, valid_values
 from merlin.loader.graph.narrowing import Lineage
+from merlin.loader.graph.nulls import Held, Nulls, nulls_of, with_null_checks
 from merlin.loader.graph.program import Program
 from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.io.source import Source
@@ -21,14 +23,14 @@ from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Computed
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.schema import ColumnSchema
+from merlin.loader.schema import ColumnSchema, Schema, Tags
 
 _BATCH_ROWS = 1 << 16
 
 
 def transformed(dataset: Dataset, program: Program) -> Dataset:
     source = TransformedSource(dataset, program)
-    return Dataset(contents_of(dataset).with_columns(source, program.output_schema, {}))
+    return Dataset(contents_of(dataset).with_columns(source, source.schema, {}))
 
 
 class TransformedSource(Computed):
@@ -36,7 +38,10 @@ class TransformedSource(Computed):
 
     def __init__(self, dataset: Dataset, program: Program) -> None:
         self._contents = contents_of(dataset)
-        self._program, self._lineage = program, Lineage(program)
+        # Once they are stored, nulls could not be told from padding.
+        self._program = with_null_checks(program, _is_padded)
+        self._lineage, nulls = Lineage(program), nulls_of(program)
+        self.schema = Schema(_as_stored(each, nulls[each.name]) for each in program.output_schema)
         self._rows = self._contents.source
         fields, read = self._contents.fields, program.input_schema
         # After a user's function, every output has every input.
@@ -96,7 +101,6 @@ class TransformedSource(Computed):
         program = self._program_for(tuple(names))
         reader = self._contents.reader(program.input_schema).in_epoch(self._epoch)
         reader = reader.uncached()  # The output has its own cache, and writers must see the files.
-        reader.handled_nulls = program.input_schema.column_names  # Whoever reads ours is warned.
         for part, rows in enumerate(reader.stream(group, _BATCH_ROWS)):
             seeded = Batch.unchecked(rows.by_name, rows.num_rows, Randomness((group, part)))
             batch = program.run(seeded)
@@ -107,21 +111,16 @@ class TransformedSource(Computed):
             return self._program
         if names not in self._programs:
             outputs = {name: self._program.outputs[name] for name in names}
-            self._programs[names] = self._lineage.narrowed(outputs, self._program.output_schema)
+            narrowed = self._lineage.narrowed(outputs, self._program.output_schema)
+            self._programs[names] = with_null_checks(narrowed, _is_padded)
         return self._programs[names]
 
     def _stored(self, name: str, column: Column) -> pa.Array:
-        """Codes and padding are values. A null that no operator has handled stays a null."""
+        """What is not valid is stored as a null, unless that would be read as another value."""
         column = map_arrays(column, resolved).cpu()
         values, valid = leaf(column).stored, valid_values(column)
-        origin = self._lineage.origin(name, self._program.outputs[name])
-        if not origin.nulls or self._program.output_schema[name].facts.is_padded:
-            valid = None
-        elif valid is not None:  # Any value but the one that a null is read as must be kept.
-            if isinstance(values, Strings):
-                valid = valid | (np.diff(values.offsets) > 0).reshape(valid.shape)
-            else:
-                valid = valid | (~np.isnan(values) if values.dtype.kind == "f" else values != 0)
+        if valid is not None:
+            valid = valid | ~_holds(values, self.schema[name].facts.fill)
         array = to_arrow(nest(ScalarColumn.unchecked(values, valid), all_offsets(column)))
         return array.cast(self.stored_schema.field(name).type)
 
@@ -143,3 +142,27 @@ class TransformedSource(Computed):
             )
             return pa.large_binary() if is_bytes or is_own else pa.large_string()
         return pa.from_numpy_dtype(column.dtype)
+
+
+def _is_padded(column: ColumnSchema) -> bool:
+    return column.facts.is_padded
+
+
+def _as_stored(column: ColumnSchema, nulls: Nulls) -> ColumnSchema:
+    """`column`, whose `fill` gives back what lay under its nulls and padding."""
+    facts = column.facts
+    if facts.is_padded:
+        fill = facts.fill if facts.padding is None else facts.padding
+        return column.with_facts(fill=fill, is_fill_general=False)
+    is_general = Tags.TARGET in column.tags and any(h is not Held.NAMED for h in nulls.values())
+    return column.with_facts(is_fill_general=is_general and facts.fill is not None)
+
+
+def _holds(values: Values, fill: Any) -> HostArray:
+    """Where `values` has what a null is read as."""
+    if isinstance(values, Strings):
+        text = values.to_arrow()
+        same = pc.equal(text, pa.scalar(fill or "").cast(text.type))
+        return np.asarray(same.to_numpy(zero_copy_only=False)).reshape(values.shape)
+    is_nan = values.dtype.kind == "f" and (fill is None or np.isnan(fill))
+    return np.asarray(np.isnan(values) if is_nan else values == values.dtype.type(fill or 0))

@@ -20,10 +20,9 @@ from merlin.loader.graph.narrowing import Lineage, dependencies_of, lineage_of
 from merlin.loader.graph.node import Apply, BoundSelector, ColumnSelector, Node, all_nodes
 from merlin.loader.graph.operator import Operator, name_of
 from merlin.loader.graph.program import Program
-from merlin.loader.graph.samples import quiet_reader
 from merlin.loader.graph.steps import OperatorStep
 from merlin.loader.graph.summaries import Learner, summarize
-from merlin.loader.io.dataset import Dataset
+from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.io.decoder import empty_column
 from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.types.fields import Field
@@ -90,7 +89,7 @@ def learn(
         names = {name for each in ready.values() for name in each.program.input_schema.column_names}
         if absent := sorted(names - set(dataset.schema.column_names)):
             raise ValueError(f"The data set lacks the columns {absent}, which fitting needs.")
-        reader = quiet_reader(dataset, Schema(each for each in schema if each.name in names))
+        reader = contents_of(dataset).reader(Schema(each for each in schema if each.name in names))
         label = "Fitting" if level == 1 else f"Fitting, pass {level}"
         summaries = summarize(reader, list(ready.values()), label, client)
         for node, learner in ready.items():

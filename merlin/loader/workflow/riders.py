@@ -1,0 +1,55 @@
+"""Targets and weights that a data set has, and the one that a workflow was fitted on had not."""
+
+from collections.abc import Iterator, Mapping
+
+from merlin.loader.graph.builtin import BuiltinOperator
+from merlin.loader.graph.narrowing import Lineage
+from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_selector
+from merlin.loader.graph.program import Program
+from merlin.loader.schema import Schema, Tags
+from merlin.loader.schema.schema import rider_names
+
+
+def with_riders(graph: Node, program: Program, riders: Schema) -> Program:
+    """They pass through any graph, unless it has taken them for features."""
+    if not riders:
+        return program
+    outputs = Schema(program.output_schema)
+    for column in riders:
+        own = outputs.get(column.name) or column
+        is_target = Tags.TARGET in column.tags
+        outputs[own.name] = (
+            own.with_tags(Tags.TARGET) if is_target else own.with_facts(is_weight=True)
+        )
+    read = [name for name in riders.column_names if name in program.input_schema]
+    if read and not any(isinstance(n, ColumnSelector) and n.literal for n in all_nodes(graph)):
+        _check_apart(graph, program, read, rider_names(outputs))
+    unread = riders.excluding_by_name(read)
+    sources = dict.fromkeys(outputs.column_names, 0) | program.outputs
+    return Program(program.input_schema + unread, outputs, program.steps, sources)
+
+
+def _check_apart(graph: Node, program: Program, names: list[str], riders: list[str]) -> None:
+    lineage, named = Lineage(program), set(_named_in(graph))
+    for output, step in program.outputs.items():
+        origin = lineage.origin(output, step)
+        # Of a user's operator, nothing says which columns it reads.
+        for name in origin.inputs.intersection(names) if origin.is_traced else ():
+            if output not in riders or (origin.step and name not in named):
+                raise ValueError(
+                    f"Column {name!r} is a target or weight of this data set, but the workflow was "
+                    f"fitted with it as a feature, and computes {output!r} from it. Fit the "
+                    "workflow on a data set that has the same targets=."
+                )
+
+
+def _named_in(graph: Node) -> Iterator[str]:
+    for node in all_nodes(graph):
+        if isinstance(node, ColumnSelector):
+            yield from node.names
+        elif isinstance(node, Apply) and isinstance(node.operator, BuiltinOperator):
+            arguments = node.operator.config()
+            yield from as_selector(arguments.get("columns") or []).names
+            yield from (
+                key for one in arguments.values() if isinstance(one, Mapping) for key in one
+            )
