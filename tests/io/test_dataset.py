@@ -210,3 +210,31 @@ def test_filters_compare_in_the_declared_type_however_it_was_declared():
         edited.filter(small),
     ):
         assert read(dataset) == {"id": [9, 10]}
+
+
+def test_a_target_that_gives_way_is_left_out_unless_it_is_named(tmp_path):
+    both = Dataset({"a": [1], "click": [0], "buy": [1]}, targets=["click", "buy"])
+    both.to_parquet(tmp_path / "out")
+    for source, options in (
+        (tmp_path / "out", {}),
+        ([both], {}),
+        ({"a": [1], "click": [0], "buy": [1]}, {"schema": both.schema}),
+    ):
+        assert Dataset(source, targets="buy", **options).schema.column_names == ["a", "buy"]
+        named = Dataset(source, columns=["a", "click"], targets="buy", **options)
+        assert (named.schema.column_names, targets_of(named)) == (["a", "click", "buy"], ["buy"])
+
+
+def test_the_head_shows_its_rows():
+    at = np.array(["2024-01-02", "2024-01-03", "2024-01-04"], "M8[D]")
+    dataset = Dataset(
+        {"a": [0.1, None, 3], "h": [[1, 2], [], [3]], "s": ["x\n", "y" * 50, ""], "at": at}
+    )
+    assert repr(dataset) == "Dataset(3 rows, columns ['a', 'h', 's', 'at'])"
+    assert [line.split() for line in repr(dataset.head(2)).splitlines()[1:]] == [
+        ["a", "h", "s", "at"],
+        ["0.1", "[1,", "2]", r"'x\n'", "'2024-01-02'"],
+        ["None", "[]", "'" + "y" * 28 + "...", "'2024-01-03'"],
+    ]
+    assert repr(Dataset({"a": range(99)}).head(50)).splitlines()[-2:] == ["19", "..."]
+    assert repr(dataset.head(0)).count("\n") == 0

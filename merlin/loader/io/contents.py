@@ -14,6 +14,7 @@ from merlin.loader.io.device_reader import DeviceReader
 from merlin.loader.io.reader import Reader, Shared
 from merlin.loader.io.source import Revised, Source
 from merlin.loader.io.specs import ColumnSpec, complete_field, known_field
+from merlin.loader.io.splits import Splits
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Typed
 from merlin.loader.schema import ColumnSchema, Schema
@@ -60,7 +61,7 @@ class Contents:
         version: The version of a Delta or Iceberg table.
         npartitions: What Merlin's code asked `npartitions` to report.
         chosen_by_file: The columns that a schema file chose, if the user chose none.
-        split_by: The keys of the splits that led here.
+        splits: What its rows have been through.
     """
 
     source: Source
@@ -74,7 +75,7 @@ class Contents:
     version: int | None = None
     npartitions: int | None = None
     chosen_by_file: frozenset[str] | None = None
-    split_by: tuple[tuple[str, ...], ...] = ()
+    splits: Splits = field(default_factory=Splits)
 
     @cached_property
     def fields(self) -> Mapping[str, Field]:

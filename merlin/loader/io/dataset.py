@@ -15,13 +15,16 @@ from merlin.loader.io import deriving, describe
 from merlin.loader.io.contents import Contents, Fingerprint
 from merlin.loader.io.events.engine import DEFAULT_MEMORY_LIMIT, EventEngine
 from merlin.loader.io.events.sequences import Gap
+from merlin.loader.io.inspection.first_rows import table_lines
 from merlin.loader.io.joining import join
 from merlin.loader.io.opening import Options, open_source
 from merlin.loader.io.reader import Shared
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.merlin import unpack_merlin
+from merlin.loader.io.splits import Splits
 from merlin.loader.io.text import CellRules, TextOptions, as_detected
 from merlin.loader.io.views.filters import Filters
+from merlin.loader.io.views.subsets import Head
 from merlin.loader.io.writing.destination import OutputPath, local_places
 from merlin.loader.io.writing.rewrite import rewrite
 from merlin.loader.io.writing.stored import StoredRows
@@ -54,7 +57,8 @@ class Dataset:
             shapes and tags apply. By default, a schema file beside the data is used.
         columns: The columns to read, in order. The name of a struct or a map means all its members.
         targets: The columns to predict. They are tagged `TARGET`, and read even if `columns` or
-            `schema` leaves them out.
+            `schema` leaves them out. A schema's other targets are left out, unless `columns`
+            names them.
         filters: `[(column, operator, value), ...]` that must all hold, or a list of such lists
             of which one must.
         dtypes: Types to read columns as, by name. A value that does not fit is an error. "hex"
@@ -180,6 +184,7 @@ class Dataset:
             places=[*places, *(file.name for file in (listing.files if listing else ()))],
             version=listing.version if listing else None,
             chosen_by_file=by_file,
+            splits=Splits.joined([part.splits for part in parts]),
         )
         contents = _partitioned(deriving.filtered(contents, conditions), npartitions)
         self._contents, self._schema = contents, Schema(described)
@@ -209,7 +214,7 @@ class Dataset:
         return self._contents.npartitions or max(1, len(self._contents.source.group_rows))
 
     def head(self, n: int = 5) -> "Dataset":
-        """The first rows, as a data set.
+        """The first rows, as a data set that shows them when it is printed.
 
         Args:
             n: How many to keep, at most.
@@ -218,6 +223,10 @@ class Dataset:
             >>> from merlin.loader import Dataset
             >>> Dataset({"item": range(100)}).head(3)
             Dataset(3 rows, columns ['item'])
+            item
+               0
+               1
+               2
         """
         return Dataset(deriving.head(contents_of(self), _count("n", n, 0)))
 
@@ -227,6 +236,7 @@ class Dataset:
         """Deal the rows at random into data sets that share none.
 
         The same data, layout and seed give the same parts, on any machine and in any release.
+        Rows from `with_history` can only be split by their histories' key.
 
         Args:
             fractions: Each part's share of the rows. They add up to 1.
@@ -515,7 +525,9 @@ class Dataset:
     def __repr__(self) -> str:
         names = self._schema.column_names
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-        return f"Dataset({self.num_rows:,} rows, columns {names[:8]}{more})"
+        title = f"Dataset({self.num_rows:,} rows, columns {names[:8]}{more})"
+        is_head = isinstance(self._contents.source, Head)  # Only then is reading sure to be quick.
+        return "\n".join([title, *(table_lines(contents_of(self)) if is_head else ())])
 
     def _to_sort(self, client: Any, memory_limit: int | str) -> tuple[Contents, EventEngine]:
         return contents_of(self), EventEngine.of(self._contents.cache_dir, client, memory_limit)

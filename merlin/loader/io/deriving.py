@@ -15,6 +15,7 @@ from merlin.loader.io.events.engine import EventEngine
 from merlin.loader.io.events.histories import histories
 from merlin.loader.io.events.sequences import Gap
 from merlin.loader.io.events.sequences import sequences as sequence_source
+from merlin.loader.io.splits import refuse_leaks
 from merlin.loader.io.views import sampling, subsets
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.keys import Keys, column_names
@@ -47,14 +48,19 @@ def split(
     _refuse_redraws(rows, "split")
     seed = operator.index(seed)
     if by is None:
+        refuse_leaks(rows.schema)
         return list(map(rows.with_rows, subsets.split(rows.source, shares, seed)))
     log = rows.typed()
     keys = Keys.of(log.fields, by)
-    # With the same draws, a part of an earlier split would all go one way.
-    if earlier := rows.split_by.count(keys.by):
-        seed = subsets.seeded_key(seed, earlier)
-    rows = replace(rows, split_by=(*rows.split_by, keys.by))
-    return list(map(rows.with_rows, sampling.split_by_key(log, keys, shares, seed)))
+    refuse_leaks(rows.schema, keys.by)
+    seeds = rows.splits.fresh_seeds(keys.by, seed)
+    while (parts := sampling.split_by_key(log, keys, shares, fresh := next(seeds))) is None:
+        if not rows.splits.has_drawn(fresh):  # If it has, it was under another name for the key.
+            raise ValueError(
+                f"The values of {list(keys.by)} were chosen by an earlier split with seed={seed}, "
+                "so the same draws would not give these shares. Give this split another seed."
+            )
+    return list(map(replace(rows, splits=rows.splits.after(keys.by, fresh)).with_rows, parts))
 
 
 def sample(
@@ -97,8 +103,10 @@ def split_last(
     n = check_integer("n", n, 1)
     _refuse_redraws(rows, "split_last")
     log = rows.typed()
-    rest, last = marks.split_last(log, Keys.timed(log.fields, by, order_by), n, engine)
-    return rows.with_rows(rest), rows.with_rows(last)
+    keys = Keys.timed(log, by, order_by)
+    refuse_leaks(rows.schema, keys.by, order_by)
+    rest, last = map(rows.with_rows, marks.split_last(log, keys, n, engine))
+    return rest, replace(last, splits=replace(last.splits, is_last=True))
 
 
 def with_history(
@@ -116,10 +124,12 @@ def with_history(
     owner = rows if events is None else events
     _refuse_redraws(rows, "with_history")
     _refuse_redraws(owner, "with_history")
+    if events is None:
+        rows.splits.refuse_own_histories()
     log, listed = rows.typed(), owner.columns(column_names("columns", columns))
     lists = {f"{column.name}{suffix}": column.name for column in listed}
     _refuse_taken(rows, lists, "suffix")
-    keys, length = Keys.timed(log.fields, by, order_by), check_integer("length", length, 1)
+    keys, length = Keys.timed(log, by, order_by), check_integer("length", length, 1)
     source = histories(
         log,
         rows.schema.column_names,
@@ -132,7 +142,7 @@ def with_history(
         engine=engine,
     )
     # No other call can have made a list of this name, so it serves to name the events.
-    history = History(min(lists), length, by=keys.by, of_own_rows=events is None)
+    history = History(min(lists), length, by=keys.by, order_by=order_by, of_own_rows=events is None)
     added = [
         _as_list(_as_feature(column).with_name(name), replace(history, column=column.name))
         for name, column in zip(lists, listed, strict=True)
@@ -155,7 +165,7 @@ def sequences(
     most = 2**62 if max_length is None else check_integer("max_length", max_length, least)
     _refuse_redraws(rows, "sequences")
     log, given = rows.typed(), rows.columns(rows.schema.column_names)
-    keys = Keys.timed(log.fields, by, order_by)
+    keys = Keys.timed(log, by, order_by)
     source = sequence_source(log, given.column_names, keys, least, most, gap, engine)
     history = History("sequences", None if max_length is None else most, by=keys.by)
     columns = [one if one.name in keys.by else _as_list(one, history) for one in given]
@@ -192,7 +202,8 @@ def _as_list(column: ColumnSchema, history: History) -> ColumnSchema:
     """A column of lists of `column`'s values. What it said of its own lists' lengths goes."""
     if (inner := column.facts.history) and inner.of_own_rows:  # Its items can leak as before.
         by = tuple(name for name in history.by if name in inner.by)
-        history = replace(history, by=by, of_own_rows=True)
+        order_by = inner.order_by if inner.order_by == history.order_by else None
+        history = replace(history, by=by, order_by=order_by, of_own_rows=True)
     properties = {key: value for key, value in column.properties.items() if key != "value_count"}
     tags = column.tags | {Tags.LIST, Tags.SEQUENCE}
     lists = ColumnSchema(column.name, tags, properties, column.dtype, (None, *column.shape))

@@ -19,7 +19,13 @@ from merlin.loader.io.types.fields import Field, pandas_notes
 from merlin.loader.io.types.sizes import spread
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import value_dtype
-from merlin.loader.schema.schema import Names, UnknownColumnError, each_name, find_schema
+from merlin.loader.schema.schema import (
+    Names,
+    UnknownColumnError,
+    each_name,
+    find_schema,
+    target_names,
+)
 from merlin.loader.storage.listing import Listing
 
 DTypes = Mapping[str, np.dtype[Any]]
@@ -72,12 +78,15 @@ def opened_specs(
     }
     for name, dtype in dtypes.items():
         field = known_field(fields, name)
-        # The field keeps what a schema cannot say: units of time, and that bytes are text.
+        # The field keeps what a schema cannot say: a unit of time, or that bytes are text and
+        # decimals are floats.
         if dtype.kind in "mM":
             field = replace(field, arrow_type=declared_kind(name, field, dtype), conflict=None)
             dtype = field.dtype
         elif dtype.kind == "O" and field.arrow_type == pa.large_binary():
             field = replace(field, arrow_type=pa.large_string())
+        elif dtype == np.float64 and pa.types.is_decimal(field.arrow_type):
+            field = replace(field, arrow_type=pa.float64())
         kind = declared_kind(name, field, dtype)
         specs[name] = replace(specs[name], stored=field, kind=kind, is_declared=True)
     return specs
@@ -144,13 +153,16 @@ def first_schema(
         declared = schema_beside(listing, source, selects=columns is None)
         if declared is not None and columns is None:
             by_file = frozenset(declared.column_names)
+    labels = None if targets is None else expand(source.fields, targets)
     if columns is not None:
         names = expand(source.fields, columns)
-    else:
-        names = default_names(source) if declared is None else declared.column_names
+    elif declared is None:
+        names = default_names(source)
+    else:  # A target that gives way to others is still an answer, and no feature.
+        displaced = set() if labels is None else {*target_names(declared)} - {*labels}
+        names = [name for name in declared.column_names if name not in displaced]
     typed = {name for name, spec in specs.items() if spec.is_declared}  # `dtypes=` comes first.
     declared = Schema(one.with_dtype(None) if one.name in typed else one for one in declared or ())
-    labels = None if targets is None else expand(source.fields, targets)
     return complete_schema(specs, names, declared, labels), by_file
 
 

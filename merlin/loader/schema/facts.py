@@ -25,6 +25,8 @@ class History:
     """The column of the same rows whose earlier values it lists."""
     by: tuple[str, ...] = ()
     """The columns whose values the events of one list have in common."""
+    order_by: str | None = None
+    """The column of times that put its events in order."""
     of_own_rows: bool = False
     """Its events are other rows of the same data set, so a careless split leaks them."""
 

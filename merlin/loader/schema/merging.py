@@ -22,7 +22,7 @@ def merged_column(columns: Sequence[ColumnSchema]) -> ColumnSchema:
     if any(one.is_weight for one in facts):
         merged = merged.with_facts(is_weight=True)
     if histories := [one.history for one in facts if one.history]:
-        merged = merged.with_facts(history=reduce(_common_history, histories))
+        merged = merged.with_facts(history=reduce(common_history, histories))
     return merged
 
 
@@ -30,11 +30,12 @@ def _common_items(first: dict[str, Any], second: dict[str, Any]) -> dict[str, An
     return {key: value for key, value in first.items() if repr(second.get(key)) == repr(value)}
 
 
-def _common_history(one: History, other: History) -> History:
+def common_history(one: History, other: History) -> History:
     return History(
         events=one.events if one.events == other.events else "",
         length=max(one.length, other.length) if one.length and other.length else None,
         column=one.column if one.column == other.column else None,
         by=tuple(name for name in one.by if name in other.by),
+        order_by=one.order_by if one.order_by == other.order_by else None,
         of_own_rows=one.of_own_rows or other.of_own_rows,
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from merlin.loader import Dataset
+from merlin.loader import Dataset, Schema
 from tests.io.events import logs
 from tests.io.events.logs import KEYS, in_files, random_log, rows_of
 from tests.io.reading import read
@@ -101,6 +101,7 @@ def test_chains_break_ties_by_the_original_order(seed, tmp_path):
     data = in_files(frame, tmp_path / "log", seed)
     for number in range(4):
         data, frame = step(rng, data, frame, number)
+        data.schema = Schema(one.with_facts(history=None) for one in data.schema)  # Any split.
     assert rows_of(data) == rows_of(frame)
     by = KEYS[seed % 4]
     assert rows_of(data.split_last(2, by, "time")[1]) == rows_of(logs.split_last(frame, 2, by)[1])

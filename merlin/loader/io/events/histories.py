@@ -81,10 +81,10 @@ def histories(
         events = rows = sorted_log(log, keys, [*names, *needed], engine)
         common = keys
     else:
-        theirs = Keys.of(other.fields, keys.by, keys.order_by)
-        common = (
-            _common_keys(keys, theirs) if any(other.group_rows) and any(log.group_rows) else keys
-        )
+        theirs = Keys.timed(other, keys.by, keys.names[-1])
+        common = keys
+        if any(other.group_rows) and any(log.group_rows):
+            common = _common_keys(keys, theirs).scaled_for(log, other)
         rows = sorted_log(log, keys, names, engine)
         events = sorted_log(other, theirs, needed, engine)
     if where:
@@ -134,6 +134,9 @@ def _common_keys(ours: Keys, theirs: Keys) -> Keys:
     """Keys that compare the times of both. Only keys of one type, or integers, hash alike."""
     kinds = []
     for name, one, other in zip(ours.names, ours.kinds, theirs.kinds, strict=True):
+        if name == ours.order_by and _is_day_and_time(one, other):
+            kinds.append(pa.date32())  # As midnight, a day's total would come before its rows.
+            continue
         field = merge_fields([("", {name: Field(one)}), ("", {name: Field(other)})])[name]
         alike = one == other or (pa.types.is_integer(one) and pa.types.is_integer(other))
         if field.conflict or not (alike or name == ours.order_by):
@@ -143,3 +146,7 @@ def _common_keys(ours: Keys, theirs: Keys) -> Keys:
             )
         kinds.append(field.arrow_type)
     return replace(ours, kinds=tuple(kinds))
+
+
+def _is_day_and_time(*kinds: pa.DataType) -> bool:
+    return any(map(pa.types.is_date, kinds)) and any(map(pa.types.is_timestamp, kinds))

@@ -1,6 +1,7 @@
 """One row for each key of a log, or for each of its sessions, with the events as lists."""
 
 import datetime
+import decimal
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from merlin.loader.io.views.keys import Keys
 from merlin.loader.io.views.typed import Typed
 from merlin.loader.kernels.memory import HostArray
 
-Gap = float | datetime.timedelta | np.timedelta64
+Gap = float | decimal.Decimal | datetime.timedelta | np.timedelta64
 
 
 class Sequences(Lists):
@@ -70,6 +71,8 @@ def sequences(
 def _ends(events: Source, keys: Keys, pause: float | None) -> Iterator[HostArray]:
     """For each group, the positions before which a sequence is then known to end."""
     total, seen = sum(events.group_rows), 0
+    if pause is not None and keys.decimals is not None:
+        pause = min(int(decimal.Decimal(str(pause)).scaleb(keys.decimals)), 2**64 - 1)
     previous: list[pa.Table] = []  # The last row of the group before.
     with progress("Finding sequences", total, len(events.group_rows)) as bar:
         for group, rows in enumerate(events.group_rows):
@@ -100,7 +103,7 @@ def _in_units(gap: Gap, keys: Keys) -> float:
         unit: Any = time_unit(kind)
         exact = getattr(gap, "to_timedelta64", lambda: gap)()  # pandas' can have nanoseconds.
         size: Any = np.timedelta64(exact) // np.timedelta64(1, unit)
-    elif is_span or not isinstance(gap, numbers.Real):
+    elif is_span or not isinstance(gap, numbers.Real | decimal.Decimal):
         raise TypeError(
             f"Column {name!r} holds plain numbers, so gap must be a number in their unit, such as "
             f"1800 for half an hour in seconds; got {gap!r}."

@@ -3,15 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.source import Source, located
+from merlin.loader.io.inspection.first_rows import first_rows, read_start, readable_fields
+from merlin.loader.io.source import Source
 from merlin.loader.io.types.fields import Field, is_list
-from merlin.loader.io.types.nested import conform
 from merlin.loader.io.types.sizes import innermost, spread
 from merlin.loader.schema.encode import tag_names
 
@@ -25,10 +25,8 @@ _FIRST_ROWS = 5
 def survey(dataset: Dataset) -> dict[str, Any]:
     contents = contents_of(dataset)
     schema, source = dataset.schema, contents.source
-    # A column that some file lacks cannot be read. The advice says so.
-    readable = [name for name in schema.column_names if not source.fields[name].absence]
-    fields = {name: contents.specs[name].final for name in readable}
-    row_bytes = contents.reader(schema.select_by_name(readable)).row_bytes
+    fields = readable_fields(contents)  # The advice names the others.
+    row_bytes = contents.reader(schema.select_by_name(list(fields))).row_bytes
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     sampled = 0
     for arrays in _sample(source, fields, row_bytes):
@@ -55,7 +53,7 @@ def survey(dataset: Dataset) -> dict[str, Any]:
             }
             for column in schema
         ],
-        "first_rows": _first_rows(source, fields),
+        "first_rows": first_rows(source, fields, _FIRST_ROWS),
     }
 
 
@@ -94,44 +92,4 @@ def _sample(
         groups = [groups[position] for position in spread(len(groups), min(enough, quota))]
         quota //= len(groups)
     for group in groups:
-        yield from _read(source, fields, group, quota, max(1, _PIECE_BYTES // row_bytes))
-
-
-def _read(
-    source: Source, fields: Mapping[str, Field], group: int, rows: int, step: int
-) -> Iterator[dict[str, pa.Array]]:
-    """The first `rows` of a group, at most `step` at a time."""
-    names = list(fields)
-    with located(source, group):
-        for table in source.stream(group, names, min(rows, step)) if names else ():
-            for batch in table[:rows].to_batches():
-                yield {name: conform(batch[name], fields[name].column_type()) for name in names}
-            if (rows := rows - len(table)) <= 0:
-                return
-
-
-def _first_rows(source: Source, fields: Mapping[str, Field]) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = []
-    for group, count in enumerate(source.group_rows):
-        if count and len(rows) < _FIRST_ROWS:
-            for arrays in _read(source, fields, group, _FIRST_ROWS - len(rows), _FIRST_ROWS):
-                columns = [_values(array, fields[name]) for name, array in arrays.items()]
-                rows += [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
-    return rows
-
-
-def _values(array: pa.Array, field: Field) -> Any:
-    """Arrow prints times, since Python would round nanoseconds and refuse distant years."""
-    if pa.types.is_temporal(field.arrow_type) or pa.types.is_decimal(field.arrow_type):
-        array = conform(array, replace(field, arrow_type=pa.large_string()).column_type())
-    return _for_json(array.to_pylist())
-
-
-def _for_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_for_json(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, int | str | None):
-        return value
-    return float(value) if math.isfinite(value) else str(value)
+        yield from read_start(source, fields, group, quota, max(1, _PIECE_BYTES // row_bytes))

@@ -3,13 +3,17 @@
 Splits, the order of sorted events and so saved loader states depend on these exact bits.
 """
 
+import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from merlin.loader.io.source import Source, map_groups
 from merlin.loader.io.specs import ColumnSpec, complete_field
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.fields import Field, is_text, numpy_dtype
@@ -21,15 +25,20 @@ from merlin.loader.schema.schema import Names, each_name
 
 _SALTS = 0, 0x5851F42D4C957F2D
 _SIGN = np.uint64(2**63)
+_SURE_DIGITS = 18  # An int64 holds any number of this many.
 
 
 @dataclass(frozen=True)
 class Keys:
-    """The columns `by`, which make up a key, and any column of times, with their types."""
+    """The columns `by`, which make up a key, and any column of times, with their types.
+
+    Decimal times are compared as integers that count units of `10 ** -decimals`.
+    """
 
     by: tuple[str, ...]
     order_by: str | None
     kinds: tuple[pa.DataType, ...]
+    decimals: int | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, fields: Mapping[str, Field], by: Names, order_by: str | None = None) -> Self:
@@ -46,10 +55,27 @@ class Keys:
         return cls(tuple(names), order_by, kinds)
 
     @classmethod
-    def timed(cls, fields: Mapping[str, Field], by: Names, order_by: str) -> Self:
+    def timed(cls, log: Source, by: Names, order_by: str) -> Self:
         if not isinstance(order_by, str):
             raise TypeError(f"order_by must be the name of one column of times, got {order_by!r}.")
-        return cls.of(fields, by, order_by)
+        return cls.of(log.fields, by, order_by).scaled_for(log)
+
+    def scaled_for(self, *logs: Source) -> Self:
+        """With as many `decimals` as fit in an int64 beside the largest time of `logs`."""
+        kind = self.kinds[-1]
+        if not pa.types.is_decimal(kind):
+            return replace(self, decimals=None)
+        if kind.precision <= _SURE_DIGITS:
+            return replace(self, decimals=kind.scale)
+        found = (map_groups(log, partial(self._time_bound, log)).values() for log in logs)
+        bound, decimals = max((one for each in found for one in each), default=1), kind.scale
+        while decimals > 0 and bound * 10**decimals >= 2**63:
+            decimals -= 1
+        return replace(self, decimals=decimals)
+
+    def _time_bound(self, log: Source, group: int) -> int:
+        ends = pc.min_max(log.read(group, self.names[-1:]).column(0)).as_py().values()
+        return max(abs(int(end or 0)) for end in ends) + 1
 
     @property
     def names(self) -> list[str]:
@@ -69,8 +95,33 @@ class Keys:
             hashes = hash_integers(hashes ^ _bits(whole_array(table[name]), salt))
         return np.asarray(hashes)
 
+    def split_hashes(self, table: pa.Table) -> HostArray:
+        """As `hashes`, but a whole float hashes as its integer: pandas turns ids into floats."""
+        hashes: Any = np.uint64(0)
+        for name in self.by:
+            array = whole_array(table[name])
+            is_float = pa.types.is_floating(array.type)
+            hashes = hash_integers(hashes ^ (_id_bits(array) if is_float else _bits(array, 0)))
+        return np.asarray(hashes)
+
     def times(self, table: pa.Table) -> HostArray:
-        return _numbers(cast(whole_array(table[self.order_by]), self.kinds[-1]))
+        array, kind = whole_array(table[self.order_by]), self.kinds[-1]
+        if self.decimals is not None:
+            return self._ticks(array)
+        if pa.types.is_date(kind) and pa.types.is_timestamp(array.type):
+            return _numbers(array.cast(kind))  # The day in the column's own zone.
+        return _numbers(cast(array, kind))
+
+    def _ticks(self, times: pa.Array) -> HostArray:
+        with contextlib.suppress(pa.ArrowInvalid):
+            exact = times.cast(pa.decimal128(38, self.decimals))
+            ticks = exact.view(pa.decimal128(38, 0)).cast(pa.int64())
+            return np.asarray(ticks.to_numpy(zero_copy_only=False), np.int64)
+        raise ValueError(
+            f"The times in column {self.order_by!r} have more than {_SURE_DIGITS} significant "
+            "digits, which is the limit for exact order. Store them with fewer, or accept ties "
+            f"among the closest with dtypes={{{self.order_by!r}: 'float64'}}."
+        )
 
     def places(self, table: pa.Table, ties: HostArray | int = 0) -> HostArray:
         """Where each row sorts: by the halves of its key's hash, by its time, and by `ties`."""
@@ -114,10 +165,10 @@ def column_names(argument: str, names: Names) -> list[str]:
 
 
 def _single_type(fields: Mapping[str, Field], name: str) -> pa.DataType:
-    field = complete_field(fields, name)
-    if len(field.shape) > 1:
+    stored = complete_field(fields, name)
+    if len(stored.shape) > 1:
         raise TypeError(f"Keys and times are single values, but column {name!r} holds lists.")
-    return ColumnSpec.of(ColumnSchema(name), field).kind
+    return ColumnSpec.of(ColumnSchema(name), stored).kind
 
 
 def _numbers(array: pa.Array) -> HostArray:
@@ -137,6 +188,15 @@ def _bits(array: pa.Array, salt: int) -> HostArray:
         bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
         return hash_strings(np.frombuffer(data or b"", np.uint8), bounds, salt)
     return _widened(_numbers(array))
+
+
+def _id_bits(floats: pa.Array) -> HostArray:
+    values = _numbers(floats)
+    bits, is_whole = _widened(values).copy(), np.floor(values) == values
+    for dtype, low, high in (np.int64, -(2.0**63), 0), (np.uint64, 0, 2.0**64):
+        chosen = is_whole & (values >= low) & (values < high)
+        bits[chosen] = values[chosen].astype(dtype).view(np.uint64)
+    return bits
 
 
 def _widened(values: HostArray) -> HostArray:

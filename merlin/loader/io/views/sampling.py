@@ -18,6 +18,8 @@ from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
 
 _DRAWS = 2**32
+_CELLS = 2**12  # Stretches of the draws, of which each is noted as hit or not.
+_UNLIKELY = 1e-9
 
 
 class KeyPart(Masked):
@@ -38,22 +40,34 @@ class KeyPart(Masked):
         return (draws >= self._drawn[0]) & (draws < self._drawn[1])
 
     def _rule(self) -> Any:
-        return ["split by", self._keys.by, self._seed, self._drawn]
+        rule = ["split by", self._keys.by, self._seed, self._drawn]
+        # Release 0.1 gave float keys other parts, so its states must not pass for these.
+        return [*rule, "floats"] if any(map(pa.types.is_floating, self._keys.kinds)) else rule
 
 
-def split_by_key(log: Typed, keys: Keys, fractions: Sequence[float], seed: int) -> list[Source]:
-    """A key's part depends on the key, the fractions and the seed, and on no other row."""
+def split_by_key(
+    log: Typed, keys: Keys, fractions: Sequence[float], seed: int
+) -> list[Source] | None:
+    """A key's part depends on the key, the fractions and the seed, and on no other row.
+
+    Returns None if these same draws must have chosen the keys before.
+    """
     totals = list(accumulate(fractions, initial=0.0))
     ends = [round(_DRAWS * total / totals[-1]) for total in totals]
+
+    hit = np.zeros(_CELLS, bool)
 
     def count(group: int) -> tuple[HostArray, HostArray]:
         table = log.read(group, keys.names)
         missing = keys.count_missing(table)
         draws = _draws(keys, table[:0] if missing.any() else table, seed)
+        hit[draws // (_DRAWS // _CELLS)] = True
         return missing, np.diff([np.count_nonzero(draws < end) for end in ends])
 
     counted = map_groups(log, count)
     keys.refuse_missing([missing for missing, _ in counted.values()])
+    if _has_gap(np.flatnonzero(hit)):
+        return None
     counts = np.zeros((len(fractions), len(log.group_rows)), np.int64)
     for group, (_, found) in counted.items():
         counts[:, group] = found
@@ -61,8 +75,16 @@ def split_by_key(log: Typed, keys: Keys, fractions: Sequence[float], seed: int) 
     return [KeyPart(log, rows, keys, seed, drawn) for rows, drawn in parts]
 
 
+def _has_gap(cells: HostArray) -> bool:
+    """Whether fresh draws could not have left so long a stretch without a hit."""
+    if len(cells) < 2:
+        return False
+    gap = int(np.diff(cells, append=cells[0] + _CELLS).max()) - 1
+    return len(cells) * (1 - gap / _CELLS) ** (len(cells) - 1) < _UNLIKELY
+
+
 def _draws(keys: Keys, table: pa.Table, seed: int) -> HostArray:
-    hashes = hash_integers(keys.hashes(table) ^ np.uint64(seeded_key(seed, 0)))
+    hashes = hash_integers(keys.split_hashes(table) ^ np.uint64(seeded_key(seed, 0)))
     return (hashes >> np.uint64(32)).astype(np.int64)
 
 
