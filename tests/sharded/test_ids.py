@@ -192,6 +192,44 @@ def test_an_export_has_each_id_and_its_vector(engine, shards, sharding, ids, tmp
     assert_close(graph.transform({"id": ids[[4, 0]]})["embeddings"].values, VIDEO[[4, 0]], 0)
 
 
+@pytest.mark.parametrize("unknown_row", [True, False])
+def test_an_export_serves_other_ids_as_the_table_did(engine, unknown_row, tmp_path):
+    features = with_ids([5, 7], unknown_row=unknown_row, combiner="mean")
+    sharded, path = engine(features, SGD(1), 2), tmp_path / "vectors.parquet"
+    sharded.apply_gradients(sharded.preprocess({"ids": [9]}), {"ids": VIDEO[1:2]})
+    sharded.export("table", path)
+    request = {"ids": [[9], [5, 9], [7, -1], []]}
+    for options in ({}, {"mmap": True, "cache_dir": tmp_path / "cache"}):
+        served = ["ids"] >> EmbeddingOperator.from_file(path, combiner="mean", **options)
+        assert_close(served.transform(request)["embeddings"].values, sharded.lookup(request)["ids"])
+
+
+def test_the_unknown_row_of_an_export_gives_way_to_arguments(tmp_path):
+    def served(path, **options):
+        graph = ["ids"] >> EmbeddingOperator.from_file(path, **options)
+        return graph.transform({"ids": [["a", "new"]]})["embeddings"].values[-1]
+
+    for name, value in [("a", 0.5), ("b", 1)]:
+        path = tmp_path / f"{name}.parquet"
+        ShardedEmbedding(with_ids([name], initializer=value)).export("table", path)
+    assert served(tmp_path / "a.parquet").tolist() == [0.5] * 4
+    assert served(tmp_path, unknown_value=3).tolist() == [3] * 4
+    with pytest.raises(KeyError, match="new"):
+        served(tmp_path / "a.parquet", on_unknown="raise")
+    with pytest.raises(ValueError, match="different unknown rows"):
+        served(tmp_path)
+
+
+@pytest.mark.parametrize("spoiled", [7, 9], ids=["known", "unknown"])
+def test_weights_that_are_not_finite_are_not_exported(engine, spoiled, tmp_path):
+    sharded = engine(with_ids([5, 7]), SGD(1e30), 2)
+    gradient = {"ids": np.full((1, 4), 1e30, np.float32)}
+    sharded.apply_gradients(sharded.preprocess({"ids": [spoiled]}), gradient)
+    with pytest.raises(FloatingPointError, match=f"Row {1 + (spoiled == 9)} of table 'table'"):
+        sharded.export("table", tmp_path / "vectors.parquet")
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_export_warm_starts_another_table(tmp_path):
     ShardedEmbedding(with_ids(WORDS, initializer=VIDEO)).export("table", tmp_path / "v.parquet")
     exported = pq.read_table(tmp_path / "v.parquet")

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import os
 
 import numpy as np
 import pytest
@@ -219,7 +218,7 @@ def test_replicated_ranks_write_each_row_once_and_any_layout_goes_on(make, tmp_p
         sharded.save(tmp_path)
 
     in_threads(4, start)
-    assert len(os.listdir(tmp_path / "save-0")) == 2 * 3 * 2  # Tables, arrays and shards.
+    assert len(list(tmp_path.glob("save-0/*.npy"))) == 2 * 3 * 2  # Tables, arrays and shards.
     in_threads(3, go_on)
     for _ in range(2):
         train(whole, IDS)

@@ -57,11 +57,12 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         combiner: `"sum"`, `"mean"` or `"sqrtn"` pools each list into one vector.
         weights: the column that holds a weight for each id, for the combiner.
         max_sequence_length: gives `(rows, length, dim)`: the vectors of each list, then zeros.
-        on_unknown: `"raise"` makes an unknown id an error.
+        on_unknown: `"raise"` makes an unknown id an error, and `"skip"` makes it absent.
         takes_codes: whether the table's ids are the codes of `Categorify`. Otherwise an encoded
             column is refused by a table that has ids.
         keep: which end of a list longer than `max_sequence_length` stays, as for `Padding`.
         count_padding: whether padding that the list has already counts towards that length.
+        absent_id: an integer that stands for no id, unless `id_lookup_table` has it.
 
     Examples:
         >>> import numpy as np
@@ -85,14 +86,17 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         combiner: Literal["sum", "mean", "sqrtn"] | None = None,
         weights: str | None = None,
         max_sequence_length: int | None = None,
-        on_unknown: Literal["fill", "raise"] = "fill",
+        on_unknown: Literal["fill", "skip", "raise"] = "fill",
         keep: Literal["first", "last"] | None = None,
         count_padding: bool = False,
+        absent_id: int | None = None,
         takes_codes: bool = False,
     ) -> None:
         check_choice("keep", keep, (None, "first", "last"))
         check_choice("combiner", combiner, (None, *COMBINERS))
-        check_choice("on_unknown", on_unknown, ("fill", "raise"))
+        check_choice("on_unknown", on_unknown, ("fill", "skip", "raise"))
+        if absent_id is not None:
+            absent_id = check_integer("absent_id", absent_id, -(2**63))
         if weights is not None and not (combiner and isinstance(weights, str)):
             raise ValueError("weights= names a column, and needs a combiner such as 'sum'.")
         if max_sequence_length is not None:
@@ -106,7 +110,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         self.dependencies = [name for name in (lookup_key, weights) if name is not None]
         self._combiner, self._weights, self._length = combiner, weights, max_sequence_length
         self._keep, self._counts_padding = keep, count_padding
-        self._on_unknown, self._may_warn = on_unknown, True
+        self._on_unknown, self._absent_id, self._may_warn = on_unknown, absent_id, True
         self._takes_codes = takes_codes or holds_codes(id_lookup_table)
         embeddings = load_source(embeddings, mmap)
         self._table = as_table(embeddings)
@@ -137,6 +141,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             takes_codes=self._takes_codes,
             keep=keep,
             count_padding=count_padding,
+            absent_id=absent_id,
         )
 
     @classmethod
@@ -155,6 +160,8 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         r"""An operator over the vectors and ids in a file.
 
         It reads Parquet, `.npz`, `.safetensors`, `.pt`, pandas' CSV, and word2vec or GloVe text.
+        A sharded table's export treats other ids as that table did, unless `unknown_value` or
+        `on_unknown` is given.
 
         Args:
             path: a file or URL, or for Parquet also a folder or a glob.
@@ -183,11 +190,12 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         request = TableRequest(
             where, id_column, names, wants_ids, encoding, storage_options, cache_dir, mmap
         )
-        vectors, ids = load_table(request)
+        is_told = "unknown_value" in options or "on_unknown" in options
+        vectors, ids, for_unknown = load_table(request, wants_unknown=not is_told)
         if wants_ids:
             options["id_lookup_table"] = ids
         try:
-            return cls(vectors, mmap=mmap, **options)
+            return cls(vectors, mmap=mmap, **for_unknown | options)
         except (TypeError, ValueError) as error:
             error.add_note(f"The table and its ids were read from {without_query(where)}.")
             raise
@@ -277,9 +285,11 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             return ids_as_rows(ids, self._table.shape[0], name)
         own = self._own_ids
         rows = self._index.find(ids) if own is None else own.rows(ids, UNKNOWN)
-        if self._on_unknown == "fill" and not self._may_warn:
+        if self._on_unknown == "fill" and not self._may_warn and self._absent_id is None:
             return rows
         with backend_of(ids).active() as xp:
+            if self._absent_id is not None and holds(ids.dtype, self._absent_id):
+                rows = xp.where((rows == UNKNOWN) & (ids.numbers == self._absent_id), ABSENT, rows)
             if self._on_unknown == "raise" and xp.any(rows == UNKNOWN):
                 raise KeyError(
                     f"Column {name!r} has ids that id_lookup_table lacks, such as "
@@ -294,6 +304,8 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
                         UsageWarning,
                         stacklevel=2,
                     )
+            if self._on_unknown == "skip":
+                return xp.where(rows == UNKNOWN, ABSENT, rows)
         if own is not None and not self._unknown.any():
             return np.where(rows == UNKNOWN, own.row_of_others, rows)
         return rows

@@ -17,7 +17,7 @@ from merlin.loader.io.parquet.writer import by_decoded_size, write_file
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.placement import PlacedTable, Rows, RowValues
 from merlin.loader.storage.atomic import atomic_path, naming
-from merlin.loader.tables.files import read_ids
+from merlin.loader.tables.files import describe_unknown, read_ids
 from merlin.loader.tables.index import IdIndex
 
 
@@ -49,7 +49,7 @@ def given_weights(table: PlacedTable, values: Any, ids: Any) -> RowValues:
 def export(
     table: PlacedTable, path: str | os.PathLike[str], blocks: Iterable[tuple[range, HostArray]]
 ) -> None:
-    """Write the `blocks` of `table.stream` as `id` and `vector`. The unknown row has no id."""
+    """Write the `blocks` of `table.stream` as `id` and `vector`, and the unknown row beside."""
     if "://" in os.fspath(path):
         raise ValueError(f"export writes a local file, not {path}. Upload that afterwards.")
     if os.path.isdir(path):
@@ -57,14 +57,23 @@ def export(
     ids = None if table.ids is None else pa.array(table.ids.values)
     fields = {"id": pa.int64() if ids is None else ids.type}
     schema = pa.schema(fields | {"vector": pa.list_(pa.float32(), table.dim)})
+    metadata = describe_unknown(None)
 
     def part(rows: range, values: HostArray) -> pa.Table:
+        if not (finite := np.isfinite(values).all(axis=1)).all():
+            raise FloatingPointError(
+                f"Row {rows[finite.argmin()]:,} of table {table.name!r} is NaN or infinite, so the "
+                "table is not exported. Load an earlier checkpoint, and lower the learning rate."
+            )
         own = np.arange(rows.start, rows.stop) if ids is None else ids[rows.start : rows.stop]
+        if len(own) < len(rows):
+            metadata.update(describe_unknown(values[-1]))
         vectors = pa.FixedSizeListArray.from_arrays(values[: len(own)].ravel(), table.dim)
         return pa.table([own, vectors], schema=schema)
 
     with naming(Path(path)), atomic_path(path) as draft:
-        write_file(draft, schema, by_decoded_size(part(*block) for block in blocks))
+        groups = by_decoded_size(part(*block) for block in blocks)
+        write_file(draft, schema, groups, metadata=metadata)
 
 
 def _as_matrix(table: PlacedTable, values: Any) -> HostArray:

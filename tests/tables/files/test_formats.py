@@ -122,14 +122,27 @@ def test_a_csv_with_an_index_and_another_column_needs_id_column(look_up, tmp_pat
     assert look_up([7], path, id_column="item").tolist() == [[0.5, 1]]
 
 
-def test_a_column_beside_the_numbered_ones_is_named(look_up, tmp_path):
+def test_numbers_beside_the_numbered_columns_must_be_settled(look_up, tmp_path):
     (path := tmp_path / "a.csv").write_text("id,0,1,bias\n7,0.5,1,9\n")
-    with pytest.warns(UserWarning, match=r"without \['bias'\]"):
-        assert look_up([7], path).tolist() == [[0.5, 1]]
+    with pytest.raises(ValueError, match=r"without \['bias'\].*vector_columns="):
+        look_up([7], path)
     assert look_up([7], path, vector_columns=["0", "bias"]).tolist() == [[0.5, 9]]
     (path := tmp_path / "b.csv").write_text("id,,1,2\n7,9,0.5,1\n")
-    with pytest.warns(UserWarning, match="Unnamed: 1"):
+    with pytest.raises(ValueError, match="Unnamed: 1"):
+        look_up([7], path)
+
+
+def test_text_beside_the_numbered_columns_is_left_out(look_up, tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,0,1,title\n7,0.5,1,1984\n8,1,1,Emma\n")
+    with pytest.warns(UserWarning, match=r"without \['title'\]"):
         assert look_up([7], path).tolist() == [[0.5, 1]]
+
+
+def test_the_encoding_of_words_is_never_guessed(look_up, tmp_path):
+    (path := tmp_path / "words.txt").write_bytes("tea 0 1\ncafé 0.5 1\n".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"words\.txt.*encoding='cp1252'"):
+        look_up(["café"], path)
+    assert look_up(["café"], path, encoding="cp1252").tolist() == [[0.5, 1]]
 
 
 @pytest.mark.parametrize("mark", ":,;|=")

@@ -64,7 +64,9 @@ def test_a_vocabulary_may_lie_beside_the_schema_of_other_data(tmp_path):
     assert apply(Categorify(folder / "part-0.parquet"), [5, 7]).to_list() == [2, 1]
 
 
-def test_a_space_at_the_end_of_an_id_is_kept_with_a_warning(tmp_path):
+def test_a_space_at_the_end_of_an_id_is_refused(tmp_path):
     (path := tmp_path / "words.txt").write_text(" \nhip hop\njazz \n")
-    with pytest.warns(UserWarning, match="line 3 ends in a space"):
-        assert apply(Categorify(path), [" ", "hip hop", "jazz ", "jazz"]).to_list() == [1, 2, 3, 0]
+    with pytest.raises(ValueError, match=r"words\.txt.*line 3 ends in a space"):
+        Categorify(path)
+    path.write_text(" \nhip hop\njazz\n")
+    assert apply(Categorify(path), [" ", "hip hop", "jazz ", "jazz"]).to_list() == [1, 2, 0, 3]

@@ -33,13 +33,19 @@ def write_file(
     *,
     most_bytes: float = math.inf,
     options: Mapping[str, object] = TUNED,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write each table as a row group, until they end or the file has `most_bytes`."""
+    """Write each table as a row group, until they end or the file has `most_bytes`.
+
+    `metadata` is read after the last group, so whatever makes the groups can add to it.
+    """
     with pa.OSFile(str(path), "wb") as file, pq.ParquetWriter(file, schema, **options) as writer:
         for group in groups:
             writer.write_table(group, len(group))
             if file.tell() >= most_bytes:
-                return
+                break
+        if metadata:
+            writer.add_key_value_metadata(metadata)
 
 
 def write_converted_text(path: Path, schema: pa.Schema, groups: Iterator[pa.Table]) -> None:

@@ -4,7 +4,8 @@ import csv
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from merlin.loader.errors import IgnoredDataWarning
 from merlin.loader.io import Dataset
@@ -16,6 +17,7 @@ from merlin.loader.tables.files.request import Advance, TableRequest, VectorBloc
 from merlin.loader.tables.files.text import is_number
 
 _HEADER_BYTES = 2**20
+_SAMPLE_ROWS = 100
 _UNNAMED = "Unnamed: "  # With its position, what pandas calls a column that has no name.
 
 
@@ -23,7 +25,7 @@ def has_header(request: TableRequest, file: File) -> bool:
     """Word vectors are saved under these suffixes too, but with neither commas nor names."""
     if suffix_of(file.path) not in (".csv", ".tsv"):
         return False
-    sep, names = _header(request, file)
+    sep, names, _ = _start(request, file)
     if not (rest := _named(names[1:])):
         return False
     has_words = not is_number(rest[-1].split()[-1])
@@ -35,11 +37,13 @@ def has_header(request: TableRequest, file: File) -> bool:
 
 
 def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator[VectorBlock]:
-    sep, names = _header(request, files[0])
+    sep, names, lines = _start(request, files[0])
     rest = _named(names[1:])
     if all(is_number(name.replace(",", ".")) for name in rest) and not _counts_up(rest):
         raise ValueError(f"Its first line is not a header. Add one, such as id{sep}0{sep}1.")
-    vectors, id_name = _choose_columns(request, names)
+    vectors, id_name, unread = _choose_columns(request, names)
+    if unread and not request.vector_columns:
+        _check_unread(vectors, unread, csv.DictReader(lines, names, delimiter=sep))
     dataset = Dataset(
         request.path,
         "csv",
@@ -55,8 +59,10 @@ def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator
     return blocks_of(dataset, vectors, id_name, None, advance)
 
 
-def _choose_columns(request: TableRequest, names: list[str]) -> tuple[list[str], str | None]:
-    """The columns of the vectors, and that of the ids if they are wanted."""
+def _choose_columns(
+    request: TableRequest, names: list[str]
+) -> tuple[list[str], str | None, list[str]]:
+    """The columns of the vectors, that of the ids if they are wanted, and the rest."""
     free = [name for name in names if name != request.id_column]
     vectors = list(request.vector_columns or _numbered(free))
     if not vectors:
@@ -68,14 +74,25 @@ def _choose_columns(request: TableRequest, names: list[str]) -> tuple[list[str],
     id_name = request.choose_ids([*index, *others])
     unread = [name for name in others if name != (id_name or others[0])]
     unread += [name for name in names[1:-1] if name.startswith(_UNNAMED)]
-    if unread and not request.vector_columns:
-        warnings.warn(
-            f"The vectors are the columns {vectors[0]!r} to {vectors[-1]!r}, without "
-            f"{unread[:10]}. Name them with vector_columns= to confirm or change that.",
-            IgnoredDataWarning,
-            stacklevel=2,
-        )
-    return vectors, id_name if request.wants_ids else None
+    return vectors, id_name if request.wants_ids else None, unread
+
+
+def _check_unread(vectors: list[str], unread: list[str], rows: Iterable[dict[str, str]]) -> None:
+    """A column of numbers may be a part of the vectors, such as a bias. One of text cannot."""
+    sample = list(islice(rows, _SAMPLE_ROWS))
+    cells = {name: [row[name].strip() for row in sample if row[name]] for name in unread}
+    numeric = [
+        name
+        for name, own in cells.items()
+        if own and all(is_number(cell.replace(",", ".")) for cell in own)
+    ]
+    message = (
+        f"The vectors would be the columns {vectors[0]!r} to {vectors[-1]!r}, without "
+        f"{(numeric or unread)[:10]}. Name them with vector_columns= to confirm or change that."
+    )
+    if numeric:
+        raise ValueError(message)
+    warnings.warn(message, IgnoredDataWarning, stacklevel=2)
 
 
 def _named(names: list[str]) -> list[str]:
@@ -98,12 +115,14 @@ def _counts_up(names: list[str]) -> bool:
     return any(names == [str(first + at) for at in range(len(names))] for first in (0, 1))
 
 
-def _header(request: TableRequest, file: File) -> tuple[str, list[str]]:
+def _start(request: TableRequest, file: File) -> tuple[str, list[str], Iterator[str]]:
+    """The separator, the names in the header, and some lines after it."""
     text = TextFile(file, request.encoding)
     with text.named_in_errors():
         block = next(text.blocks(_HEADER_BYTES), None)
-    line = next(filter(None, bytes(block.data).splitlines() if block else []), b"").decode()
+    lines = map(bytes.decode, filter(None, bytes(block.data).splitlines() if block else []))
+    line = next(lines, "")
     seps = "\t;," if suffix_of(file.path) == ".csv" else "\t"
     sep = next((sep for sep in seps if sep in line), "\t")
     names = next(csv.reader([line], delimiter=sep)) or [""]
-    return sep, [name.strip() or f"{_UNNAMED}{at}" for at, name in enumerate(names)]
+    return sep, [name.strip() or f"{_UNNAMED}{at}" for at, name in enumerate(names)], lines

@@ -2,12 +2,11 @@
 
 import os
 import re
-import warnings
 from typing import TypeVar
 
 import pyarrow as pa
 
-from merlin.loader.errors import AmbiguousDataWarning
+from merlin.loader.errors import TextError
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
@@ -61,9 +60,9 @@ def _read_lines(file: File) -> pa.Array:
     text = TextFile(file)
     with text.named_in_errors():
         content = text.read().rstrip("\r\n").encode()
-    if padded := re.search(rb"[^\r\n][ \t](?![^\r\n])", content):
-        line = len(content[: padded.end()].splitlines())
-        text.note(f"line {line:,} ends in a space, which is kept as part of its id.")
-    for note in text.notes:
-        warnings.warn(note, AmbiguousDataWarning, stacklevel=2)
+        if padded := re.search(rb"[^\r\n][ \t](?![^\r\n])", content):
+            raise TextError(
+                f"line {len(content[: padded.end()].splitlines()):,} ends in a space, so its id "
+                "may never match. Remove the space, or if it belongs there, pass the ids as a list."
+            )
     return split_lines(content) if content else pa.array([], pa.large_string())

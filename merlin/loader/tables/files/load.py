@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +17,13 @@ from merlin.loader.storage.listing import list_files
 from merlin.loader.storage.npy import write_npy
 from merlin.loader.tables.files import csv, npz, parquet, tensors, text
 from merlin.loader.tables.files.request import Advance, TableRequest, VectorBlock
+from merlin.loader.tables.files.unknown import read_unknown
 
 _ReadVectors = Callable[[TableRequest, list[File], Advance], Iterator[VectorBlock]]
 _Ids: TypeAlias = pa.ChunkedArray | None
 
 # Raise this whenever the same file would be converted differently.
-_VERSION = 2
+_VERSION = 3
 _VECTORS, _IDS = "vectors.npy", "ids.parquet"
 _BY_SUFFIX: dict[str, _ReadVectors] = {
     ".npz": npz.read,
@@ -32,24 +33,30 @@ _BY_SUFFIX: dict[str, _ReadVectors] = {
 }
 
 
-def load_table(request: TableRequest) -> tuple[HostArray | Path | str, _Ids]:
-    """The vectors, as an array or the path of a `.npy` file, and their ids or None."""
+def load_table(
+    request: TableRequest, wants_unknown: bool
+) -> tuple[HostArray | Path | str, _Ids, dict[str, Any]]:
+    """The vectors, as an array or the path of a `.npy` file, and their ids or None.
+
+    Last come the arguments that treat other ids as the table that was exported did.
+    """
+    unknown = {}
     files = list_files([request.path], PARQUET.name, request.storage_options).files
     try:
         format = format_by_start(files[0], [NPY, PARQUET])
         if format is NPY:
-            return _npy_path(request, files), None
+            return _npy_path(request, files), None, {}
         read = _BY_SUFFIX.get(suffix_of(files[0].path), text.read)
         if format is PARQUET or len(files) > 1 or PARQUET.has_suffix(files[0].path):
-            read = parquet.read
+            read, unknown = parquet.read, read_unknown(files) if wants_unknown else {}
         elif read is text.read and csv.has_header(request, files[0]):
             read = csv.read
         elif read is tensors.read_safetensors and request.mapped:
             in_place, found, is_bfloat16 = tensors.map_safetensors(request, files[0])
             if in_place.flags.aligned and not is_bfloat16:
-                return in_place, None if found is None else pa.chunked_array([found])
+                return in_place, None if found is None else pa.chunked_array([found]), {}
         vectors, ids = (_convert if request.mapped else _collect)(request, files, read)
-        return vectors, text.typed_ids(ids) if read is text.read else ids
+        return vectors, text.typed_ids(ids) if read is text.read else ids, unknown
     except Exception as error:
         error.add_note(
             f"While reading the table {files[0].name if len(files) == 1 else request.path}."

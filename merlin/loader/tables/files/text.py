@@ -6,7 +6,6 @@ word2vec and fastText put the number of vectors and their size on a line before 
 import itertools
 import re
 import statistics
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin.loader.errors import AmbiguousDataWarning, TextError
+from merlin.loader.errors import TextError
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.storage.text import BLOCK_BYTES, Block, TextFile, excerpt, split_lines
@@ -47,9 +46,17 @@ def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator
         if re.search(r"\.bin(\.\w+)?$", file.path):
             raise TextError("binary models are not supported. Export the vectors as text.")
         blocks = text.blocks(BLOCK_BYTES, lambda size: advance(size / max(file.size, 1)))
-        yield from _blocks(lines for lines in map(_split, blocks) if len(lines.text))
-    for note in text.notes:
-        warnings.warn(note, AmbiguousDataWarning, stacklevel=2)
+        certain = (_certain(block, text) for block in blocks)
+        yield from _blocks(lines for lines in map(_split, certain) if len(lines.text))
+
+
+def _certain(block: Block, text: TextFile) -> Block:
+    if text.notes:
+        raise TextError(
+            "it is not UTF-8, and ids that are read in a guessed encoding may never match. Name "
+            "its encoding, such as encoding='cp1252'."
+        )
+    return block
 
 
 def typed_ids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
