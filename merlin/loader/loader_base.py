@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from merlin.loader.arguments import DEFAULT_BUFFER_SIZE, check_choice, check_integer, parse_bytes
 from merlin.loader.columns.flat import ROW_MASK
+from merlin.loader.graph.nulls import with_null_checks
 from merlin.loader.graph.program import Program
 from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.pipeline import transfer
@@ -345,6 +346,7 @@ class LoaderBase:
         lists = None if isinstance(tensors, NumpyTensors) else self._lists
         batch_format = BatchFormat(tuple(target_names(program.output_schema)), tensors, lists)
         batch_format.check(program.output_schema)
+        program = with_null_checks(program, batch_format.loses_valid)
         if self.shuffle:
             check_groups(reader, self._buffer_bytes, self._parts_per_chunk)
         rows = window_rows(reader, self._buffer_bytes, self.shuffle)

@@ -41,7 +41,9 @@ def test_lists_give_what_scalars_give(operator):
 def test_padding_before_or_after_gives_the_same(operator):
     data = {"x": [[1, 3, 5, 9], [], [None, 3]]}
     before = load(data, ["x"] >> ops.Padding(3) >> operator)["x"]
-    assert_same(before, load(data, ["x"] >> operator >> ops.Padding(3))["x"])
+    after = load(data, ["x"] >> operator >> ops.Padding(3))["x"]
+    assert with_nulls(before) == with_nulls(after)
+    assert_same(before[:2], after[:2])  # Only before Padding can a null be told, and made NaN.
     assert (
         before.to_list()[1] == [{ops.Bucketize: 3, ops.HashBucket: 1000}.get(type(operator), 0)] * 3
     )

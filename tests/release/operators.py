@@ -61,6 +61,7 @@ def plain(*columns, targets="label"):
 
 DATA = {
     "plain": plain,
+    "seen filled": lambda: Dataset(TABLE, targets="label", fill_null={"seen": 0}),
     "numbers": lambda: plain("spend", "stars", "label"),
     "ids": lambda: plain("user", "item", "stars", targets="stars"),
     "lists": lambda: plain("seen", "clicks", targets="clicks"),

@@ -12,6 +12,13 @@ from tests.release.sources import STORED
 PINNED = json.loads((STORED / "interface.json").read_text())
 HEAVY = [pytest.param(name, marks=pytest.mark.heavy) for name in interface.FRAMEWORK_MODULES]
 
+CHANGED_DEFAULTS = {
+    "Categorify: unknown defaults to None, not 0",
+    "Padding: padding_value defaults to None, not 0",
+    "Padding: keep defaults to None, not 'first'",
+}
+"""Each has an upgrade step in CHANGELOG.md."""
+
 
 def breaks(module, path, old):
     name, _, attribute = path.partition(".")
@@ -35,7 +42,7 @@ def test_public_names_take_the_calls_that_they_took(name):
     own = {key.partition(":")[2]: old for key, old in PINNED.items() if key.startswith(f"{name}:")}
     assert own
     found = [f"{path}: {why}" for path, old in own.items() for why in breaks(module, path, old)]
-    assert found == []
+    assert set(found) - CHANGED_DEFAULTS == set()
 
 
 def test_commands_keep_their_flags():

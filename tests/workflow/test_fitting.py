@@ -1,6 +1,5 @@
 import pickle
 import threading
-import warnings
 from collections import Counter
 from functools import partial
 
@@ -11,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import (
-    ColumnSelector,
     Dataset,
     LearningOperator,
     LoaderBase,
@@ -19,7 +17,7 @@ from merlin.loader import (
     Workflow,
     ops,
 )
-from merlin.loader.errors import NullWarning, UsageWarning
+from merlin.loader.errors import UsageWarning
 from merlin.loader.io.reader import Reader
 from tests.workflow.helpers import assert_same, lists, loaded
 
@@ -261,20 +259,6 @@ def test_decode_gives_ids_and_none():
         workflow.decode("seen", [4])
     with pytest.raises(ValueError, match=r"no vocabulary 'sen', only \['seen'\]"):
         workflow.decode("sen", [1])
-
-
-def test_only_nulls_that_reach_the_output_are_warned_of():
-    def warned(graph):
-        data = Dataset({name: [1, None] for name in "abc"} | {"y": [0, 1]}, targets="y")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            loaded(data, graph if "Categorify" not in repr(graph) else Workflow(graph).fit(data))
-        return [str(each.message).split("'")[1] for each in caught if each.category is NullWarning]
-
-    assert warned((["a"] >> ops.LogOp() >> ops.FillMissing()) + (["b"] >> ops.HashBucket(5))) == []
-    assert warned((["a"] >> ops.Categorify() >> Center()) + (["b"] >> ops.Clip(0))) == ["b"]
-    assert warned([ops.FillMissing(columns=["a", "b"])]) == ["c"]
-    assert warned(ColumnSelector("a") >> (lambda batch: batch) >> ops.FillMissing()) == []
 
 
 def test_a_later_day_is_read_with_the_fitted_types(tmp_path):
