@@ -20,6 +20,7 @@ from merlin.loader.graph.node import (
     selected_names,
 )
 from merlin.loader.graph.operator import Operator, as_operator, name_of
+from merlin.loader.graph.per_batch import ColumnsAsExtras, lifted, reaches, shared_after
 from merlin.loader.graph.steps import Evaluation, MergeStep, OperatorStep, Step
 from merlin.loader.graph.view import View, choices_of, deciding_views, label_sources
 from merlin.loader.schema import ColumnSchema, Schema, Tags
@@ -88,6 +89,9 @@ class Binder:
         self._sampled, self._blank = Trial(samples), Trial(blanks)
         self._views: dict[int, View] = {}
         self._schemas = [schema]  # Of the input, and then of each step's result.
+        # Each column that has one row for a whole batch, and the step of those that are extras.
+        self._shared: set[tuple[str, int]] = set()
+        self._published: dict[str, int] = {}
 
     @property
     def all_builtin(self) -> bool:
@@ -106,6 +110,9 @@ class Binder:
             if id(link) not in self._views:  # A shared node runs once.
                 self._views[id(link)] = self._bind(link)
         return self._views[id(node)]
+
+    def output(self, graph: Node) -> View:
+        return self._published_from(self.bind(graph))
 
     def _bind(self, node: Node) -> View:
         match node:
@@ -142,6 +149,31 @@ class Binder:
         return set(Binder(self._input.schema, *self._samplers, self._bindings).bind(node).chosen)
 
     def _apply(self, node: Apply, view: View) -> View:
+        shared = self._shared_in(view)
+        if not shared or reaches(as_operator(node.operator), shared):
+            return self._run(node, view, shared)
+        output = self._run(node, self._published_from(view), set())
+        if clashes := shared.intersection(output.sources):
+            raise ValueError(f"{min(clashes)!r} names both a column and an extra. Rename one.")
+        return output.beside(view, shared)
+
+    def _shared_in(self, view: View) -> set[str]:
+        return {name for name, step in self._shared if view.sources.get(name) == step}
+
+    def _published_from(self, view: View) -> View:
+        """`view` without its columns for the whole batch, which become extras."""
+        if not (shared := self._shared_in(view)):
+            return view
+        new = {
+            n: at for n, at in view.sources.items() if n in shared and self._published.get(n) != at
+        }
+        if new:
+            selector = BoundSelector(list(new), view.schema.select_by_name(list(new)))
+            self._add(OperatorStep(ColumnsAsExtras(), selector, new, (), Schema()), Schema())
+            self._published |= new
+        return view.only({name: how for name, how in view.chosen.items() if name not in shared})
+
+    def _run(self, node: Apply, view: View, shared: set[str]) -> View:
         operator, names = as_operator(node.operator), selected_names(view.chosen, view.schema)
         try:
             needs = as_selector(operator.dependencies or [])
@@ -151,7 +183,7 @@ class Binder:
             selector = BoundSelector(names, known, chosen=view.chosen)
             inputs = view.sources | dict.fromkeys(borrowed, 0)
             step = OperatorStep(operator, selector, inputs, tuple(view.riders))
-            step = replace(step, operator=self._bindings.operator_for(node, step))
+            step = replace(step, operator=lifted(self._bindings.operator_for(node, step), selector))
             schema = step.operator.compute_output_schema(Schema(known), selector)
             if not isinstance(schema, Schema | None):
                 raise TypeError(f"compute_output_schema() must return a Schema, not {schema!r}.")
@@ -172,6 +204,7 @@ class Binder:
         for result in results:
             result.update(step.checked(result))
         self._add(step, output.schema)
+        self._shared |= {(name, len(self.steps)) for name in shared_after(step, shared)}
         return output
 
     def _add(self, step: Step, schema: Schema) -> None:
@@ -201,6 +234,8 @@ class Binder:
                 schema[name] = next(changed, schema[name])
             self._add(MergeStep(clashes, before), schema)
             sources |= dict.fromkeys(clashes, len(self.steps))
+            shared = (name for name, steps in clashes.items() if (name, steps[0]) in self._shared)
+            self._shared |= {(name, len(self.steps)) for name in shared}
             if len(clashes) > len(targets) and not self._bindings.is_complete:
                 self.trial.run(self.steps)  # Raises unless each is one column, passed through.
         return View({}, schema, sources, renamed).only(

@@ -14,6 +14,7 @@ from merlin.loader.graph.node import BoundSelector, ColumnSelector
 from merlin.loader.graph.operator import Operator
 from merlin.loader.kernels.arithmetic import Instruction
 from merlin.loader.kernels.pad import Pad
+from merlin.loader.schema import Schema
 
 _PICKLED, _VERSION = "__arguments__", "__version__"
 """The keys that a pickle has besides the attributes."""
@@ -119,6 +120,10 @@ class BuiltinOperator(Operator):
     def formulas(self, selector: BoundSelector) -> Mapping[str, Formula] | None:
         """What `transform` makes, if `graph/fusion.py` can make all of it with the same bits."""
         return None
+
+    def extras_schema(self, selector: BoundSelector) -> Schema:
+        """The arrays among its extras that later operators may work on, as columns of one row."""
+        return Schema()
 
     def pads(self, selector: BoundSelector) -> Mapping[str, Pad]:
         """The lists that it would as soon be given padded, which a window does as it gathers."""

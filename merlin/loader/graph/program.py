@@ -44,7 +44,7 @@ class Program:
     ) -> "Program":
         graph = as_graph(transforms)
         binder = Binder(schema, samples, blanks, bindings, graph)
-        view = binder.bind(graph)
+        view = binder.output(graph)
         # A trial finds mistakes now. It is skipped where it would read rows for no other reason.
         is_needed = binder.all_builtin or binder.trial.evaluations or _defers(binder.steps)
         if binder.steps and is_needed and not (bindings and bindings.is_complete):

@@ -8,7 +8,6 @@ from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.backends import HOST, Backend, backend_of, to_host
 from merlin.loader.columns.convert import all_null, nulls_like
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned, read_only, spread
-from merlin.loader.columns.rows import slice_batch
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.node import BoundSelector
 from merlin.loader.graph.operator import Operator, name_of
@@ -71,11 +70,11 @@ class OperatorStep:
 
     def run_apart(self, evaluation: Evaluation, parts: Sequence[Batch]) -> dict[str, Column]:
         """Run on each of the batches that `evaluation` holds as one, and join what is new."""
-        whole, size = evaluation.batch(self.inputs), parts[0].num_rows
+        whole = evaluation.batch(self.inputs)
         step = replace(self, inputs=dict.fromkeys(self.inputs, 0))
         given, results = [], []
         for number, part in enumerate(parts):
-            given.append(slice_batch(whole, number * size, (number + 1) * size).by_name)
+            given.append({name: _part(one, number, len(parts)) for name, one in whole.items()})
             results.append(step.run(Evaluation(part, [given[-1]])))
         origins = [{id(column): name for name, column in one.items()} for one in given]
         joined = {}
@@ -199,6 +198,12 @@ class NullCheck:
             if len(all_offsets(key)) == len(all_offsets(column)):
                 nulls &= spread(HOST.valid_values(key), nulls.shape)
         return bool(nulls.any())
+
+
+def _part(column: Column, number: int, parts: int) -> Column:
+    """Cut by its own length, since a column for whole batches has one row for each."""
+    size = len(column) // parts
+    return column[number * size : (number + 1) * size]
 
 
 def _placed(column: Column, backend: Backend) -> Column:

@@ -4,7 +4,7 @@ Targets and a sample's weight ride along through every node, whether or not it s
 their names, or `Tags.TARGET`, put them among the columns that an operator works on.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self, get_args
@@ -35,6 +35,13 @@ class View:
         schema = self.schema.select_by_name([*chosen, *self.riders])
         sources = {name: self.sources[name] for name in schema.column_names}
         return type(self)(chosen, schema, sources, self.renamed)
+
+    def beside(self, other: "View", names: Set[str]) -> Self:
+        """With the columns `names` of `other` too."""
+        chosen = {name: how for name, how in other.chosen.items() if name in names}
+        schema = self.schema + other.schema.select_by_name(list(chosen))
+        sources = self.sources | {name: other.sources[name] for name in chosen}
+        return type(self)({**self.chosen, **chosen}, schema, sources, self.renamed)
 
     def after(self, schema: Schema, step: int, is_complete: bool) -> Self:
         """What `step` makes of this view. It keeps the riders, unless it has renamed one.

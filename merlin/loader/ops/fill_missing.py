@@ -49,7 +49,8 @@ class FillMissing(ValueOperator[Any], builtin=True):
         if not batch.filler_rows:
             return filled
         names = [name for name in self._names(col_selector) if filled[name].offsets is None]
-        # Lists need nothing, since those of the filler are empty.
+        # Lists need nothing, since those of the filler are empty. Nor does a whole batch's column.
+        names = [name for name in names if len(filled[name]) == batch.num_rows]
         blanked = {name: without_filler(batch, filled[name].stored) for name in names}
         return filled.with_columns({**filled.by_name, **blanked})
 

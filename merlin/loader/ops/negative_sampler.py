@@ -55,12 +55,12 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             1 by default, and 0 makes all alike. It also applies to a given `Vocabulary`.
         log_q: also add `name__log_q`, and the same for each selected column: the float32 log of an
             id's probability in one draw, and 0 for an id that is absent or is never drawn.
-        per_batch: draw `k` ids for the whole batch, which may be any row's own. They and their
-            `log_q` are then extras.
+        per_batch: draw `k` ids for the whole batch, which may be any row's own. Later operators
+            reach them and their `log_q`, which then leave the graph as extras.
         columns: the positives, in place of the selected columns. In a list there are no others.
         takes_codes: whether a given `Vocabulary` may be drawn from beside encoded columns.
         blind: count and draw ids as they are, with no regard to reserved codes, to histories, or
-            to a row's own ids outside `columns`.
+            to a row's own ids outside `columns`. Later operators then miss those of `per_batch`.
 
     Examples:
         >>> from merlin.loader import Dataset, Workflow, ops
@@ -160,9 +160,7 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             return config
         return config | {"ids": portable_ids(config["ids"], self._whole.ids)}
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]] | None:
-        if self._per_batch:
-            return None  # Its extras belong to no column.
+    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
         names = self._id_names(col_selector)
         logs = [self.name, *names] if self._log_q else []
         # All come from all, so that asking for fewer columns changes no draw.
@@ -179,14 +177,16 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             except TypeError as error:
                 error.add_note("If it does not hold positives, name those that do with columns=.")
                 raise
-        drawn = ColumnSchema(self.name, Tags.CATEGORICAL, None, pool.ids.dtype, (None, self.k))
-        added = [drawn.with_facts(is_coded=any(column.facts.is_coded for column in own))]
-        if self._log_q:
-            added += [derived(c, c.name + _LOG_Q, np.float32) for c in (drawn, *own)]
-        for column in added:
+        drawn = self._describe_drawn(own)
+        logs = Schema(derived(c, c.name + _LOG_Q, np.float32) for c in own if self._log_q)
+        for column in drawn + logs:
             check_free(column.name, input_schema)
-        extras = [self.name, self.name + _LOG_Q] if self._per_batch else []
-        return input_schema + Schema(added).excluding_by_name(extras)
+        return input_schema + (logs if self._per_batch else drawn + logs)
+
+    def extras_schema(self, selector: BoundSelector) -> Schema:
+        if self._is_blind or not self._per_batch:
+            return Schema()
+        return self._describe_drawn(selector.schema.select_by_name(self._id_names(selector)))
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
         names = self._id_names(col_selector)
@@ -212,6 +212,11 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
         if self._per_batch:
             result.extras.update({name: np.asarray(data) for name, data in drawn.items()})
         return result
+
+    def _describe_drawn(self, own: Schema) -> Schema:
+        ids = ColumnSchema(self.name, Tags.CATEGORICAL, None, self._whole.ids.dtype, (None, self.k))
+        logs = [derived(ids, self.name + _LOG_Q, np.float32)] if self._log_q else []
+        return Schema([ids.with_facts(is_coded=any(each.facts.is_coded for each in own)), *logs])
 
     def _id_names(self, selector: ColumnSelector) -> list[str]:
         """The selected columns that are known to hold ids like those that it draws."""
