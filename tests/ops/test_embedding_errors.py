@@ -25,7 +25,7 @@ TABLE = np.ones((3, 2), np.float32)
         ({"id_lookup_table": [1, 2, 2.5]}, "not whole"),
         ({"id_lookup_table": np.float32([1, 2, 2**24])}, "too large to be exact"),
         ({"id_lookup_table": np.ones((3, 1), int)}, "one id for each row"),
-        ({"id_lookup_table": [True, False, True]}, "integers or strings"),
+        ({"id_lookup_table": np.array([1j, 2j, 3j])}, "integers or strings"),
         ({"unknown_value": [1, 2, 3]}, "one number or 2"),
         ({"unknown_value": "mean"}, "one number or 2"),
         ({"embeddings": TABLE.astype("int8"), "unknown_value": 0.5}, "int8 can hold"),

@@ -71,7 +71,7 @@ def test_equal_files_of_other_partitions_are_other_rows(tmp_path):
     for day in 1, 2:
         (tmp_path / f"day={day}").mkdir()
         pq.write_table(pa.table({"item": [5]}), tmp_path / f"day={day}/0.parquet")
-        workflow.partial_fit(Dataset(tmp_path, filters=[("day", "==", day)]))
+        workflow.partial_fit(tmp_path / f"day={day}")
     assert counts(workflow.partial_fit(tmp_path)) == {5: 2}
 
 
@@ -96,3 +96,22 @@ def test_rows_of_a_call_that_failed_are_not_taken_for_counted():
     for _ in "first", "retry":
         with pytest.raises(ValueError, match="int8 cannot hold"):
             workflow.partial_fit({"item": range(500)})
+
+
+def test_rows_with_histories_are_known_by_the_files_that_they_came_from(tmp_path):
+    (folder := tmp_path / "log").mkdir()
+    workflow, expected = Workflow(["item", "item_history"] >> ops.Categorify()), Counter()
+    for day, items in enumerate(DAYS):
+        log = {"item": items, "user": range(len(items)), "time": [day] * len(items)}
+        pq.write_table(pa.table(log), folder / f"{day}.parquet")
+        expected.update(items)
+        rows = Dataset(folder, cache_dir=tmp_path / "cache").with_history("item", "user", "time", 3)
+        for part in *rows.split_last(1, "user", "time"), rows:
+            workflow = workflow.partial_fit(part) if part.num_rows else workflow
+        assert counts(workflow) == expected
+
+
+def test_a_weighted_sample_is_part_of_its_table():
+    data = Dataset({"item": np.arange(100) % 3})
+    workflow = counter().fit(data.sample(0.5, weight="w")).partial_fit(data)
+    assert counts(workflow) == {0: 34, 1: 33, 2: 33}

@@ -58,6 +58,7 @@ class Contents:
         shared: What its readers have in common, such as the memory cache.
         cache_dir: Where sorted events go, if not to the user's cache folder.
         places: The local paths that it reads, which must not be written over.
+        unsorted: The source that the rows' `origins` are positions in, if `with_history` sorted it.
         version: The version of a Delta or Iceberg table.
         npartitions: What Merlin's code asked `npartitions` to report.
         chosen_by_file: The columns that a schema file chose, if the user chose none.
@@ -72,6 +73,7 @@ class Contents:
     shared: Shared = field(default_factory=Shared)
     cache_dir: Path | None = None
     places: Sequence[str] = ()
+    unsorted: Source | None = None
     version: int | None = None
     npartitions: int | None = None
     chosen_by_file: frozenset[str] | None = None

@@ -149,7 +149,8 @@ def with_history(
     ]
     like = {**rows.specs, **{name: owner.specs[column] for name, column in lists.items()}}
     result = rows.with_columns(source, [*rows.schema, *added], like)
-    return replace(result, places=[*rows.places, *owner.places])
+    unsorted = rows.unsorted if rows.source.origin_limit else rows.source
+    return replace(result, places=[*rows.places, *owner.places], unsorted=unsorted)
 
 
 def sequences(
@@ -169,7 +170,7 @@ def sequences(
     source = sequence_source(log, given.column_names, keys, least, most, gap, engine)
     history = History("sequences", None if max_length is None else most, by=keys.by)
     columns = [one if one.name in keys.by else _as_list(one, history) for one in given]
-    return rows.with_columns(source, columns, rows.specs)
+    return replace(rows.with_columns(source, columns, rows.specs), unsorted=None)
 
 
 def _refuse_redraws(rows: Contents, method: str) -> None:

@@ -54,7 +54,7 @@ class Fit:
         inputs = {each.name: Input.of(dataset, each) for each in program.input_schema}
         counted = Ledger()
         if _updates(lessons):
-            counted, _ = counted.add(contents_of(dataset).source, client)
+            counted, _ = counted.add(contents_of(dataset), client)
         return cls(graph, schema, inputs, lessons, bindings.schemas, program, counted)
 
     @classmethod
@@ -81,7 +81,7 @@ class Fit:
         if not _updates(self.lessons):
             return self
         contents = contents_of(dataset)
-        counted, new = self.counted.add(contents.source, client)
+        counted, new = self.counted.add(contents, client)
         if not new.group_rows:
             return self
         dataset = read_as(self.inputs.values(), Dataset(contents.with_rows(new)))

@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from merlin.loader.io.contents import Contents
 from merlin.loader.io.source import Group, Leaf, Source, map_groups
 from merlin.loader.io.views.subsets import Masked
 from merlin.loader.kernels.memory import HostArray
@@ -22,7 +23,7 @@ from merlin.loader.threads import map_in_threads
 _PROBES, _PROBE_BYTES = 8, 1 << 15
 
 Bits = bytes | None
-"""One for each row of a stored group, or None for all of them."""
+"""One for each row of a group, or None for all of them. Those after the end are 0."""
 
 
 @dataclass(frozen=True)
@@ -37,21 +38,45 @@ class Ledger:
         rows = pa.array(self.groups.values(), pa.large_binary())
         return pa.table({"group": pa.array(self.groups, pa.string()), "rows": rows})
 
-    def add(self, source: Source, client: Any = None) -> tuple[Self, Source]:
-        """The ledger that also has the rows of `source`, and those of them that this one lacks."""
-        stored = map_groups(source, lambda group: _Stored(source.resolve(group)))
+    def add(self, rows: Contents, client: Any = None) -> tuple[Self, Source]:
+        """The ledger that also has `rows`, and those of them that this one lacks."""
+        source = rows.source
+        if rows.unsorted is None:
+            ledger, new = self._add_stored(source, client)
+        else:
+            ledger, new = self._add_sorted(source, rows.unsorted, client)
+        is_all_new = all(bits is None for bits in new.values())
+        return ledger, source if is_all_new else _Picked(source, new)
+
+    def _add_stored(self, source: Source, client: Any) -> tuple[Self, dict[int, Bits]]:
+        stored = map_groups(source, lambda group: _Stored(source.resolve(group).innermost()))
         names = _leaf_names(list(stored.values()), source.concurrency, client)
-        groups, fresh = dict(self.groups), dict[int, Bits]()
+        groups, new = dict(self.groups), dict[int, Bits]()
         for group, each in stored.items():
             key = f"{names[each.place]}/{each.number}"
-            if key not in self.groups:
-                fresh[group] = None
-            elif (earlier := self.groups[key]) is not None:
-                is_new = ~_unpacked(earlier, each.size)[_unpacked(each.rows, each.size)]
-                fresh[group] = np.packbits(is_new).tobytes()
-            groups[key] = _union(groups[key], each.rows) if key in groups else each.rows
-        is_all_new = len(fresh) == len(stored) and not any(fresh.values())
-        return type(self)(groups), source if is_all_new else _Uncounted(source, fresh)
+            earlier = _unpacked(self.groups.get(key, b""), each.size)
+            new[group] = _packed(~earlier[_unpacked(each.rows, each.size)])
+            groups[key] = _packed(
+                _unpacked(groups.get(key, b""), each.size) | _unpacked(each.rows, each.size)
+            )
+        return type(self)(groups), new
+
+    def _add_sorted(
+        self, source: Source, unsorted: Source, client: Any
+    ) -> tuple[Self, dict[int, Bits]]:
+        """Sorting deals a file's rows over all groups, so each is traced to where it came from."""
+        is_given = np.zeros(sum(unsorted.group_rows), bool)
+        map_groups(source, lambda group: is_given.put(source.origins(group), True))
+        pieces = np.split(is_given, np.cumsum(unsorted.group_rows)[:-1])
+        given = _Picked(unsorted, dict(enumerate(map(_packed, pieces))))
+        ledger, new = self._add_stored(given, client)
+        if all(bits is None for bits in new.values()):
+            return ledger, {}
+        is_new = is_given.copy()
+        is_new[is_given] = np.concatenate(
+            [_unpacked(b, given.group_rows[g]) for g, b in new.items()]
+        )
+        return ledger, map_groups(source, lambda group: _packed(is_new[source.origins(group)]))
 
 
 class _Stored:
@@ -59,27 +84,28 @@ class _Stored:
 
     def __init__(self, group: Group) -> None:
         self.leaf, self.number = group.leaf, group.number
-        self.size, self.rows = group.leaf.group_rows[group.number], None
-        self.partition = str(sorted((name, str(one)) for name, one in group.constants.items()))
+        self.size = group.leaf.group_rows[group.number]
+        self.rows: Bits = None
+        self.partition = _partition_of(group)
         self.place = _file_of(group.leaf) or id(group.leaf), self.partition
         if group.rows is not None:
             is_kept = np.zeros(self.size, bool)
             is_kept[group.rows] = True
-            self.rows = np.packbits(is_kept).tobytes()
+            self.rows = _packed(is_kept)
 
 
-class _Uncounted(Masked):
+class _Picked(Masked):
     def __init__(self, whole: Source, kept: Mapping[int, Bits]) -> None:
         sizes = enumerate(whole.group_rows)
         counts = [int(_unpacked(kept[at], size).sum()) if at in kept else 0 for at, size in sizes]
         super().__init__(whole, counts)
-        self._bits = kept
+        self._bits, self._sizes = kept, whole.group_rows
 
     def _mask(self, number: int) -> HostArray:
-        return _unpacked(self._bits[number], self._whole.group_rows[number])
+        return _unpacked(self._bits[number], self._sizes[number])
 
     def _rule(self) -> Any:
-        return ["uncounted", self.group_rows]
+        return ["picked", self.group_rows]
 
 
 def _leaf_names(stored: Sequence[_Stored], concurrency: int, client: Any) -> dict[object, str]:
@@ -96,6 +122,13 @@ def _leaf_names(stored: Sequence[_Stored], concurrency: int, client: Any) -> dic
         names[place] = f"{name}-{seen[name]}"
         seen[name] += 1
     return names
+
+
+def _partition_of(group: Group) -> str:
+    """Equal files in other partitions are other rows. A path shows it from whichever root."""
+    folders = [name for name in (_file_of(group.leaf) or "").split("/")[:-1] if "=" in name]
+    values = ((name, one) for name, one in group.constants.items() if isinstance(one, pa.Scalar))
+    return "/".join(folders or sorted(f"{name}={one}" for name, one in values if one.is_valid))
 
 
 def _file_of(leaf: Leaf) -> str | None:
@@ -121,13 +154,11 @@ def _digest(leaf: Leaf) -> str:
     return f"{file.size}:{digest.hexdigest()}"
 
 
+def _packed(mask: HostArray) -> Bits:
+    return None if mask.all() else np.packbits(mask).tobytes().rstrip(b"\0")
+
+
 def _unpacked(bits: Bits, size: int) -> HostArray:
-    if bits is None:
-        return np.ones(size, bool)
+    if not bits:
+        return np.full(size, bits is None)
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(bool)
-
-
-def _union(first: Bits, second: Bits) -> Bits:
-    if first is None or second is None:
-        return None
-    return (np.frombuffer(first, np.uint8) | np.frombuffer(second, np.uint8)).tobytes()
