@@ -25,8 +25,7 @@ def prepare(folder):
     (train, _), (_, test) = split(LENGTH), split(10_000)
     movies = Dataset(folder / "movies.csv", columns=["movieId", "genres"], list_sep={"genres": "|"})
     genres = (["movieId"] >> ops.JoinExternal(movies, "movieId"))["genres"] >> ops.Categorify()
-    one_vocabulary = ops.Categorify(shared="movie", count_columns="movieId")
-    codes = ["movieId", "movieId_history"] >> one_vocabulary
+    codes = ["movieId", "movieId_history"] >> ops.Categorify()
     examples = codes["movieId"] >> ops.NegativeSampler(k=64, name="negatives", log_q=True)
     history = codes["movieId_history"] >> ops.Padding(LENGTH, side="left", keep="last")
     return train, test, Workflow(examples + history + genres).fit(train)
@@ -57,7 +56,7 @@ def tensors(batch):
 
 def catalogue(workflow):
     """The movie tower's features, in the order of the codes. Code 0 is for an unknown movie."""
-    ids = [None, *workflow.vocabulary("movie").ids.tolist()]
+    ids = [None, *workflow.vocabulary("movieId").ids.tolist()]
     return tensors(workflow.transform({"movieId": ids}, columns=["movieId", "genres"]))
 
 
@@ -85,8 +84,8 @@ def main(folder, epochs, out):
         request = served.transform({"movieId_history": histories}, columns="movieId_history")
         return model.user(tensors(request)["movieId_history"]) @ index.T
 
-    report_hit_rates(score, test, served.vocabulary("movie"))
-    history = served.vocabulary("movie").ids[:3].tolist()
+    report_hit_rates(score, test, served.vocabulary("movieId"))
+    history = served.vocabulary("movieId").ids[:3].tolist()
     best = score([history])[0].topk(5).indices
     print(f"after {history}: {served.decode('movie', best.tolist())}")
 
