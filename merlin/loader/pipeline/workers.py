@@ -17,6 +17,8 @@ Result = TypeVar("Result")
 
 _PATIENCE_SECONDS = 5.0
 """How long closing waits for running work. A thread that is stuck is then left behind."""
+_EXIT_SECONDS = 600.0
+_NAME = "merlin-loader-"
 
 
 class Task(Generic[Result]):
@@ -40,7 +42,7 @@ class Workers:
     """Runs tasks in the order submitted, so a task may wait for any earlier one."""
 
     def __init__(self, size: int, name: str) -> None:
-        self._size, self._name = size, f"merlin-loader-{name}"
+        self._size, self._name = size, _NAME + name
         self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._failed: list[Task[Any]] = []
@@ -88,6 +90,20 @@ def close(*pools: Workers) -> None:
             pool._failed.pop()._error = None
 
 
+@atexit.register
+def _close_all() -> None:
+    """A thread that comes back from Arrow or PyTorch during the shutdown aborts the process.
+
+    So wait for each one for as long as the process computes. One that is stuck does not come back.
+    """
+    close(*_open)
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        while thread.name.startswith(_NAME) and thread.is_alive() and time.monotonic() < deadline:
+            computed = time.process_time()
+            thread.join(1)
+            if thread.is_alive() and time.process_time() - computed < 0.01:
+                return
+
+
 _open: "weakref.WeakSet[Workers]" = weakref.WeakSet()
-# A thread that is still inside Arrow when the interpreter shuts down aborts the process.
-atexit.register(lambda: close(*_open))
