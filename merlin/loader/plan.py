@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ from merlin.loader.kernels.memory import HostArray
 
 MAX_WINDOW_PIECES = 4096
 """Beyond this, more pieces cost more to track than they add to a shuffle."""
+WINDOW_RUNS = 16
+"""A window of sorted data mixes well if it draws on this many places in it."""
+_ENOUGH_GROUPS = 14
 
 
 def derive_key(*parts: int | str) -> int:
@@ -46,15 +49,27 @@ def group_order(count: int, key: int) -> list[int]:
     return order
 
 
-def row_order(rows: int, key: int, group: int) -> HostArray:
-    """The permutation of one group's rows that its pieces are ranges of."""
-    return permutation(rows, derive_key(key, "group", group))
+def row_order(rows: int, key: int, run: int) -> HostArray:
+    """The permutation of one run's rows that its pieces are ranges of."""
+    return permutation(rows, derive_key(key, "group", run))
+
+
+class Run(NamedTuple):
+    """Rows `start:stop` of a group as it is stored: all of it, unless it is too large to mix."""
+
+    group: int
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
 
 
 class Piece(NamedTuple):
-    """Rows `start:stop` of a group, in the order that the epoch gives the group's rows."""
+    """Rows `start:stop` of a run, in the order that the epoch gives the run's rows."""
 
-    group: int
+    run: int
     start: int
     stop: int
 
@@ -84,7 +99,7 @@ class Line:
 def split_windows(
     pieces: Sequence[Piece], window_rows: int, min_pieces: int
 ) -> Iterator[Sequence[Piece]]:
-    """Runs of whole pieces of about equal size, so that the last is no poorer a mix."""
+    """Stretches of whole pieces of about equal size, so that the last is no poorer a mix."""
     left, first = sum(piece.rows for piece in pieces), 0
     while first < len(pieces):
         target = left // -(-left // window_rows)
@@ -177,6 +192,39 @@ class Plan:
     drop_last: bool
     window_rows: int
     parts_per_chunk: int = 1
+    cuts_groups: bool = True  # Not for a state of version 1.
+
+    @cached_property
+    def held_rows(self) -> int:
+        """The size of a window of runs. `parts_per_chunk` makes room for that many whole groups."""
+        largest = sorted(self.group_rows)[-self.parts_per_chunk :]
+        return max(self.window_rows, sum(largest) if self.parts_per_chunk > 1 else 0)
+
+    @cached_property
+    def run_rows(self) -> int | None:
+        """The most rows in a run, or None if every group is one run."""
+        total = sum(self.group_rows)
+        if not (self.shuffle and self.cuts_groups and total > self.held_rows):
+            return None
+        mixed = total // -(-total // self.held_rows)  # Windows are about equal, and so not full.
+        groups = max(mixed // max(self.group_rows), self.parts_per_chunk)
+        return max(1, mixed // WINDOW_RUNS) if groups < _ENOUGH_GROUPS else None
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """All the rows in their order. The runs of one group are about equal."""
+        runs = []
+        for group, rows in enumerate(self.group_rows):
+            if self.run_rows is None or rows <= self.run_rows:
+                runs.append(Run(group, 0, rows))
+                continue
+            count = -(-rows // self.run_rows)
+            cuts = (rows * cut // count for cut in range(count + 1))
+            runs += (Run(group, start, stop) for start, stop in pairwise(cuts))
+        return runs
+
+    def is_cut(self, run: Run) -> bool:
+        return run.rows < self.group_rows[run.group]
 
     def share(
         self, key: int, earlier: Sequence[Stage], world_size: int, batch_size: int, rank: int
@@ -192,10 +240,12 @@ class Plan:
 
     def windows(self, pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
         """The windows in which a rank mixes its pieces."""
+        if self.run_rows:
+            return split_windows(pieces, self.held_rows, 1)
         return split_windows(pieces, self.window_rows, self.parts_per_chunk)
 
     def _whole_epoch(self, key: int) -> list[Piece]:
-        whole = [Piece(group, 0, rows) for group, rows in enumerate(self.group_rows) if rows]
+        whole = [Piece(run, 0, stop - at) for run, (_, at, stop) in enumerate(self.runs) if stop]
         if not self.shuffle:
             return whole
         return [whole[index] for index in group_order(len(whole), derive_key(key, "groups"))]

@@ -10,6 +10,7 @@ from merlin.loader import Batch, ColumnSelector, Dataset, LoaderBase, Operator, 
 from merlin.loader.graph import program
 from merlin.loader.graph.fusion import FusedSteps
 from merlin.loader.kernels.arithmetic import log1p
+from merlin.loader.pipeline.lookahead import Lookahead
 
 pytestmark = pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
 TYPES = ["i1", "u2", "i4", "u4", "i8", "f4", "f8"]
@@ -147,10 +148,10 @@ def test_an_operator_gets_single_batches_while_the_others_get_many(operator, mon
     def epoch():
         loader = LoaderBase(data, 10, True, transforms=graph)
         steps = [{k: np.asarray(v).tolist() for k, v in one.to_dict().items()} for one, _ in loader]
-        return steps, loader._runtime.config.steps_per_bundle
+        return steps, Lookahead(loader._runtime.config)._most_steps
 
     monkeypatch.setattr("merlin.loader.pipeline.bundles._APART_SECONDS", 1e9)
     together, count = epoch()
-    monkeypatch.setattr("merlin.loader.pipeline.config._APART_STEPS", 1)
+    monkeypatch.setattr("merlin.loader.pipeline.lookahead._APART_STEPS", 1)
     assert (together, 1) == epoch()
     assert count > 1

@@ -40,7 +40,8 @@ def test_each_rank_decodes_only_its_share(groups, ranks, shuffle):
     options = {"shuffle": shuffle, "pad_last": True, "buffer_size": 40 * ROW_BYTES}
     epochs = list(map(batches, on_ranks(dataset, ranks, 7, **options)))
     assert sorted(flat(flat(epochs))) == list(range(sum(groups)))
-    assert len(reads(dataset)) <= len(groups) + ranks - 1
+    runs = LoaderBase(dataset, 7, **options)._runtime.config.plan.runs
+    assert len(reads(dataset)) <= len(runs) + ranks - 1
 
 
 def test_drop_last_drops_other_rows_in_each_shuffled_epoch():

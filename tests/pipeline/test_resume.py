@@ -165,14 +165,14 @@ def test_the_state_keeps_the_seed_that_seed_fn_gave():
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_resuming_reads_only_the_current_window_and_a_little_ahead(shuffle, batch):
     options = {"shuffle": shuffle, "buffer_size": 4000 * ROW_BYTES, "num_threads": 1}
-    loader = LoaderBase(grouped([1000] * 60), 1000, **options)
+    loader = LoaderBase(grouped([250] * 240), 1000, **options)
     seen = set(flat(batches(loader, 30)))
-    dataset = grouped([1000] * 60)
+    dataset = grouped([250] * 240)
     other = restored(LoaderBase(dataset, batch, **options), stored(loader))
     assert reads(dataset) == []
     batches(other, 1)
-    assert 1 <= len(reads(dataset)) <= 12
-    assert not any(seen.issuperset(range(1000 * g, 1000 * g + 1000)) for g in reads(dataset))
+    assert 1 <= len(reads(dataset)) <= 48
+    assert not any(seen.issuperset(range(250 * g, 250 * g + 250)) for g in reads(dataset))
 
 
 def test_the_data_may_have_moved(tmp_path):

@@ -61,7 +61,13 @@ def test_a_filter_that_keeps_the_long_rows_does_not_overfill_the_buffer(tmp_path
     assert peak < 4 * 8e6 + 8 * 3.5e6  # Of 192 MB.
 
 
-def test_a_group_of_few_but_long_rows_is_warned_of(tmp_path):
+@pytest.fixture
+def read_whole(monkeypatch):
+    """As a format whose groups cannot be read in parts."""
+    monkeypatch.setattr("merlin.loader.io.reader.Reader.seeks", False)
+
+
+def test_a_group_of_few_but_long_rows_is_warned_of(tmp_path, read_whole):
     path = write(tmp_path / "a.parquet", histories([5000] * 1000))
     with pytest.warns(PerformanceWarning, match=r"1,000 rows \(about 40 MB\).*convert"):
         LoaderBase(path, 10, shuffle=True, buffer_size="16MB")
@@ -118,13 +124,13 @@ def test_operators_with_the_same_ids_share_one_index():
 @pytest.mark.parametrize(
     "view",
     [
-        lambda data: Dataset([data, Dataset(data.head(1).compute(), fill_null=1)]),
+        lambda data: Dataset([data, Dataset(data.head(1).compute(), fill_null=1)], fill_null=0),
         lambda data: data.sample(1.0, weight="weight"),
         lambda data: Workflow(["history"] >> ops.Clip(0, 5)).fit_transform(data),
     ],
     ids=["joined", "weighted", "transformed"],
 )
-def test_a_heavy_group_is_seen_through_a_view(tmp_path, view):
+def test_a_heavy_group_is_seen_through_a_view(tmp_path, view, read_whole):
     for number in range(9):
         write(tmp_path / f"{number}.parquet", histories([5000 if number == 1 else 2] * 1000))
     dataset = view(Dataset(tmp_path, fill_null=0))

@@ -12,6 +12,7 @@ plans = st.builds(
     drop_last=st.booleans(),
     window_rows=st.integers(1, 120),
     parts_per_chunk=st.integers(1, 3),
+    cuts_groups=st.booleans(),
 )
 keys = st.integers(0, 2**64 - 1)
 topologies = st.tuples(st.integers(1, 5), st.integers(1, 8))
@@ -25,7 +26,8 @@ def delivered(plan, share):
     """A rank's rows in the order in which the mixing kernel gives them out."""
     order, deal = [], share.deal
     for window in plan.windows(share.pieces):
-        rows = [(group, row) for group, start, stop in window for row in range(start, stop)]
+        pieces = [(plan.runs[run], range(start, stop)) for run, start, stop in window]
+        rows = [(run.group, run.start + row) for run, span in pieces for row in span]
         if plan.shuffle:
             sizes = [piece.rows for piece in window]
             places = mix_places(sizes, len(order), deal.batch_size, share.given(deal.steps - 1))
@@ -36,7 +38,7 @@ def delivered(plan, share):
 
 @settings(max_examples=80)
 @given(plans, keys, topologies)
-def test_ranks_share_the_rows_and_read_few_groups_twice(plan, key, topology):
+def test_ranks_share_the_rows_and_read_few_runs_twice(plan, key, topology):
     ranks, batch = topology
     shares = [plan.share(key, (), ranks, batch, rank) for rank in range(ranks)]
     rows = [row for share in shares for row in delivered(plan, share)]
@@ -45,8 +47,8 @@ def test_ranks_share_the_rows_and_read_few_groups_twice(plan, key, topology):
     assert len(rows) == len(set(rows))
     assert set(rows) <= set(whole)
     assert len(whole) - len(rows) == (len(whole) % (ranks * batch) if plan.drop_last else 0)
-    groups = np.count_nonzero(plan.group_rows)
-    assert sum(len(share.pieces) for share in shares) <= groups + ranks - 1
+    runs = np.count_nonzero([run.rows for run in plan.runs])
+    assert sum(len(share.pieces) for share in shares) <= runs + ranks - 1
     if not plan.shuffle:
         assert rows == whole[: len(rows)]
 

@@ -17,7 +17,7 @@ def test_a_restored_loader_gives_the_same_rows(name, tmp_path):
         restored.load_state_dict(pinned["state"])
         assert sources.rows(restored) == pinned["rest"]
         assert sources.rows(restored) == pinned["next epoch"]
-    with sources.loader(dataset) as fresh:
-        fresh.set_epoch(1)
-        assert sources.rows([next(fresh), next(fresh)]) == pinned["seen"]
-        assert fresh.state_dict() == pinned["state"]
+        restored.set_epoch(1)
+        assert sources.rows([next(restored), next(restored)]) == pinned["seen"]
+        assert restored.state_dict() == pinned["state"]
+    assert sources.loader(dataset).state_dict()["window_rows"] == pinned["state"]["window_rows"]

@@ -27,6 +27,10 @@ class DeviceReader(Reader):
         super().__init__(*arguments)
         self._backend = backend_on(device)
 
+    @property
+    def seeks(self) -> bool:
+        return False
+
     def empty(self) -> Batch:
         return Batch.unchecked(self._moved(super().empty().by_name), 0)
 

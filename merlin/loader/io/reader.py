@@ -73,7 +73,7 @@ class Reader:
 
     def check_fits(self, rows: float = math.inf, extra_bytes: int = 0) -> None:
         """Refuse groups of which `rows`, each with `extra_bytes`, could not be held at once."""
-        held = np.minimum(self.group_rows, rows if self._shared.cache is None else math.inf)
+        held = np.minimum(self.group_rows, math.inf if self.is_cached else rows)
         sizes, limit = held * (self.row_bytes_by_group + extra_bytes), memory_limit()
         if sizes.max(initial=0) > limit:
             raise MemoryError(
@@ -86,6 +86,15 @@ class Reader:
     def joins_groups(self) -> bool:
         """Whether small groups are better read together. Slow reads are better side by side."""
         return self._pages.is_useful and not self.concurrency
+
+    @property
+    def is_cached(self) -> bool:
+        return self._shared.cache is not None
+
+    @property
+    def seeks(self) -> bool:
+        """Whether to use `read_run` for a part of a group, rather than read all of it."""
+        return self._source.seeks and not self.is_cached
 
     def decoded_rows(self, group: int) -> int:
         """The rows that are decoded to read a group, with those that a filter or split drops."""
@@ -110,10 +119,17 @@ class Reader:
 
         Returns the other columns, and the `valid` of those at the destination that have nulls.
         """
-        if destination is None or self._shared.cache is not None:
+        if destination is None or self.is_cached:
             return concatenate([self.read(group) for group in groups]), {}
         columns, valid = self._read_pages(groups, self._pages, destination)
         return Batch.unchecked(columns, sum(self.group_rows[group] for group in groups)), valid
+
+    def read_run(
+        self, group: int, span: range, destination: Destination | None
+    ) -> tuple[Batch, dict[str, HostArray]]:
+        """As `read_into`, for consecutive rows of one group."""
+        columns, valid = self._read_pages([group], self._pages, destination, span)
+        return Batch.unchecked(columns, len(span)), valid
 
     def in_epoch(self, epoch: int) -> Self:
         """The reader for a shuffled epoch, in which a sample may draw other rows."""
@@ -133,7 +149,7 @@ class Reader:
     def stream(self, group: int, rows: int) -> Iterator[Batch]:
         """One group from its start, in batches of at most `rows`, without holding all of it."""
         total = self.group_rows[group]
-        if total <= rows or self._shared.cache is not None or not self._specs:
+        if total <= rows or self.is_cached or not self._specs:
             yield from self._read_and_slice(group, rows)
             return
         seen = 0
@@ -164,32 +180,43 @@ class Reader:
         return {one.name: columns[one.name] for one in specs}
 
     def _read_pages(
-        self, groups: Sequence[int], pages: PageReader, destination: Destination | None = None
+        self,
+        groups: Sequence[int],
+        pages: PageReader,
+        destination: Destination | None = None,
+        span: range | None = None,
     ) -> tuple[dict[str, Column], dict[str, HostArray]]:
         """What our own decoder leaves is read as Arrow, which also finds the words for a fault."""
-        columns, valid, with_nulls, left, constants = pages.read(groups, destination)
+        columns, valid, with_nulls, left, constants = pages.read(groups, destination, span)
         for spec in with_nulls:
             self._warn_of_nulls(spec)
         if left:
-            rest = [self._read_arrow(group, left, constants.get(group, {})) for group in groups]
+            rest = [self._read_arrow(one, left, constants.get(one, {}), span) for one in groups]
             columns |= concatenate(rest).by_name
         return columns, valid
 
     def _read_arrow(
-        self, group: int, specs: Sequence[ColumnSpec], constants: Mapping[str, Any]
+        self,
+        group: int,
+        specs: Sequence[ColumnSpec],
+        constants: Mapping[str, Any],
+        span: range | None,
     ) -> Batch:
-        names, rows = [one.name for one in specs], self.group_rows[group]
+        names, rows = [one.name for one in specs], len(span) if span else self.group_rows[group]
         with located(self._source, group):
             # For the constants alone, the source would work out its filters again.
             arrays = {name: _repeated(constants[name], rows) for name in constants.keys() & names}
             if stored := [name for name in names if name not in arrays]:
-                table = self._source.read(group, stored)
+                if span:
+                    table = self._source.take(group, stored, np.arange(span.start, span.stop))
+                else:
+                    table = self._source.read(group, stored)
                 check_rows(table.num_rows, rows)
             if arrays:
                 table = pa.table(
                     [arrays[one] if one in arrays else table[one] for one in names], names
                 )
-            return Batch.unchecked(self._decode(table, specs), rows)
+            return Batch.unchecked(self._decode(table, specs, span.start if span else 0), rows)
 
     def _decode(
         self, table: pa.Table, specs: Sequence[ColumnSpec], first_row: int = 0

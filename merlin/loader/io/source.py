@@ -89,6 +89,7 @@ class Source(Protocol):
         device: Where batches are mixed, if `Leaf.read_on_device` can give any of their columns.
         later_names: The columns that the first part with rows lacks. They are read only on request.
         takes_rows: Whether `take` costs less than reading the whole group.
+        seeks: Whether `take` of rows that lie together decodes few others.
         redraws: Whether `redrawn` gives other rows for other epochs.
         sorted_by: The `Keys` by which the rows were sorted as events, if they were.
         origin_limit: A bound on `origins`, or 0 if the rows are still in their original order.
@@ -100,6 +101,7 @@ class Source(Protocol):
     device: Device | None = None
     later_names: Sequence[str] = ()
     takes_rows: bool = False
+    seeks: bool = False
     redraws: bool = False
     sorted_by: object = None
     origin_limit: int = 0
@@ -116,7 +118,7 @@ class Source(Protocol):
         table = self.read(group, names)
         check_rows(table.num_rows, self.group_rows[group])
         is_run = rows[-1] - rows[0] == len(rows) - 1
-        return table.slice(rows[0], len(rows)) if is_run else table.take(rows)
+        return table.slice(rows[0], len(rows)) if is_run else unsliced(table).take(rows)
 
     def origins(self, group: int) -> HostArray:
         """Numbers that put the rows in their original order. With no `origin_limit`, positions."""
@@ -183,7 +185,7 @@ class Source(Protocol):
         """For a view that keeps the order of `whole`: take on the attributes that then hold."""
         self.concurrency, self.takes_rows = whole.concurrency, whole.takes_rows
         self.sorted_by, self.origin_limit = whole.sorted_by, whole.origin_limit
-        self.redraws = whole.redraws
+        self.redraws, self.seeks = whole.redraws, whole.seeks
 
     def copy_with(self, **attributes: object) -> Self:
         changed = copy.copy(self)
@@ -242,6 +244,16 @@ class FileSource(Leaf, Protocol):
     def version(self, names: Sequence[str]) -> Any:
         kinds = [self.fields[name].column_type() for name in names]
         return [self.file.identity(), list(names), kinds, self.identity()]
+
+
+def unsliced(table: pa.Table) -> pa.Table:
+    """Before a `take` or `filter`: from a slice of fixed-size lists of them, Arrow gives zeros."""
+    is_fixed = pa.types.is_fixed_size_list
+    for at, kind in enumerate(table.schema.types):
+        if is_fixed(kind) and is_fixed(kind.value_type):
+            chunks = [pa.concat_arrays([chunk]) for chunk in table.column(at).chunks]
+            table = table.set_column(at, table.field(at), pa.chunked_array(chunks, kind))
+    return table
 
 
 def _slices(table: pa.Table, rows: int) -> Iterator[pa.Table]:

@@ -21,6 +21,7 @@ _REMEMBERED = 64
 _REMEDIES = {
     "data": "Give every rank the same data, which the loader divides, or pass global_size=1.",
     "seed": "Give every rank the same seed, without its rank added, or a seed_fn that agrees.",
+    "the length of runs": "Give every rank the same columns and buffer_size, and the same state.",
     "epoch": "Restore every rank, and call set_epoch() with the same epoch on all of them.",
 }
 
@@ -73,6 +74,7 @@ class Agreement:
             "batch_size": config.batch_size,
             "shuffle": shuffle,
             "drop_last": config.plan.drop_last,
+            "the length of runs": config.plan.run_rows,
             "epoch": cursor.epoch if shuffle else None,
             "seed": seed if shuffle else None,
         }

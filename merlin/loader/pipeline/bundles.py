@@ -19,6 +19,7 @@ from merlin.loader.graph.steps import UnevenBatchesError
 from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.feed import Feed, PendingWindow
+from merlin.loader.pipeline.lookahead import Lookahead
 from merlin.loader.pipeline.reporting import Stats
 from merlin.loader.pipeline.workers import Task, Workers, close
 from merlin.loader.plan import RankShare
@@ -33,21 +34,27 @@ def produce(
     # Two pools, so that the next batch never queues behind the next window.
     readers = Workers(max(config.num_threads, config.reader.concurrency), "read")
     transformers = Workers(config.num_threads, "transform")
-    maker = _BundleMaker(config, share, stats)
+    maker = _BundleMaker(config, share, stats, Lookahead(config))
     ahead: deque[tuple[range, list[PendingWindow], Task[Bundle]]] = deque()
     try:
         feed = Feed(config, share, share.given(steps.start), readers, stats)
         feed.reached(share.given(steps.start))
         divided = _divide(maker, steps, feed)
-        while True:
+
+        def keep_ahead(count: int) -> None:
             ahead.extend(
                 (some, windows, transformers.submit(partial(maker.make, some, windows)))
-                for some, windows in islice(divided, config.bundles_ahead + 1 - len(ahead))
+                for some, windows in islice(divided, max(0, count - len(ahead)))
             )
+
+        while True:
+            keep_ahead(maker.lookahead.bundles + 1)
             if not ahead:
                 return
             end = share.given(ahead[0][0][-1] + 1)
-            yield from maker.collect(*ahead.popleft())
+            bundles = maker.collect(*ahead.popleft())
+            keep_ahead(maker.lookahead.bundles)  # The first bundle has shown how large they are.
+            yield from bundles
             feed.reached(end - 1)
     finally:
         close(transformers, readers)
@@ -74,6 +81,7 @@ class _BundleMaker:
     config: LoaderConfig
     share: RankShare
     stats: Stats
+    lookahead: Lookahead
     can_join: bool = True  # Until an operator shows that its batches cannot be.
     step_seconds: float = math.inf  # What the graph last took for one batch.
 
@@ -82,7 +90,7 @@ class _BundleMaker:
 
         So its batches are joined only once it has been seen to be quick. No value depends on that.
         """
-        most = self.config.steps_per_bundle
+        most = self.lookahead.steps_per_bundle
         if self.config.program.rowwise:
             return most
         return int(min(most, _APART_SECONDS / self.step_seconds)) if self.can_join else 1
@@ -114,6 +122,7 @@ class _BundleMaker:
         started = time.perf_counter()
         batch = config.program.run(batch, self.stats.add_operator, apart)
         self.step_seconds = max(time.perf_counter() - started, 1e-9) / len(steps)
+        self.lookahead.measure(batch, len(steps))
         extras = [each.extras for each in apart] or [batch.extras] * len(steps)
         if config.add_mask:
             mask = ScalarColumn.unchecked(np.arange(batch.num_rows) < stop - start)

@@ -1,10 +1,13 @@
 """Starts a rank's windows filling, in order and a bounded way ahead."""
 
+import contextlib
+import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +16,11 @@ from merlin.loader.columns import Batch
 from merlin.loader.columns.rows import concatenate, slice_batch
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.pad import Pad
+from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.kernels.scatter import mix_places
 from merlin.loader.pipeline.config import LEAST_STREAMED_ROWS, LoaderConfig
 from merlin.loader.pipeline.reporting import Stats
-from merlin.loader.pipeline.window import Window, new_window
+from merlin.loader.pipeline.window import Validity, Window, new_window
 from merlin.loader.pipeline.workers import Task, Workers
 from merlin.loader.plan import Line, Piece, RankShare, row_order, split_windows
 
@@ -24,6 +28,8 @@ _ORDERED_WINDOWS = 8
 """Unshuffled rows need no mixing, so their windows are this much smaller and ready sooner."""
 _BUNCH_ROWS = 2**15
 _BUNCH_BYTES = 2**22
+
+_Read = Callable[[Destination | None], tuple[Batch, Validity]]
 
 
 @dataclass(frozen=True)
@@ -52,11 +58,11 @@ class _Slot(NamedTuple):
     window: Window
     number: int
     all_places: Task[HostArray]  # Of the window's rows, piece after piece.
-    start: int
-    stop: int
+    pieces: list[slice]  # Where the bunch's are among those.
 
     def places(self) -> HostArray:
-        return self.all_places.result()[self.start : self.stop]
+        places = self.all_places.result()
+        return _joined([places[piece] for piece in self.pieces])
 
 
 class _GroupStream:
@@ -87,7 +93,7 @@ class Feed:
         self, config: LoaderConfig, share: RankShare, first_row: int, readers: Workers, stats: Stats
     ) -> None:
         self._config, self._readers = config, readers
-        self._filler = _Filler(config, share, stats)
+        self._filler = _Filler(config, share, stats, _turns(config))
         self._planned = _windows(config, share, first_row)
         self._started: deque[PendingWindow] = deque()
         self._like = config.reader.empty()
@@ -120,14 +126,14 @@ class Feed:
         if not pieces:
             return False
         sizes = [piece.rows for piece in pieces]
-        window = new_window(self._like, start, sum(sizes))
+        bounds = [0, *accumulate(sizes)]
+        window = new_window(self._like, start, bounds[-1])
         places = self._readers.submit(partial(self._filler.places, sizes, start))
-        tasks, first = [], 0
+        tasks = []
         for number, bunch in enumerate(_bunches(self._config, pieces)):
-            stop = first + sum(piece.rows for piece in bunch)
-            tasks.append(self._submit(bunch, _Slot(window, number, places, first, stop)))
-            first = stop
-        self._started.append(PendingWindow(start, start + first, window, tasks))
+            slot = _Slot(window, number, places, [slice(*bounds[at : at + 2]) for at in bunch])
+            tasks.append(self._submit([pieces[at] for at in bunch], slot))
+        self._started.append(PendingWindow(start, start + bounds[-1], window, tasks))
         return True
 
     def _submit(self, bunch: list[Piece], slot: _Slot) -> Task[None]:
@@ -135,8 +141,8 @@ class Feed:
         if not _is_streamed(config, piece):
             return self._readers.submit(partial(self._filler.read, bunch, slot))
         last, stream, previous = self._streaming or (None, None, None)
-        if not (last and stream and last.group == piece.group and last.stop <= piece.start):
-            batches = config.reader.stream(piece.group, _ordered_rows(config))
+        if not (last and stream and last.run == piece.run and last.stop <= piece.start):
+            batches = config.reader.stream(config.plan.runs[piece.run].group, _ordered_rows(config))
             stream, previous = _GroupStream(batches), None
         task = self._readers.submit(partial(self._filler.follow, stream, previous, piece, slot))
         self._streaming = piece, stream, task
@@ -150,6 +156,7 @@ class _Filler:
     config: LoaderConfig
     share: RankShare
     stats: Stats
+    turns: contextlib.AbstractContextManager[object]  # To decode a whole group for some runs.
 
     def places(self, sizes: list[int], start: int) -> HostArray:
         if not self.config.plan.shuffle:
@@ -158,16 +165,18 @@ class _Filler:
         return mix_places(sizes, start, deal.batch_size, self.share.given(deal.steps - 1))
 
     def read(self, bunch: list[Piece], slot: _Slot) -> None:
-        started, reader = time.perf_counter(), self.config.reader
-        rows, places = self._rows(bunch), slot.places()
-        if len(bunch) > 1:  # A small piece's places are far apart, but near its neighbours'.
-            order = np.argsort(places)
-            rows, places = rows[order], places[order]
-        groups = [piece.group for piece in bunch]
-        batch, valid = reader.read_into(groups, slot.window.destination(rows, places))
-        decoded = time.perf_counter()
-        slot.window.fill(slot.number, batch, valid, rows, places)
-        self._count(started, decoded)
+        reader, plan = self.config.reader, self.config.plan
+        runs = [plan.runs[piece.run] for piece in bunch]
+        group, start, stop = runs[0]
+        if not plan.is_cut(runs[0]):
+            firsts = accumulate((run.rows for run in runs), initial=0)
+            self._fill(partial(reader.read_into, [run.group for run in runs]), bunch, firsts, slot)
+        elif reader.seeks:
+            self._fill(partial(reader.read_run, group, range(start, stop)), bunch, [0], slot)
+        else:
+            with self.turns:
+                firsts_in_group = [run.start for run in runs]
+                self._fill(partial(reader.read_into, [group]), bunch, firsts_in_group, slot)
 
     def follow(
         self, stream: _GroupStream, previous: Task[None] | None, piece: Piece, slot: _Slot
@@ -181,17 +190,25 @@ class _Filler:
         slot.window.fill(slot.number, batch, {}, rows, slot.places())
         self._count(started, decoded)
 
-    def _rows(self, bunch: list[Piece]) -> HostArray:
-        """The rows of the pieces, in order, among those of their groups laid end to end."""
-        plan, parts, first = self.config.plan, [], 0
-        for group, start, stop in bunch:
-            if plan.shuffle:
-                rows = row_order(plan.group_rows[group], self.share.key, group)[start:stop]
-            else:
-                rows = np.arange(start, stop, dtype=np.uint32)
-            parts.append(rows + first if first else rows)
-            first += plan.group_rows[group]
-        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    def _fill(self, read: _Read, bunch: list[Piece], firsts: Iterable[int], slot: _Slot) -> None:
+        """`firsts` say where the run of each piece begins among the rows that `read` gives."""
+        started = time.perf_counter()
+        rows, places = _joined(list(map(self._rows, bunch, firsts))), slot.places()
+        # A small piece's places are far apart, but near its neighbours'.
+        if len(bunch) > 1 and len(rows) <= _BUNCH_ROWS:
+            order = np.argsort(places)
+            rows, places = rows[order], places[order]
+        batch, valid = read(slot.window.destination(rows, places))
+        decoded = time.perf_counter()
+        slot.window.fill(slot.number, batch, valid, rows, places)
+        self._count(started, decoded)
+
+    def _rows(self, piece: Piece, first: int) -> HostArray:
+        plan, (run, start, stop) = self.config.plan, piece
+        if not plan.shuffle:
+            return np.arange(first + start, first + stop, dtype=np.uint32)
+        rows = row_order(plan.runs[run].rows, self.share.key, run)[start:stop]
+        return rows + first if first else rows
 
     def _count(self, started: float, decoded: float) -> None:
         self.stats.add("read", decoded - started)
@@ -215,18 +232,38 @@ def _windows(
         start = stop
 
 
-def _bunches(config: LoaderConfig, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """The pieces that each task reads. Small groups share one, or Python would cost the most."""
-    reader, bunch, rows = config.reader, list[Piece](), 0
+def _bunches(config: LoaderConfig, pieces: Sequence[Piece]) -> Iterator[list[int]]:
+    """Which of the pieces each task reads.
+
+    Small groups share a task, or Python would cost the most. So do the runs of a group that can
+    only be read whole.
+    """
+    reader, bunch, rows = config.reader, list[int](), 0
     most = min(_BUNCH_ROWS, _BUNCH_BYTES // reader.row_bytes) if reader.joins_groups else 0
-    for piece in pieces:
-        size = most + 1 if _is_streamed(config, piece) else reader.decoded_rows(piece.group)
+    cut: dict[int, list[int]] = defaultdict(list)
+    for at, piece in enumerate(pieces):
+        if config.plan.is_cut(run := config.plan.runs[piece.run]):
+            cut[at if reader.seeks else run.group].append(at)
+            continue
+        size = most + 1 if _is_streamed(config, piece) else reader.decoded_rows(run.group)
         if bunch and rows + size > most:
             yield bunch
             bunch, rows = [], 0
-        bunch.append(piece)
+        bunch.append(at)
         rows += size
-    yield bunch
+    yield from filter(None, [bunch, *cut.values()])
+
+
+def _turns(config: LoaderConfig) -> contextlib.AbstractContextManager[object]:
+    """Lets only as many groups be decoded at once as two windows of whole groups would hold."""
+    plan = config.plan
+    if plan.run_rows is None or config.reader.is_cached:
+        return contextlib.nullcontext()
+    return threading.Semaphore(2 * max(1, plan.held_rows // max(plan.group_rows)))
+
+
+def _joined(parts: list[HostArray]) -> HostArray:
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def _chop(config: LoaderConfig, piece: Piece) -> list[Piece]:
@@ -234,12 +271,12 @@ def _chop(config: LoaderConfig, piece: Piece) -> list[Piece]:
         return [piece]
     size = _ordered_rows(config)
     starts = range(piece.start, piece.stop, size)
-    return [Piece(piece.group, start, min(start + size, piece.stop)) for start in starts]
+    return [Piece(piece.run, start, min(start + size, piece.stop)) for start in starts]
 
 
 def _is_streamed(config: LoaderConfig, piece: Piece) -> bool:
     plan = config.plan
-    return not plan.shuffle and plan.group_rows[piece.group] > 4 * _ordered_rows(config)
+    return not plan.shuffle and plan.runs[piece.run].rows > 4 * _ordered_rows(config)
 
 
 def _ordered_rows(config: LoaderConfig) -> int:

@@ -10,7 +10,11 @@ from merlin.loader.arguments import check_integer
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.plan import Plan, Stage, derive_key
 
-VERSION = 1
+VERSION = 2
+"""Version 2 cuts large groups into runs. A loader that was given a state of version 1 keeps to it.
+
+Both have the same keys, since `torch.distributed.checkpoint` wants all those of a new loader's.
+"""
 
 
 @dataclass
@@ -49,7 +53,7 @@ def save_state(config: LoaderConfig, cursor: Cursor, fingerprint: str) -> dict[s
     if cursor.step:
         stages.append(Stage(config.world_size, config.batch_size, cursor.step))
     state = {
-        "version": VERSION,
+        "version": VERSION if config.plan.cuts_groups else 1,
         **_must_match(config.plan, cursor, fingerprint),
         "window_rows": config.plan.window_rows,
         "parts_per_chunk": config.plan.parts_per_chunk,
@@ -72,7 +76,10 @@ def restore_state(state: Any, config: LoaderConfig, cursor: Cursor, fingerprint:
         cursor.step = stages.pop().steps
     cursor.earlier, cursor.drawn_seed = tuple(stages), state["drawn_seed"]
     return replace(
-        config.plan, window_rows=state["window_rows"], parts_per_chunk=state["parts_per_chunk"]
+        config.plan,
+        window_rows=state["window_rows"],
+        parts_per_chunk=state["parts_per_chunk"],
+        cuts_groups=state["version"] > 1,
     )
 
 
@@ -105,8 +112,8 @@ def _checked(stored: Any) -> dict[str, Any]:
         raise ValueError("This is not a loader's state, or it is damaged: it has no version.")
     if state["version"] > VERSION:
         raise ValueError(
-            f"This state has format version {state['version']}, and this release reads version "
-            f"{VERSION}. It comes from a newer release: upgrade merlin-loader."
+            f"This state has format version {state['version']}, and this release reads up to "
+            f"version {VERSION}. It comes from a newer release: upgrade merlin-loader."
         )
     fields = {name: value for name, value in state.items() if name != "checksum"}
     if state.get("checksum") != _checksum(fields):

@@ -102,10 +102,9 @@ class Readings:
         }
         self.ours = PageReader(self.source, list(self.specs.values())).read
 
-    def pyarrows(self, groups, name):
+    def pyarrows(self, groups, name, span=None):
         parts = [self.source.read(group, [name])[name] for group in groups]
         for group, part in zip(groups, parts, strict=True):
             check_rows(len(part), self.source.group_rows[group])
-        return decode(
-            self.specs[name], pa.chunked_array([one for part in parts for one in part.chunks])
-        )
+        array = pa.chunked_array([one for part in parts for one in part.chunks])
+        return decode(self.specs[name], array[span.start : span.stop] if span else array)

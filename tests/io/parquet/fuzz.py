@@ -87,14 +87,15 @@ def damage(rng, content, starts, footer):
     return content
 
 
-def scattered(rng, guards, readings, groups):
+def scattered(rng, guards, readings, groups, span):
     """The groups' columns, with those that can be put at a destination brought back from it."""
     rows, specs = sum(readings.source.group_rows[one] for one in groups), readings.specs
+    rows = len(span) if span else rows
     buffers = {name: guards.array(rows * one.dtype.itemsize) for name, one in specs.items()}
     order = rng.permutation(rows).astype(np.uint32)
     places = np.arange(rows, dtype=np.uint32)
     addresses = np.array([address(one) for one in buffers.values()])
-    found = readings.ours(groups, group.Destination(addresses, rows, order, places))
+    found = readings.ours(groups, group.Destination(addresses, rows, order, places), span)
     return found.columns | {
         name: ScalarColumn(
             buffers[name].view(specs[name].dtype)[np.argsort(order)], found.valid.get(name)
@@ -111,18 +112,21 @@ def check(rng, guards, path, counts):
         return
     sizes = readings.source.group_rows
     for groups in pick(rng, [readings.groups], [[one] for one in readings.groups]):
-        if all(0 < size < 10_000 for size in sizes) and groups and pick(rng, True, False):
-            columns = scattered(rng, guards, readings, groups)
+        is_small, span = all(0 < size < 10_000 for size in sizes) and groups, None
+        if is_small and len(groups) == 1 and pick(rng, True, False):
+            start, last = sorted(rng.integers(sizes[groups[0]], size=2).tolist())
+            span = range(start, last + 1)
+        if is_small and pick(rng, True, False):
+            columns = scattered(rng, guards, readings, groups, span)
         else:
-            columns = readings.ours(groups).columns
+            columns = readings.ours(groups, None, span).columns
         counts["chunks declined"] += len(readings.specs) - len(columns)
         for name, column in columns.items():
             try:
-                expected = readings.pyarrows(groups, name)
+                expected = readings.pyarrows(groups, name, span)
             except (OSError, ValueError, pa.ArrowException) as error:
-                counts[
-                    f"chunks that only pyarrow refuses: {re.sub('[0-9]+', 'N', str(error))}"
-                ] += 1
+                kind = f"chunks that only pyarrow refuses: {re.sub('[0-9]+', 'N', str(error))}"
+                counts["runs of chunks that are damaged elsewhere" if span else kind] += 1
             else:
                 assert contents(column) == contents(expected), (groups, name)
                 counts["chunks equal"] += 1

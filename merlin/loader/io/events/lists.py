@@ -59,7 +59,7 @@ class Lists(Computed):
     A block of spans is one group, or several if its lists would make it too large to shuffle well.
     """
 
-    takes_rows = True
+    takes_rows = seeks = True
 
     def __init__(
         self,

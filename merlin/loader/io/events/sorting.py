@@ -57,6 +57,8 @@ _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 class Sorted(Computed):
     """The columns `names` of `log`, as `write_sorted` left them in `folder`."""
 
+    seeks = True
+
     def __init__(self, log: Typed, keys: Keys, names: Sequence[str], folder: Path) -> None:
         super().__init__({name: log.fields[name] for name in names})
         self._folder, self._files = folder, open_groups(folder)

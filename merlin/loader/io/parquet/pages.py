@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from merlin.loader.columns import Column
 from merlin.loader.io.parquet.decodable import describe_column
+from merlin.loader.io.parquet.fetching import fetch
 from merlin.loader.io.parquet.footers import ColumnMap
 from merlin.loader.io.parquet.results import Results
 from merlin.loader.io.parquet.source import ParquetSource
@@ -58,22 +59,36 @@ class PageReader:
             and any(map(_is_parquet, source.innermost_leaves()))
         )
 
-    def read(self, groups: Sequence[int], destination: Destination | None = None) -> Decoded:
-        """`groups` end to end. Columns of one number a row go to `destination`, if there is one."""
+    def read(
+        self,
+        groups: Sequence[int],
+        destination: Destination | None = None,
+        span: range | None = None,
+    ) -> Decoded:
+        """`groups` end to end, or only the rows `span` of a single one.
+
+        Columns of one number a row go to `destination`, if there is one.
+        """
         stored, constants, layouts = [], {}, set()
         for group in groups if self.is_useful else ():
             with located(self._source, group):
                 found = self._source.resolve(group).innermost()
+            if span:
+                found = found.take(np.arange(span.start, span.stop))
             constants[group] = found.constants
-            if isinstance(found.leaf, ParquetSource) and _is_worth_decoding(found):
+            if isinstance(found.leaf, ParquetSource) and _is_worth_decoding(found, bool(span)):
                 stored.append(_Stored(group, found.leaf, found.number, found.rows))
                 layouts.add((found.leaf.column_map, found.stored_names(self._names)))
         if len(stored) == len(groups) and len(layouts) == 1:
             if (plan := self._plans.get(layout := layouts.pop())) is None:
                 plan = self._plans[layout] = _Plan(*layout, self._specs)
             if plan.specs:
-                with self._opened(stored, plan.positions) as (descriptor, chunks):
-                    decoded = plan.decode(descriptor, chunks, stored, destination)
+                if span:
+                    with located(self._source, groups[0]):
+                        decoded = plan.decode_run(stored[0], destination)
+                else:
+                    with self._opened(stored, plan.positions) as (descriptor, chunks):
+                        decoded = plan.decode_groups(descriptor, chunks, stored, destination)
                 return decoded._replace(constants=constants)
         return Decoded({}, {}, [], self._specs, constants)
 
@@ -84,8 +99,8 @@ class PageReader:
         """A file descriptor, or `IN_MEMORY`, and a `CHUNK` for each group and column."""
         group, file, number, _ = stored[0]
         if len(stored) == 1 and file.file.is_local and READS_FILES:
-            with located(self._source, group), file.open_chunks(number, positions) as opened:
-                yield opened
+            with located(self._source, group), file.descriptor() as descriptor:
+                yield descriptor, file.chunks([number], positions)
             return
         by_file = defaultdict(list)
         for index, one in enumerate(stored):
@@ -121,17 +136,59 @@ class _Plan:
         self._is_scalar = self._columns["item_level"] == 0
         self._lists: list[int] = np.flatnonzero(~self._is_scalar).tolist()
 
-    def decode(
+    def decode_groups(
         self,
         descriptor: int,
         chunks: HostArray,
         stored: Sequence[_Stored],
         destination: Destination | None,
     ) -> Decoded:
-        if not chunks["levels"].any():  # As with gzip. There is no need to load the kernel.
-            return Decoded({}, {}, [], self._left + self.specs, {})
         sizes = [one.file.group_rows[one.number] for one in stored]
         columns, kept = self._columns.copy(), _kept_rows(stored, sizes)
+        return self._decode(descriptor, chunks, columns, sizes, kept, destination)
+
+    def decode_run(self, stored: _Stored, destination: Destination | None) -> Decoded:
+        """Only the pages from the first row that is kept to the last."""
+        _, file, number, kept = stored
+        assert kept is not None
+        start, stop = int(kept[0]), int(kept[-1]) + 1
+        kept = None if len(kept) == stop - start else kept - start
+        chunks, columns = file.chunks([number], self.positions), self._columns.copy()
+        is_readable = chunks["levels"][0] > 0
+        if not is_readable.any():
+            return self._declined()
+        pages = file.skipper.pages(number, self.positions, start, stop)
+        columns["before"], columns["after"] = start - pages.first_row, pages.stop_row - stop
+        heads, sizes = pages.head * is_readable, (pages.stop - pages.start) * is_readable
+        chunks["stored_size"], chunks["levels"] = heads + sizes, pages.levels * is_readable
+        with contextlib.ExitStack() as stack:
+            places = np.append(pages.origin, pages.start)
+            if file.file.is_local and READS_FILES:
+                descriptor = stack.enter_context(file.descriptor())
+            else:
+                descriptor = IN_MEMORY
+                places, blocks = fetch(file.file, places, np.append(heads, sizes))
+                if not blocks:
+                    return self._declined()
+            origins, starts = places.reshape(2, -1)
+            chunks["start"] = np.where(heads > 0, origins, starts)
+            columns["head"], columns["gap"] = heads, starts - chunks["start"][0] - heads
+            return self._decode(descriptor, chunks, columns, [stop - start], kept, destination)
+
+    def _declined(self) -> Decoded:
+        return Decoded({}, {}, [], self._left + self.specs, {})
+
+    def _decode(
+        self,
+        descriptor: int,
+        chunks: HostArray,
+        columns: HostArray,
+        sizes: list[int],
+        kept: HostArray | None,
+        destination: Destination | None,
+    ) -> Decoded:
+        if not chunks["levels"].any():  # As with gzip. There is no need to load the kernel.
+            return self._declined()
         whole = self._lists if destination else list(range(len(columns)))
         if destination:
             columns["target"] = destination.addresses[self._numbers] * self._is_scalar
@@ -176,11 +233,11 @@ def _is_parquet(leaf: Leaf) -> bool:
     return type(leaf) is ParquetSource  # A subclass may give other rows than its pages hold.
 
 
-def _is_worth_decoding(group: Group) -> bool:
+def _is_worth_decoding(group: Group, is_run: bool) -> bool:
     """pyarrow can stop at the last row that is wanted, as for `head`, where we decode them all."""
     rows, total = group.rows, group.leaf.group_rows[group.number]
     is_head = rows is not None and rows[-1] == len(rows) - 1 and 2 * len(rows) < total
-    return _is_parquet(group.leaf) and 0 < total < 2**31 and not is_head
+    return _is_parquet(group.leaf) and 0 < total < 2**31 and (is_run or not is_head)
 
 
 def _is_enabled() -> bool:

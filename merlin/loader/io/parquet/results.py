@@ -1,12 +1,11 @@
 """The memory that our page decoder fills, and the columns that are made of it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns import Column, ListColumn, ScalarColumn
 from merlin.loader.columns.backends import HOST
+from merlin.loader.columns.leaves import owned
 from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.group import reserve
@@ -15,7 +14,8 @@ from merlin.loader.kernels.parquet.group import reserve
 class Results:
     """Gives each of `columns` room for its validity, and those in `whole` for all the rest.
 
-    `levels` bounds each column's items. Of the `rows` that are decoded, those `kept` are given out.
+    `levels` bounds each column's items. Of the `rows` that are wanted, those `kept` are given out.
+    The pages of a column may hold others too, before and after those.
     As from pyarrow, a column has a `valid` only if one of those has a null.
     """
 
@@ -23,11 +23,14 @@ class Results:
         self,
         columns: HostArray,
         levels: HostArray,
-        whole: Sequence[int],
+        whole: list[int],
         rows: int,
         kept: HostArray | None,
     ) -> None:
         self._columns, self._rows, self._kept = columns, rows, kept
+        self._decoded_rows = columns["before"] + rows + columns["after"]
+        # A view keeps all the memory alive, so it must be of most of it.
+        self._is_tight = 2 * self._decoded_rows[whole].max(initial=0) <= 3 * rows
         # Apart from the values, which outlive it. Little of it is ever touched.
         self._valid, columns["valid"] = reserve(levels)
         # A window copies dense lists and keeps ragged ones, which must not keep the dense alive.
@@ -37,39 +40,46 @@ class Results:
         for is_dense in set(are_dense.tolist()):
             some = numbers[are_dense == is_dense]
             items, is_list = levels[some], columns["item_level"][some] > 0
-            offsets = 8 * (np.minimum(rows, items) + 1) * is_list
+            offsets = 8 * (np.minimum(self._decoded_rows[some], items) + 1) * is_list
             sizes = np.append(items * columns["width"][some], offsets)
             self._memory[is_dense], starts = reserve(sizes)
             columns["values"][some], columns["offsets"][some] = starts.reshape(2, -1)
 
     def valid(self, number: int) -> HostArray | None:
         """Of a column that has nulls and went to its destination."""
-        valid = self._validity(number)
-        if self._kept is None:
-            return valid
-        return None if (valid := valid[self._kept]).all() else valid
+        valid = self._validity(number)[self._wanted(number)]
+        valid = valid if self._kept is None else valid[self._kept]
+        return None if valid.all() else valid
 
     def column(self, number: int, spec: ColumnSpec) -> Column:
         column = self._unfiltered(number, spec)
-        if self._kept is None:
+        if self._decoded_rows[number] > self._rows:
+            column = column[self._wanted(number)]
+            column = column if self._is_tight or self._kept is not None else owned(column)
+        elif self._kept is None:
             return column
-        column = HOST.take(column, self._kept)
+        if self._kept is not None:
+            column = HOST.take(column, self._kept)
         if column.valid is None or not column.valid.all():
             return column
         if column.offsets is None:
             return ScalarColumn.unchecked(column.stored)
         return ListColumn.unchecked(column.stored, None, column.offsets)
 
+    def _wanted(self, number: int) -> slice:
+        before = int(self._columns["before"][number])
+        return slice(before, before + self._rows)
+
     def _unfiltered(self, number: int, spec: ColumnSpec) -> Column:
-        found = self._columns[number]
+        found, rows = self._columns[number], self._decoded_rows[number]
         memory = self._memory[bool(found["length"])]
         values = np.frombuffer(memory, spec.dtype, found["items"], found["values"] - memory.address)
         valid = self._validity(number).copy() if found["nulls"] else None
         if spec.shape[1:] == (None,):
             start = found["offsets"] - memory.address
-            offsets = np.frombuffer(memory, np.int64, self._rows + 1, start)
+            offsets = np.frombuffer(memory, np.int64, rows + 1, start)
             return ListColumn.unchecked(values, valid, offsets)
-        shape = (self._rows, -1)[: len(spec.shape)]
+        shape = (rows, -1)[: len(spec.shape)]
         return ScalarColumn.unchecked(
             values.reshape(shape), None if valid is None else valid.reshape(shape)
         )

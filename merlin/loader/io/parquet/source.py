@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin.loader.errors import TimeOverflowWarning
+from merlin.loader.io.parquet.fetching import STREAM_BUFFER, fetch, worth_holding
 from merlin.loader.io.parquet.footers import (
     Footer,
     Footers,
@@ -21,18 +22,15 @@ from merlin.loader.io.parquet.footers import (
     chunk_range,
 )
 from merlin.loader.io.parquet.handles import Handles, open_reader
-from merlin.loader.io.source import FileSource, ValueRange, located
+from merlin.loader.io.parquet.skipping import Skipper
+from merlin.loader.io.source import FileSource, ValueRange, located, unsliced
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.types.sizes import OFFSET_BYTES, decoded_bytes, innermost, spread
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.storage.remote import CONCURRENCY, is_damage
 
-_STREAM_BUFFER = 2**20
-_STREAM_FETCH = 64 * 2**20
 _SAMPLE_ROWS = 1024
-_GAP = 2**12  # Bytes between two chunks that cost less than a second read.
-_SPAN = 2**23  # A store gives several ranges sooner than one long one.
 _IS_STORING = ContextVar("is_storing", default=False)
 
 
@@ -60,6 +58,8 @@ class _Descriptor:
 
 
 class ParquetSource(FileSource):
+    seeks = True
+
     def __init__(self, file: File, footers: Footers) -> None:
         self.file, self._footers = file, footers
         self._handles, self._descriptors = Handles(), Handles()
@@ -71,6 +71,7 @@ class ParquetSource(FileSource):
         self.group_rows = [footer.row_group(at).num_rows for at in range(footer.num_row_groups)]
         self.concurrency = 0 if file.is_local else CONCURRENCY
         self._identity = self.column_map.extremes(footers.chunks, footer, self._filled)
+        self.skipper = Skipper(file, footers, self.column_map, self.group_rows)
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
         columns = self.column_map.columns(names)
@@ -85,6 +86,16 @@ class ParquetSource(FileSource):
         self._warn_of_overflows(group, names)
         return table
 
+    def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        if 4 * (stop - start) > 3 * self.group_rows[group]:
+            return super().take(group, names, rows)
+        with self.diagnosed(group, names):
+            table = self.skipper.read(group, names, start, stop)
+        self.file.check_unchanged()
+        self._warn_of_overflows(group, names)
+        return table if len(rows) == len(table) else unsliced(table).take(rows - start)
+
     def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
         self._warn_of_overflows(group, names)
         tables = self._stream(group, names, rows)
@@ -96,33 +107,30 @@ class ParquetSource(FileSource):
         return self._stream(group, names, rows)
 
     @contextlib.contextmanager
-    def open_chunks(self, group: int, positions: HostArray) -> Iterator[tuple[int, HostArray]]:
-        """For our decoder to read a local file itself: its descriptor, and a row of `CHUNK`s."""
+    def descriptor(self) -> Iterator[int]:
+        """For our decoder to read a local file itself."""
         try:
             with self._descriptors.borrow(lambda: _Descriptor(self.file, self._footer())) as opened:
-                yield opened.number, self._chunks_of(opened.footer, [group], positions)
+                yield opened.number
         finally:
             self.file.check_unchanged()
+
+    def chunks(self, groups: Sequence[int], positions: HostArray) -> HostArray:
+        """A `CHUNK` for each of these groups and columns."""
+        try:
+            chunks = self._footer().chunks(len(self.group_rows), len(self.column_map.stored))
+        except Exception:
+            self.file.check_unchanged()
+            raise
+        return chunks.take(groups, axis=0).take(positions, axis=1)
 
     def fetch_chunks(
         self, groups: Sequence[int], positions: HostArray
     ) -> tuple[HostArray, list[pa.Buffer]]:
         """`CHUNK`s whose `start` is an address, and the buffers to hold while they are in use."""
-        try:
-            chunks = self._chunks_of(self._footer(), groups, positions)
-            present = chunks["stored_size"] > 0
-            starts = chunks["start"][present]
-            firsts, lasts, within = _spans(starts, starts + chunks["stored_size"][present])
-            spans = list(zip(firsts.tolist(), lasts.tolist(), strict=True))
-            with self.file.open(spans) as source:
-                blocks = [pa.py_buffer(source.read_at(last - at, at)) for at, last in spans]
-        finally:
-            self.file.check_unchanged()
-        if [block.size for block in blocks] != (lasts - firsts).tolist():
-            return np.zeros_like(chunks), []
-        addresses = np.array([block.address for block in blocks], np.int64)
-        chunks["start"][present] = starts + (addresses - firsts)[within]
-        return chunks, blocks
+        chunks = self.chunks(groups, positions)
+        chunks["start"], blocks = fetch(self.file, chunks["start"], chunks["stored_size"])
+        return chunks if blocks else np.zeros_like(chunks), blocks
 
     def row_bytes(self, names: Sequence[str]) -> float:
         """The footer counts the values of lists. Encoding hides the size of text: that is read."""
@@ -179,10 +187,6 @@ class ParquetSource(FileSource):
     ) -> list[pq.ColumnChunkMetaData]:
         return self._footers.chunks.sound(self._footer().parsed, groups, columns)
 
-    def _chunks_of(self, footer: Footer, groups: Sequence[int], positions: HostArray) -> HostArray:
-        chunks = footer.chunks(len(self.group_rows), len(self.column_map.stored))
-        return chunks.take(groups, axis=0).take(positions, axis=1)
-
     def _open(
         self,
         fetch: tuple[int, Sequence[int]] | None = None,
@@ -193,8 +197,7 @@ class ParquetSource(FileSource):
         footer, ranges = self._footer(), []
         if fetch and not self.file.is_local:
             ranges = list(map(chunk_range, self._chunks([fetch[0]], fetch[1])))
-        if buffer_size and sum(stop - start for start, stop in ranges) > _STREAM_FETCH:
-            ranges = []
+        ranges = worth_holding(ranges) if buffer_size else ranges
         unit = int96_unit or self.column_map.int96_unit
         return _Opened(
             open_reader(self.file.open(ranges), footer.parsed, unit, buffer_size), footer
@@ -205,7 +208,7 @@ class ParquetSource(FileSource):
     ) -> Iterator[pa.Table]:
         columns, left = self.column_map.columns(names), self.group_rows[group]
         with self.diagnosed(group, names):
-            opened = self._open((group, columns), _STREAM_BUFFER, int96_unit)
+            opened = self._open((group, columns), STREAM_BUFFER, int96_unit)
             for batch in opened.reader.iter_batches(rows, [group], columns, use_threads=False):
                 self.file.check_unchanged()
                 left -= batch.num_rows
@@ -229,7 +232,7 @@ class ParquetSource(FileSource):
 
     def _is_intact(self, group: int, name: str) -> bool:
         try:
-            reader = self._open(buffer_size=_STREAM_BUFFER).reader
+            reader = self._open(buffer_size=STREAM_BUFFER).reader
             for _ in reader.iter_batches(65_536, [group], self.column_map.columns([name]), False):
                 pass
         except (OSError, pa.ArrowException):
@@ -263,14 +266,3 @@ class ParquetSource(FileSource):
                         f"and are read wrongly. Pass dtypes={{{name!r}: 'datetime64[us]'}}."
                     )
                     break
-
-
-def _spans(starts: HostArray, stops: HostArray) -> tuple[HostArray, HostArray, HostArray]:
-    """The starts and stops of fewer ranges that cover these, and which covers each."""
-    order = np.argsort(starts)
-    begins, reached = starts[order], np.maximum.accumulate(stops[order])
-    is_first = np.ones(len(order), bool)
-    is_first[1:] = (begins[1:] > reached[:-1] + _GAP) | (np.diff(begins // _SPAN) > 0)
-    within = np.empty_like(order)
-    within[order] = np.cumsum(is_first) - 1
-    return begins[is_first], reached[np.roll(is_first, -1)], within

@@ -2,15 +2,18 @@
 
 import struct
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from contextlib import nullcontext
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.source import FileSource
+from merlin.loader.io.source import FileSource, unsliced
 from merlin.loader.io.sources.memory import MemorySource
 from merlin.loader.io.types.fields import fields_of
+from merlin.loader.io.types.flatten import flat_table
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.storage.remote import CONCURRENCY, ByteRange, is_damage
 
@@ -29,7 +32,8 @@ class IpcSource(FileSource):
             self._batches = _Indexed(file) if file.read(0, 6) == b"ARROW1" else _Streamed(file)
             rows = self._batches.rows
             middle = sorted(range(len(rows)), key=rows.__getitem__)[len(rows) // 2 :][:1]
-            sample = MemorySource(self._batches.read(middle, None))
+            table = _validated(self._batches.read(middle, None), None)
+            sample = MemorySource(table)
         except pa.ArrowNotImplementedError as error:
             raise ValueError(
                 f"pyarrow {pa.__version__} cannot read {file.name}. Upgrade it, or write the data "
@@ -46,11 +50,27 @@ class IpcSource(FileSource):
         self._sizes, self._identity = sample.column_bytes, sample.identity()
         self._cuts = list(_cuts(rows, sample.rows_per_group))
         self.group_rows = [sum(rows[start:stop]) for start, stop in pairwise(self._cuts)]
+        is_compressed = file.size < table.nbytes * sum(rows) / max(1, len(table)) * 0.9
+        self.seeks = file.is_local and not is_compressed
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
-        batches = range(*self._cuts[group : group + 2])
+        batches, stored = range(*self._cuts[group : group + 2]), self.stored_names(names)
         try:
-            return self._batches.read(batches, self.stored_names(names))
+            return _validated(self._batches.read(batches, stored), stored)
+        finally:
+            self.file.check_unchanged()
+
+    def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
+        """Only a map can reach into a record batch. The rows are copied out of it at once."""
+        if not self.seeks:
+            return super().take(group, names, rows)
+        batches, stored = range(*self._cuts[group : group + 2]), self.stored_names(names)
+        self.file.check_unchanged()  # A map of a file that has shrunk would kill the process.
+        try:
+            with pa.memory_map(self.file.path) as mapped:
+                whole = self._batches.read(batches, None, mapped)
+                span = _validated(whole[rows[0] : rows[-1] + 1], stored)
+                return unsliced(flat_table(span, self.fields, names)).take(rows - rows[0])
         finally:
             self.file.check_unchanged()
 
@@ -88,11 +108,12 @@ class _Indexed:
             self.rows = [reader.get_batch(i).num_rows for i in range(reader.num_record_batches)]
         _check_accounted_for(file)
 
-    def read(self, batches: Sequence[int], stored: Sequence[str] | None) -> pa.Table:
-        with self._file.open() as opened:
+    def read(
+        self, batches: Sequence[int], stored: Sequence[str] | None, mapped: Any = None
+    ) -> pa.Table:
+        with nullcontext(mapped) if mapped else self._file.open() as opened:
             reader = self._reader(opened, stored)
-            table = pa.Table.from_batches(map(reader.get_batch, batches), reader.schema)
-        return _validated(table, stored)
+            return pa.Table.from_batches(map(reader.get_batch, batches), reader.schema)
 
     def _reader(self, opened: pa.NativeFile, stored: Sequence[str] | None) -> Any:
         wanted = [i for i, name in enumerate(self.schema.names) if not stored or name in stored]
@@ -121,14 +142,19 @@ class _Streamed:
             reader = pa.ipc.open_stream(opened)
             self.schema, self.rows = reader.schema, [batch.num_rows for batch in reader]
 
-    def read(self, batches: Sequence[int], stored: Sequence[str] | None) -> pa.Table:
+    def read(
+        self, batches: Sequence[int], stored: Sequence[str] | None, mapped: Any = None
+    ) -> pa.Table:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        if mapped:  # Passing over the earlier batches touches only their headers.
+            reader = pa.ipc.open_stream(mapped, options=options)
+            return pa.Table.from_batches(islice(reader, batches[0], batches[-1] + 1))
         start, stop = (
             (self._ranges[batches[0]][0], self._ranges[batches[-1]][1]) if batches else (1, 1)
         )
         ranges = [*(one for one in self._headers if one[0] < start), (start, stop)]
         content = b"".join(self._file.read(*one) for one in ranges)
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        return _validated(pa.ipc.open_stream(content, options=options).read_all(), stored)
+        return pa.ipc.open_stream(content, options=options).read_all()
 
 
 def _validated(table: pa.Table, stored: Sequence[str] | None) -> pa.Table:

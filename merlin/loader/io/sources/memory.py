@@ -34,6 +34,8 @@ class MemorySource(Leaf):
     `problems` says, by name, why other columns of the user's data could not be converted.
     """
 
+    seeks = True
+
     def __init__(self, table: Any, problems: Mapping[str, str] | None = None) -> None:
         self._table, rows = table, len(table)
         self.stored_schema = table[0:0].schema

@@ -49,6 +49,7 @@ class Chain(Source):
         self.later_names = [name for name in stored if name not in first]
         self.redraws = any(part.redraws for part in parts)
         self.takes_rows = not self._constants and any(part.takes_rows for part in parts)
+        self.seeks = all(parts[number].seeks for number in self._filled)
         limits = (part.origin_limit or sum(part.group_rows) for part in parts)
         *self._first_origins, limit = accumulate(limits, initial=0)
         self.origin_limit = limit if any(part.origin_limit for part in parts) else 0
@@ -72,10 +73,10 @@ class Chain(Source):
                 yield self._complete(None, part, names, min(left, rows))
 
     def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
-        if not self.takes_rows:
-            return super().take(group, names, rows)
         part, local = self._find(group)
-        return self.parts[part].take(local, names, rows)
+        stored = [name for name in names if name not in self._constants]
+        table = self.parts[part].take(local, stored, rows) if stored else None
+        return self._complete(table, part, names, len(rows))
 
     def origins(self, group: int) -> HostArray:
         part, local = self._find(group)

@@ -2,14 +2,14 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.source import Group, Leaf, Source, check_rows, located, map_groups
+from merlin.loader.io.source import Group, Leaf, Source, check_rows, located, map_groups, unsliced
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.sizes import MISJUDGED, decoded_bytes, spread
 from merlin.loader.io.views.filters import Filters
@@ -17,12 +17,32 @@ from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
 
 _SAMPLE_ROWS = 1024
+_LARGE_GROUP_ROWS = 2**16
+_NOTED_BYTES = 2**25
+
+
+class Notes:
+    """What was worked out for large groups, of which a shuffle reads each in many runs."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[object, HostArray] = {}
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notes, ()
+
+    def get(self, key: object, make: Callable[[], HostArray]) -> HostArray:
+        if (found := self._arrays.get(key)) is None:
+            found = make()
+            if self._bytes + found.nbytes <= _NOTED_BYTES:
+                self._arrays[key], self._bytes = found, self._bytes + found.nbytes
+        return found
 
 
 class Subset(Source):
     """`counts[i]` rows of each group `i` of `whole`. Groups with none left are dropped.
 
-    A subclass says which rows. That is worked out at each read, so nothing is stored per row.
+    A subclass says which rows. That is worked out at each read, but for a bounded number of notes.
     """
 
     _looks_at: Sequence[str] = ()
@@ -32,7 +52,7 @@ class Subset(Source):
         self._groups = [group for group, count in enumerate(counts) if count]
         self.group_rows = [int(count) for count in counts if count]
         self.fields, self.later_names = whole.fields, whole.later_names
-        self.device = whole.device
+        self.device, self._notes = whole.device, Notes()
         self.inherit(whole)
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
@@ -46,7 +66,8 @@ class Subset(Source):
         return self._select(group, names, tables)
 
     def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
-        return self._whole.take(self._groups[group], names, self._kept(group)[rows])
+        rows = rows if self._keeps_all(group) else self._kept(group)[rows]
+        return self._whole.take(self._groups[group], names, rows)
 
     def origins(self, group: int) -> HostArray:
         if not self.origin_limit:
@@ -79,13 +100,23 @@ class Subset(Source):
     def locate(self, group: int) -> str:
         return self._whole.locate(self._groups[group])
 
+    def copy_with(self, **attributes: object) -> Self:
+        return super().copy_with(_notes=Notes(), **attributes)
+
+    def _is_large(self, group: int) -> bool:
+        return self._whole.group_rows[self._groups[group]] > _LARGE_GROUP_ROWS
+
     def _keeps_all(self, group: int) -> bool:
         return self.group_rows[group] == self._whole.group_rows[self._groups[group]]
 
     def _kept(self, group: int) -> HostArray:
         if self._keeps_all(group):
             return np.arange(self.group_rows[group])
-        rows = self._positions(group)
+        if self._is_large(group):
+            bits = self._notes.get(group, lambda: _as_bits(self._positions(group)))
+            rows = np.flatnonzero(np.unpackbits(bits).view(bool))
+        else:
+            rows = self._positions(group)
         check_rows(len(rows), self.group_rows[group])
         return rows
 
@@ -112,6 +143,12 @@ class Subset(Source):
     @abstractmethod
     def _rule(self) -> Any:
         """JSON values that say how the rows were chosen."""
+
+
+def _as_bits(rows: HostArray) -> HostArray:
+    mask = np.zeros(rows.max(initial=0) + 1, bool)
+    mask[rows] = True
+    return np.packbits(mask)
 
 
 class Head(Subset):
@@ -154,7 +191,7 @@ class Masked(Subset):
         for table in tables:
             if table.num_rows > len(keep):
                 raise ValueError("The data has more rows than when the Dataset was made.")
-            yield table.filter(keep[: table.num_rows])
+            yield unsliced(table).filter(keep[: table.num_rows])
             keep = keep[table.num_rows :]
 
 
@@ -257,7 +294,7 @@ class Filtered(Subset):
         return np.flatnonzero(np.concatenate([np.empty(0, bool), *masks]))
 
     def _keep(self, group: int, tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        return (table.filter(self._mask(table)) for table in tables)
+        return (unsliced(table).filter(self._mask(table)) for table in tables)
 
     def _rule(self) -> Any:
         return ["filters", self._given.identity()]

@@ -55,7 +55,7 @@ def decode_chunk(
                 return False
             codec = UNCOMPRESSED if page["is_compressed"] == 0 else codec
             page["levels"], page["encoding"] = page["v2_levels"], page["v2_encoding"]
-        data = _decompress(codec, body + level_bytes, at, free, size - level_bytes, work)
+        data = decompress(codec, body + level_bytes, at, free, size - level_bytes, work)
         if data == DECLINED:
             return False
 
@@ -81,7 +81,7 @@ def decode_chunk(
 
 
 @inline
-def _decompress(codec: int, at: int, end: int, out: int, size: int, work: Record) -> int:
+def decompress(codec: int, at: int, end: int, out: int, size: int, work: Record) -> int:
     """Where the `size` bytes are that `at:end` stands for."""
     if codec == UNCOMPRESSED or at == end:
         return at if end - at == size else DECLINED

@@ -21,13 +21,17 @@ class Zstd(NamedTuple):
 
 @cache
 def zstd() -> Zstd:
-    from zstandard.backend_cffi import ffi, lib  # Late, since most data has no use for it.
+    """All zeros if zstandard was built without its optional cffi part, or that lacks a function."""
+    try:
+        from zstandard.backend_cffi import ffi, lib  # Late, since most data has no use for it.
 
-    start, decompress = (
-        int(ffi.cast("intptr_t", ffi.addressof(lib, name)))
-        for name in ("ZSTD_initStaticDCtx", "ZSTD_decompressDCtx")
-    )
-    return Zstd(start, decompress, lib.ZSTD_estimateDCtxSize())
+        start, decompress = (
+            int(ffi.cast("intptr_t", ffi.addressof(lib, name)))
+            for name in ("ZSTD_initStaticDCtx", "ZSTD_decompressDCtx")
+        )
+        return Zstd(start, decompress, lib.ZSTD_estimateDCtxSize())
+    except (ImportError, AttributeError):
+        return Zstd()
 
 
 @subroutine

@@ -4,6 +4,7 @@ import numpy as np
 
 from merlin.loader.kernels.machine import record_type
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.parquet.codecs import zstd
 from merlin.loader.kernels.parquet.thrift import (
     BOOL,
     FORBIDDEN,
@@ -106,7 +107,9 @@ def read_chunks(footer: bytes, groups: int, columns: int, file_size: int) -> Hos
         return chunks
     start, dictionary, codec = stored["start"], stored["dictionary_start"], stored["codec"]
     np.copyto(start, dictionary, where=(dictionary > 0) & (dictionary < start))
-    readable = (codec == UNCOMPRESSED) | (codec == SNAPPY) | (codec == ZSTD)
+    readable = (codec == UNCOMPRESSED) | (codec == SNAPPY)
+    if (codec == ZSTD).any() and zstd().decompress:
+        readable |= codec == ZSTD
     readable &= stored["encodings"] & ~_ENCODINGS == 0
     for name, most in {
         "start": file_size - stored["stored_size"],

@@ -48,6 +48,22 @@ def reserve(sizes: HostArray) -> tuple[pa.Buffer, HostArray]:
     return memory, ends - sizes + memory.address
 
 
+def workspace(chunks: HostArray, values: int) -> tuple[pa.Buffer, HostArray]:
+    """A `WORK` for any of `chunks` and a column of so many `values`, and the memory to hold."""
+    library = zstd() if (chunks["codec"] == ZSTD).any() else Zstd()
+    levels = chunks["levels"].max()
+    sizes = {
+        "stored": max(chunks["stored_size"].max(), _READ_BYTES),
+        "pages": chunks["size"].max(),
+        "levels": levels,
+        "existing": 8 * levels * (values > 0),
+        "values": 8 * values,
+        "zstd_context": library.context_bytes,
+    }
+    memory, buffers = reserve(np.array([*sizes.values()], np.int64))
+    return memory, np.array([(*buffers, *library, _READ, _READ_BYTES, 0, 0, 0, 0)], WORK)
+
+
 def decode_groups(
     descriptor: int,
     chunks: HostArray,
@@ -57,18 +73,8 @@ def decode_groups(
 ) -> None:
     """Decode `chunks[group, column]` as if the groups were one, and fill in each `COLUMN`."""
     _, target_rows, rows, places = destination or _NOWHERE
-    library = zstd() if (chunks["codec"] == ZSTD).any() else Zstd()
-    levels = chunks["levels"].max()
-    sizes = {
-        "stored": max(chunks["stored_size"].max(), _READ_BYTES),
-        "pages": chunks["size"].max(),
-        "levels": levels,
-        "existing": 8 * levels,
-        "values": 8 * min(sum(group_rows), len(chunks) * levels),
-        "zstd_context": library.context_bytes,
-    }
-    _memory, buffers = reserve(np.array([*sizes.values()], np.int64))
-    work = np.array([(*buffers, *library, _READ, _READ_BYTES, 0, 0, 0, 0)], WORK)
+    most_rows = sum(group_rows) + (columns["before"] + columns["after"]).max()
+    _memory, work = workspace(chunks, min(most_rows, len(chunks) * chunks["levels"].max()))
     scatter = rows, places, target_rows, room_for_runs(rows, places)
     firsts = np.cumsum([0, *group_rows], dtype=np.int64)
     _decode_groups(descriptor, chunks, firsts, columns, *scatter, np.empty(1, PAGE), work)
@@ -101,15 +107,24 @@ def _decode_groups(
             chunk = chunks[group, number]
             start, stop = chunk["start"], chunk["start"] + chunk["stored_size"]
             is_sound = is_sound and start < stop and chunk["type"] == column["type"]
-            if is_sound and not first <= start < stop <= last:
+            if is_sound and column["gap"]:
+                head, stored = column["head"], work["stored"]
+                rest = start + head + column["gap"]
+                size = read_bytes(descriptor, start, head, stored, work)
+                size += read_bytes(descriptor, rest, stop - start - head, stored + head, work)
+                first, last, start, stop = 0, size, 0, stop - start
+            elif is_sound and not first <= start < stop <= last:
                 first, last = start, start + _read(descriptor, chunks, group, number, work)
             at = work["stored"] + start - first
             is_sound = is_sound and stop <= last
-            is_sound = is_sound and decode_chunk(at, chunk, column, firsts[group + 1], page, work)
+            total = column["before"] + firsts[group + 1] + column["after"]
+            is_sound = is_sound and decode_chunk(at, chunk, column, total, page, work)
+            last = 0 if column["gap"] else last  # Those bytes do not lie together in the file.
         if not (is_sound and close_lists(column)):
             column["items"] = DECLINED
         elif column["target"]:
-            values, width = column["values"], column["width"]
+            width = column["width"]
+            values = column["values"] + column["before"] * width
             scatter_column(column["target"], values, width, rows, runs, count, values, variable(0))
 
 
@@ -118,12 +133,18 @@ def _read(descriptor: int, chunks: HostArray, group: int, number: int, work: Rec
     """Read a chunk, and any small ones that follow it closely. Return how many bytes came."""
     start: int = chunks[group, number]["start"]
     stop: int = start + chunks[group, number]["stored_size"]
-    if descriptor == IN_MEMORY:
-        copy(work["stored"], start, stop - start)  # For the padding.
-        return stop - start
-    for later in range(number + 1, chunks.shape[1]):
+    for later in range(number + 1, 0 if descriptor == IN_MEMORY else chunks.shape[1]):
         begins, size = chunks[group, later]["start"], chunks[group, later]["stored_size"]
         if not stop <= begins <= stop + _GAP or begins + size - start > work["read_bytes"]:
             break
         stop = begins + size
-    return call(work["read"], (descriptor, work["stored"], stop - start, start))
+    return read_bytes(descriptor, start, stop - start, work["stored"], work)
+
+
+@inline
+def read_bytes(descriptor: int, start: int, size: int, out: int, work: Record) -> int:
+    """Return how many came. Those in memory are copied too, for the sake of the padding."""
+    if descriptor == IN_MEMORY:
+        copy(out, start, size)
+        return size
+    return call(work["read"], (descriptor, out, size, start))

@@ -40,9 +40,9 @@ def decode_page(
     else:
         if min(page["repetition_encoding"], page["definition_encoding"]) < 0:
             return False
-        repetitions, at = _section(at, end, item_level > 0, page["repetition_encoding"])
+        repetitions, at = section(at, end, item_level > 0, page["repetition_encoding"])
         repetitions_end = at
-        definitions, at = _section(at, end, value_level > 0, page["definition_encoding"])
+        definitions, at = section(at, end, value_level > 0, page["definition_encoding"])
         definitions_end = at
         if at > end:
             return False
@@ -51,10 +51,10 @@ def decode_page(
     if value_level:
         if not decode_bytes(definitions, definitions_end, 1 + (value_level > 1), count, levels):
             return False
-        values = _count_from(levels, count, value_level)
+        values = count_from(levels, count, value_level)
         if values < count:
-            items = _count_from(levels, count, item_level)
-        if value_level == 2 and _count_from(levels, count, variable(3)):
+            items = count_from(levels, count, item_level)
+        if value_level == 2 and count_from(levels, count, variable(3)):
             return False
 
     if item_level:
@@ -82,7 +82,7 @@ def decode_page(
 
 
 @inline
-def _section(at: int, end: int, is_present: bool, encoding: int) -> tuple[int, int]:
+def section(at: int, end: int, is_present: bool, encoding: int) -> tuple[int, int]:
     """The start and end of runs that follow their size. They end past `end` if they are broken."""
     if not is_present:
         return at, at
@@ -92,7 +92,7 @@ def _section(at: int, end: int, is_present: bool, encoding: int) -> tuple[int, i
 
 
 @subroutine
-def _count_from(levels: int, count: int, least: int) -> int:
+def count_from(levels: int, count: int, least: int) -> int:
     """How many levels are `least` or more, added up eight at a time in the bytes of a word."""
     ones = 0x0101010101010101
     raised, found = (4 - least) * ones, 0
@@ -162,7 +162,7 @@ def _decode_values(
             return False
         unpack(at, variable(1), count, out)
     else:
-        runs, stop = _section(at, end, True, encoding)
+        runs, stop = section(at, end, True, encoding)
         return stop <= end and decode_bytes(runs, stop, variable(1), count, out)
     return True
 

@@ -13,6 +13,11 @@ COLUMN = record_type(
     "length",  # That of every list, or 0 for any.
     "can_fill",
     "fill",  # The bits that a null holds.
+    # Which pages to decode, if not all. Its chunk then describes only those.
+    "head",  # The bytes of the dictionary, at the chunk's start.
+    "gap",  # The bytes that are skipped after it.
+    "before",  # The rows of the pages that come before the wanted ones,
+    "after",  # and after them.
     # Where to write it.
     "values",
     "valid",  # Written only if there are nulls.
