@@ -72,24 +72,6 @@ def test_data_in_another_format_is_passed_over_with_a_warning(folder):
         Dataset([folder / "part-1.parquet", folder / "raw.csv"])
 
 
-@pytest.mark.parametrize(
-    ("mark", "table"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")]
-)
-def test_a_table_format_is_warned_of(folder, mark, table):
-    (folder / mark).parent.mkdir()
-    (folder / mark).write_text("{}")
-    for location in folder, f"{folder.parent}/_a*":
-        with pytest.warns(UserWarning, match=f"{table}.*removed"):
-            assert ids(Dataset(location)) == [1, 2, 10]
-
-
-def test_a_glob_into_a_delta_table_is_warned_of(tmp_path):
-    write(tmp_path / "part-0.parquet", {"id": [0]})
-    (tmp_path / "_delta_log").mkdir()
-    with pytest.warns(UserWarning, match="Delta"):
-        Dataset(tmp_path / "*.parquet")
-
-
 def test_a_place_without_data_is_explained(tmp_path):
     places = {"absent": "no file or folder", "*.parquet": "Nothing matches", "": "no data files"}
     for name, message in places.items():

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import fsspec
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.errors import IgnoredDataWarning, PerformanceWarning
-from merlin.loader.io.lakehouse import Snapshot, find_snapshot
+from merlin.loader.io.lakehouse import find_snapshot
 from merlin.loader.io.parquet.footers import Footers
 from merlin.loader.io.parquet.source import ParquetSource
 from merlin.loader.io.source import FileSource, Source
@@ -24,7 +24,7 @@ from merlin.loader.io.sources.orc import OrcSource
 from merlin.loader.io.text import TextOptions, convert_text
 from merlin.loader.io.views.chain import Chain
 from merlin.loader.io.views.filters import Filters
-from merlin.loader.io.views.hive import partition_columns
+from merlin.loader.io.views.hive import partition_columns, possible_files
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import ARROW, CSV, JSONL, ORC, PARQUET, Format
 from merlin.loader.storage.listing import Listing, list_files, natural_key
@@ -51,16 +51,17 @@ def open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
     engines = [engine for format in _FORMATS for engine in format.engines]
     if options.engine is not None and options.engine not in engines:
         raise ValueError(f"engine must be None or one of {engines}, got {options.engine!r}.")
-    if options.engine in (None, "cudf") and (
+    if options.engine in (None, *PARQUET.engines) and (
         snapshot := find_snapshot(data, options.version, options.storage_options)
     ):
-        if not snapshot.listing.files:
-            return MemorySource(snapshot.schema.empty_table()), snapshot.listing
-        return _open_files(snapshot.listing, options, snapshot), snapshot.listing
+        _refuse_text_options(options.text, f"the table {snapshot.root}")
+        # The table says what its files' types are, and `dtypes` applies to those.
+        open_files = partial(_open_table_files, replace(options, dtypes={}))
+        return snapshot.open(options.filters, options.dtypes, open_files)
     if options.version is not None:
         raise ValueError(
-            "version= is for a Delta table's folder, or an Iceberg table or its metadata file, "
-            "with no engine=. They need the extra 'merlin-loader[delta]' or [iceberg]."
+            "version= is for a Delta table's folder, or an Iceberg table or its metadata file. "
+            "They need the extra 'merlin-loader[delta]' or [iceberg]."
         )
     if isinstance(data, Iterator | set) and not hasattr(data, "__arrow_c_stream__"):
         data = list(data)
@@ -172,29 +173,32 @@ _FORMATS: dict[Format, Callable[[Options], Callable[[File], FileSource]]] = {
 }
 
 
-def _open_files(listing: Listing, options: Options, snapshot: Snapshot | None = None) -> Source:
+def _open_files(listing: Listing, options: Options) -> Source:
     files, format = listing.files, next(one for one in _FORMATS if one.name == listing.format)
-    if snapshot:
-        constants = snapshot.constants(options.dtypes)
-    else:
-        constants = partition_columns(
-            [without_query(file.path) for file in files], listing.root, options.dtypes
-        )
+    paths = [without_query(file.path) for file in files]
+    constants = partition_columns(paths, listing.root, options.dtypes)
     if format.is_text:
         # Every file is converted, so that neither types nor the cache depend on the filters.
         stored = _convert(listing, options, partitions=constants.keys())
     else:
         _refuse_text_options(options.text, files[0].name)
         stored = _with_cache(files, options.ranges)
-    wanted = list(range(len(files)))
+    opener, wanted = cache(_FORMATS[format](options)), list(range(len(files)))
     if options.filters and constants:
-        # Even when no file can match, one is needed for its schema.
-        wanted = options.filters.possible_rows(constants, len(files)) or [0]
+        [first] = _open_each(opener, [stored[possible_files(options.filters, constants, {})[0]]])
+        fields = {name: one for name, one in first.fields.items() if name not in options.dtypes}
+        wanted = possible_files(options.filters, constants, fields)
         constants = {name: values.take(wanted) for name, values in constants.items()}
-    opener = _FORMATS[format](options)
+    parts = _open_each(opener, [stored[number] for number in wanted])
+    return Chain(parts, [files[number].name for number in wanted], constants)
 
-    def open_file(number: int) -> FileSource:
-        file = stored[number]
+
+def _open_table_files(options: Options, files: list[File]) -> list[FileSource]:
+    return _open_each(_parquet_opener(options), _with_cache(files, options.ranges))
+
+
+def _open_each(opener: Callable[[File], FileSource], files: list[File]) -> list[FileSource]:
+    def open_file(file: File) -> FileSource:
         try:
             return opener(file)
         except Exception as error:
@@ -202,9 +206,7 @@ def _open_files(listing: Listing, options: Options, snapshot: Snapshot | None = 
                 error.add_note(f"While opening {file.name}.")
             raise
 
-    parts = map_in_threads(open_file, wanted, 1 if stored[0].is_local else OPENING_CONCURRENCY)
-    labels = [files[number].name for number in wanted]
-    return (snapshot.chain if snapshot else Chain)(parts, labels, constants)
+    return map_in_threads(open_file, files, 1 if files[0].is_local else OPENING_CONCURRENCY)
 
 
 def _with_cache(files: list[File], ranges: RangeCache | None) -> list[File]:

@@ -1,12 +1,11 @@
 """From a path, a list, a glob or a folder to the files that hold the data."""
 
-import contextlib
 import glob
 import os
 import posixpath
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +15,11 @@ from merlin.loader.errors import AmbiguousDataWarning
 from merlin.loader.storage.file import File, Location, locate
 from merlin.loader.storage.formats import PARQUET, Format, choose_format, is_side_file
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry, without_query
+from merlin.loader.storage.table_logs import TableLogs
 from merlin.loader.storage.written import check_complete
 from merlin.loader.threads import map_in_threads
 
 _SPLIT = re.compile(r"(?<![^/_.-])(train|test|valid|validation|val)(?![^/_.-])")
-
-_REMEDIES = {
-    "Delta": "Install 'merlin-loader[delta]', and pass only the table's folder, with no engine.",
-    "Iceberg": "Install 'merlin-loader[iceberg]', and pass the table object or its metadata file.",
-    "Hudi": "Ask a library for Hudi for the current rows or files, and pass those.",
-}
 
 
 @dataclass(frozen=True)
@@ -51,14 +45,18 @@ def list_files(
     """A list keeps its order; the files of a folder or a glob come in natural order.
 
     Without `engine`, the format is the first of `formats` that a folder holds, or else `default`.
+    Files of a table are refused, unless each is named and there is an `engine`.
     """
+    logs = TableLogs()
 
     def list_one(location: Location) -> Listing:
         if not os.fspath(location):
             raise FileNotFoundError("The path of the data is empty.")
         filesystem, path = locate(location, storage_options)
         shown = without_query(os.fspath(location))
-        found, folder, named = _expand(filesystem, path, shown)
+        found, folder, named = _expand(filesystem, path, shown, logs)
+        if named and engine is None:
+            found = logs.live(found)
         format, files = choose_format(found, formats, engine, shown, named, default)
         if folder == path:
             _warn_of_splits(files, folder, shown)
@@ -98,7 +96,7 @@ def _warn_of_splits(files: Sequence[File], folder: str, location: str) -> None:
 
 
 def _expand(
-    filesystem: fsspec.AbstractFileSystem, path: str, location: str
+    filesystem: fsspec.AbstractFileSystem, path: str, location: str, logs: TableLogs
 ) -> tuple[list[File], str, bool]:
     """The candidates, the folder that they lie under, and whether `path` named one file."""
     try:
@@ -115,19 +113,12 @@ def _expand(
             return [File.at(filesystem, path, info)], posixpath.dirname(without_query(path)), True
         folder, entries = path, {path: info}
     found = _descend(filesystem, entries)
-    if table := _table_format(filesystem, folder, found):
-        warnings.warn(
-            f"{location} is in a table of the {table} format, but is read as plain Parquet, so "
-            f"files and rows that were removed from the table are included. {_REMEDIES[table]}",
-            AmbiguousDataWarning,
-            stacklevel=5,
-        )
     pattern = path[len(folder) :]
     names = [name for name in found if not is_side_file(name[len(folder) :], pattern)]
     files = [File.at(filesystem, name, found[name]) for name in sorted(names, key=natural_key)]
     for name in found:
         check_complete(filesystem, found, name)
-    return files, folder, False
+    return logs.live(files, folder if folder == path else None, found), folder, False
 
 
 def _is_folder(filesystem: fsspec.AbstractFileSystem, path: str, info: Mapping[str, Any]) -> bool:
@@ -158,25 +149,6 @@ def _overlaps(target: str, searched: str) -> bool:
     if target.startswith(f"{searched}/") and os.path.isdir(target):
         return not is_side_file(f"{target[len(searched) :]}/data")
     return f"{searched}/".startswith(f"{target}/")
-
-
-def _table_format(
-    filesystem: fsspec.AbstractFileSystem, folder: str, found: Iterable[str]
-) -> str | None:
-    """The kind of table whose log lies among the files found, or above them."""
-    top = _above_partitions(folder)
-    nearby = []
-    with contextlib.suppress(OSError):  # A reader may have no right to look there.
-        if filesystem.exists(f"{top}/_delta_log"):
-            return "Delta"
-        if posixpath.basename(top) == "data":
-            nearby = filesystem.ls(f"{posixpath.dirname(top)}/metadata", detail=False)
-    for path in [*found, *nearby]:
-        if "/metadata/" in path and ".metadata.json" in path:
-            return "Iceberg"
-        if "/_delta_log/" in path or "/.hoodie/" in path:
-            return "Delta" if "/_delta_log/" in path else "Hudi"
-    return None
 
 
 def _above_partitions(folder: str) -> str:

@@ -1,8 +1,8 @@
 import datetime
-import json
 import pickle
+import shutil
 import sys
-import warnings
+from decimal import Decimal
 
 import fsspec
 import pyarrow as pa
@@ -10,10 +10,14 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase
 from merlin.loader.io.dataset import contents_of
-from tests.io.reading import ids, read
+from merlin.loader.io.parquet.source import ParquetSource
+from tests.io.lakehouse import tables
+from tests.io.lakehouse.tables import add_file, by_id, delta_rows, live_adds, set_vector
+from tests.io.reading import ids, read, write
 
 deltalake = pytest.importorskip("deltalake")
 COUNTRIES = ["NZ", "São Tomé/%20", None]
+WITH_VECTORS = {"delta.enableDeletionVectors": "true"}
 
 
 def append(path, start, stop, **options):
@@ -26,14 +30,13 @@ def rows(columns):
     return sorted(zip(*(columns[name] for name in sorted(columns)), strict=True), key=repr)
 
 
-def plain(path):
-    with pytest.warns(UserWarning, match=r"Delta.*removed.*merlin-loader\[delta\]"):
-        return Dataset(path, "parquet")
+def create(path, schema, **options):
+    deltalake.DeltaTable.create(path, pa.schema(schema), **options)
+    return path
 
 
-def add_to_log(path, action):
-    version = deltalake.DeltaTable(path).version() + 1
-    (path / "_delta_log" / f"{version:020}.json").write_text("\n".join(map(json.dumps, action)))
+def epoch(dataset, **options):
+    return [id for batch, _ in LoaderBase(dataset, 4, **options) for id in batch["id"].to_list()]
 
 
 @pytest.fixture
@@ -54,7 +57,7 @@ def test_each_version_has_the_rows_that_deltalake_reads(path):
             assert dataset.version == version
             assert rows(read(pickle.loads(pickle.dumps(dataset)))) == expected
     assert (Dataset(path).version, Dataset(path).num_rows) == (4, 30)
-    assert plain(path).num_rows > 40
+    assert Dataset(path, "parquet").num_rows == Dataset([path]).num_rows == 30
 
 
 def test_a_job_outlives_a_compaction_and_resumes_on_its_version(path):
@@ -71,23 +74,120 @@ def test_a_job_outlives_a_compaction_and_resumes_on_its_version(path):
     assert [batch["id"].to_list() for batch, _ in resumed] == whole[1:]
 
 
-def test_without_removed_files_order_and_fingerprint_are_those_of_the_folder(tmp_path):
-    for day in 1, 2:
-        keys = {"date": [datetime.date(2024, 1, day)], "at": [datetime.datetime(2024, 1, day)]}
-        table = pa.table({"id": [day], "code": ["7"], **keys})
-        deltalake.write_deltalake(tmp_path, table, mode="append", partition_by=["code", *keys])
-    assert read(Dataset(tmp_path)) == read(plain(tmp_path))
-    assert (
-        contents_of(Dataset(tmp_path)).fingerprint() == contents_of(plain(tmp_path)).fingerprint()
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array(["12", "34"]),
+        pa.array(["true", "False"]),
+        pa.array(["café", "a%20b"]),
+        pa.array([1, None], pa.int16()),
+        pa.array([1.0, 2.0]),
+        pa.array([Decimal("1.10"), Decimal("2.25")]),
+        pa.array([datetime.date(2024, 3, day) for day in (1, 2)]),
+        pa.array([datetime.datetime(2024, 3, 1, hour) for hour in (9, 10)]),
+        pa.array([0, 1_500_000], pa.timestamp("us", "UTC")),
+    ],
+    ids=lambda values: f"{values.type}",
+)
+def test_a_partition_column_is_what_it_would_be_in_the_files(tmp_path, values):
+    table = pa.table({"id": [1, 2], "key": values})
+    deltalake.write_deltalake(tmp_path / "parts", table, partition_by="key")
+    deltalake.write_deltalake(tmp_path / "whole", table)
+    parts, whole = Dataset(tmp_path / "parts"), Dataset(tmp_path / "whole")
+    assert parts.schema == whole.schema
+    assert rows(read(parts)) == rows(read(whole))
+    assert by_id(parts) == table.to_pylist()
+    first = values[0].as_py()
+    for filters in [("key", "=", first)], [("key", "in", [first])]:
+        chosen = Dataset(tmp_path / "parts", filters=filters)
+        assert (ids(chosen), len(contents_of(chosen).source.files())) == ([1], 1)
+
+
+def test_partition_values_come_from_the_log_alone(tmp_path):
+    path = create(
+        tmp_path / "t",
+        {"id": pa.int64(), "k": pa.string(), "n": pa.int64()},
+        partition_by=["k", "n"],
     )
+    add_file(path, "k=old/n=7/a.parquet", {"id": [1]}, {"k": "new", "n": "1"})
+    add_file(path, "k=caf%25C3%25A9/a.parquet", {"id": [2]}, {"k": "café", "n": ""})
+    add_file(path, "b.parquet", {"id": [3], "k": ["stored"]}, {"k": "logged", "n": None})
+    cloned = write(tmp_path / "k=prod" / "c.parquet", {"id": [4]})
+    add = {"path": cloned.as_uri(), "partitionValues": {"k": "web", "n": "4"}, "dataChange": True}
+    tables.commit(path, {"add": add | {"size": cloned.stat().st_size, "modificationTime": 0}})
+    expected = [(1, "new", 1), (2, "café", None), (3, "logged", None), (4, "web", 4)]
+    assert rows(read(Dataset(path))) == expected
+    assert ids(Dataset(path, filters=[("k", "in", ["old", "stored", "web"])])) == [4]
+    assert read(Dataset(path, columns="n", dtypes={"n": "str"}, filters=[("n", "=", "4")])) == {
+        "n": ["4"]
+    }
 
 
-def test_partition_values_come_from_the_log_where_folders_lack_them(path):
-    stored = next((path / "country=NZ").iterdir())
-    (path / "copy.parquet").write_bytes(stored.read_bytes())
-    add = {"path": "copy.parquet", "partitionValues": {"country": "FJ"}, "dataChange": True}
-    add_to_log(path, [{"add": add | {"size": stored.stat().st_size, "modificationTime": 0}}])
-    assert ids(Dataset(path, filters=[("country", "=", "FJ")])) == ids(Dataset(stored))
+def test_a_time_partition_is_compared_as_a_time_however_it_is_written(tmp_path):
+    create(tmp_path, {"id": pa.int64(), "at": pa.timestamp("us", "UTC")}, partition_by="at")
+    for id, text in enumerate(
+        ["01 09:00:00", "01 10:00:00", "01 10:00:00.000000", "01T10:00:00.000000Z", "01 11:00:00"]
+    ):
+        add_file(tmp_path, f"{id}.parquet", {"id": [id]}, {"at": f"2024-03-{text}"})
+    ten = datetime.datetime(2024, 3, 1, 10)
+    for value in ten, ten.isoformat(), "2024-03-01T11:00:00+01:00":
+        found = [ids(Dataset(tmp_path, filters=[("at", one, value)])) for one in ("=", "<=", ">")]
+        assert found == [[1, 2, 3], [0, 1, 2, 3], [4]]
+
+
+def test_times_are_microseconds_however_files_store_them(tmp_path):
+    kind, day = pa.timestamp("us", "UTC"), 1709251200
+    create(tmp_path, {"id": pa.int64(), "at": kind, "seen": pa.list_(pa.struct({"at": kind}))})
+    for id, (unit, is_int96) in enumerate([("ns", True), ("ms", False), ("us", False)]):
+        at = pa.array([day], pa.timestamp("s")).cast(pa.timestamp(unit))
+        seen = pa.ListArray.from_arrays([0, 1], pa.StructArray.from_arrays([at], ["at"]))
+        options = {"use_deprecated_int96_timestamps": is_int96, "store_schema": False}
+        add_file(tmp_path, f"{id}.parquet", {"id": [id], "at": at, "seen": seen}, **options)
+        found = read(Dataset(tmp_path, filters=[("at", "=", "2024-03-01")]))
+        assert found["at"] == [day * 10**6] * (id + 1)
+        assert found["seen.at"] == [[day * 10**6]] * (id + 1)
+
+
+def test_widened_columns_have_their_new_types_before_any_file_does(tmp_path):
+    old = {"id": pa.array([1, 2], pa.int32()), "day": pa.array([1, 2], pa.date32())}
+    old |= {
+        "price": pa.array([3, 4], pa.int32()),
+        "items": pa.array([[5], []], pa.list_(pa.int8())),
+    }
+    deltalake.write_deltalake(tmp_path, pa.table(old))
+
+    def widen(fields):
+        fields[0]["type"], fields[1]["type"] = "long", "timestamp_ntz"
+        fields[2]["type"], fields[3]["type"]["elementType"] = "decimal(12,2)", "integer"
+
+    tables.change_schema(tmp_path, widen, ["typeWidening", "timestampNtz"])
+    dataset = Dataset(tmp_path, filters=[("id", "<", 2**40), ("day", ">", "1970-01-02 12:00")])
+    assert [column.dtype for column in dataset.schema] == ["int64", "int64", "float64", "int32"]
+    assert read(dataset) == {"id": [2], "day": [2 * 86_400 * 10**6], "price": [4.0], "items": [[]]}
+
+
+def test_a_member_added_later_is_null_in_each_older_struct(tmp_path):
+    pairs = pa.map_(pa.string(), pa.struct({"a": pa.int64()}))
+    old = {"id": [1, 2], "ev": [[{"item": 7}, {"item": 8}], None], "u": [{"a": 1}, None]}
+    old["m"] = pa.array([[("x", {"a": 1})], []], pairs)
+    new = {"id": [3], "ev": [[{"item": 9, "dwell": 1.5}]], "u": [{"a": 2, "b": 3}], "w": [{"c": 4}]}
+    pairs = pa.map_(pa.string(), pa.struct({"a": pa.int64(), "b": pa.int64()}))
+    new["m"] = pa.array([[("y", {"a": 2, "b": 3})]], pairs)
+    for columns in old, new:
+        deltalake.write_deltalake(
+            tmp_path / "t", pa.table(columns), mode="append", schema_mode="merge"
+        )
+    expected = {"ev.dwell": [[None, None], [], [1.5]], "m.value.b": [[None], [], [3]]}
+    for name, values in (expected | {"u.b": [None, None, 3], "w.c": [None, None, 4]}).items():
+        dataset = Dataset(tmp_path / "t", columns=name)
+        assert sorted(read(dataset)[name], key=repr) == sorted(values, key=repr)
+    copy = Dataset(tmp_path / "t").to_parquet(tmp_path / "copy")
+    first, second, third = by_id(copy)
+    assert first["ev"] == [{"item": 7, "dwell": None}, {"item": 8, "dwell": None}]
+    assert (first["u"], first["m"]) == ({"a": 1, "b": None}, [("x", {"a": 1, "b": None})])
+    assert second == {"id": 2, "ev": None, "u": None, "m": [], "w": None}
+    assert third == pa.table(new).to_pylist()[0]
+    assert len(Dataset(tmp_path / "t").compute()) == 3
 
 
 def test_a_column_added_later_is_null_in_older_files(path, tmp_path):
@@ -116,22 +216,120 @@ def test_an_emptied_table_has_its_columns(path):
     assert read(Dataset(path)) == {"id": [], "country": []}
 
 
-def test_deletion_vectors_are_refused_by_name(tmp_path):
-    append(tmp_path, 0, 3, configuration={"delta.enableDeletionVectors": "true"})
-    assert sorted(ids(Dataset(tmp_path))) == [0, 1, 2]
-    lines = (tmp_path / "_delta_log" / f"{0:020}.json").read_text().splitlines()
-    add = next(action["add"] for action in map(json.loads, lines) if "add" in action)
-    vector = {"storageType": "u", "pathOrInlineDv": "0" * 20, "sizeInBytes": 34, "cardinality": 1}
-    removed = {"path": add["path"], "dataChange": True}
-    add_to_log(tmp_path, [{"remove": removed}, {"add": add | {"deletionVector": vector}}])
-    with pytest.raises(ValueError, match="deletion vectors"):
-        Dataset(tmp_path)
+@pytest.fixture
+def thinned(tmp_path):
+    """A table of the ids below 40 with a vector of each kind, and the ids that are left."""
+    pytest.importorskip("pyroaring")
+    path = tmp_path / "a table"
+    create(path, {"id": pa.int64(), "items": pa.list_(pa.int64())}, configuration=WITH_VECTORS)
+    for first in range(0, 40, 10):
+        numbers = range(first, first + 10)
+        columns = {"id": numbers, "items": [[id] * (id % 3) for id in numbers]}
+        add_file(path, f"{first}.parquet", columns, row_group_size=4)
+    deleted = {"0": ("u", [0, 4, 5, 6, 7]), "10": ("i", [9]), "20": ("p", range(10))}
+    for add in live_adds(path):
+        if name := deleted.get(add["path"].removesuffix(".parquet")):
+            set_vector(path, add, name[1], name[0])
+    return path, [1, 2, 3, 8, 9, *range(10, 19), *range(30, 40)]
 
 
-def test_column_mapping_is_refused_by_name(tmp_path):
-    append(tmp_path, 0, 3, configuration={"delta.columnMapping.mode": "name"})
-    with pytest.raises(ValueError, match="renamed columns"):
-        Dataset(tmp_path)
+def test_rows_in_deletion_vectors_are_gone_from_everything(thinned, tmp_path):
+    path, left = thinned
+    dataset = pickle.loads(pickle.dumps(Dataset(path)))
+    assert by_id(dataset) == by_id(delta_rows(path))
+    assert dataset.num_rows == len(left)
+    assert read(dataset) == {"id": left, "items": [[id] * (id % 3) for id in left]}
+    assert ids(Dataset(path, filters=[("id", "<", 25)])) == left[:14]
+    assert sorted(id for part in dataset.split([0.5, 0.5]) for id in ids(part)) == left
+    assert ids(dataset.to_parquet(tmp_path / "copy")) == left
+    ranks = [epoch(dataset, shuffle=True, global_size=2, global_rank=rank) for rank in (0, 1)]
+    assert sorted(ranks[0] + ranks[1]) == left
+
+
+def test_a_state_resumes_only_with_the_same_rows_deleted(thinned):
+    path, _ = thinned
+    whole, loader = epoch(Dataset(path), shuffle=True), LoaderBase(Dataset(path), 4, shuffle=True)
+    next(loader)
+    resumed = LoaderBase(Dataset(path), 4, shuffle=True)
+    resumed.load_state_dict(loader.state_dict())
+    assert [id for batch, _ in resumed for id in batch["id"].to_list()] == whole[4:]
+    set_vector(path, next(one for one in live_adds(path) if one["path"] == "10.parquet"), [8])
+    with pytest.raises(ValueError, match="other data"):
+        LoaderBase(Dataset(path), 4, shuffle=True).load_state_dict(loader.state_dict())
+
+
+def test_a_remote_table_has_its_vectors_beside_its_data(thinned):
+    path, left = thinned
+    for file in filter(lambda one: one.is_file(), path.rglob("*")):
+        fsspec.filesystem("memory").pipe_file(str(file), file.read_bytes())
+    assert ids(Dataset(f"memory://{path}")) == left
+
+
+def test_a_damaged_or_missing_vector_is_an_error(thinned):
+    path, _ = thinned
+    for file in path.rglob("*.bin"):
+        file.write_bytes(file.read_bytes()[:-6] + b"damage")
+    with pytest.raises(ValueError, match=r"deletion vector of .*a table.* damaged"):
+        Dataset(path)
+    shutil.rmtree(path / "ab")
+    with pytest.raises(FileNotFoundError, match=r"deletion_vector_.*vacuumed"):
+        Dataset(path)
+
+
+def test_a_vector_that_databricks_wrote_is_applied(shared_data):
+    dataset = Dataset(shared_data / "lakehouse" / "table-with-dv-small")
+    assert read(dataset) == {"value": list(range(1, 9))}
+
+
+def swap_names(fields):
+    fields[1]["name"], fields[2]["name"] = fields[2]["name"], fields[1]["name"]
+
+
+@pytest.mark.parametrize("mode", ["name", "id"])
+def test_mapped_columns_follow_their_renames(tmp_path, mode):
+    columns = {"id": [1, 2], "a b": [10, 20], "c": [30, 40], "ev": [[{"x": 5, "y": 6}], []]}
+    mapping = {"delta.columnMapping.mode": mode}
+    table = pa.table(columns | {"day of week": ["1", "2"]})
+    deltalake.write_deltalake(tmp_path, table, partition_by="day of week", configuration=mapping)
+    assert by_id(Dataset(tmp_path)) == table.to_pylist()
+
+    def rename(fields):
+        swap_names(fields)
+        fields[3]["type"]["elementType"]["fields"][0]["name"], fields[4]["name"] = "z", "day"
+
+    tables.change_schema(tmp_path, rename)
+    found = read(Dataset(tmp_path, filters=[("c", "<", 15), ("day", "=", "1")]))
+    assert found == {"id": [1], "c": [10], "a b": [30], "ev.z": [[5]], "ev.y": [[6]], "day": ["1"]}
+
+
+def test_renamed_columns_and_deleted_rows_are_left_to_the_page_decoder(tmp_path, monkeypatch):
+    pytest.importorskip("pyroaring")
+    table = pa.table({"id": [1, 2, 3], "a": [4, 5, 6], "b": [7, 8, 9], "day": [1, 1, 1]})
+    options = WITH_VECTORS | {"delta.columnMapping.mode": "name"}
+    deltalake.write_deltalake(tmp_path, table, partition_by="day", configuration=options)
+    tables.change_schema(tmp_path, swap_names)
+    set_vector(tmp_path, live_adds(tmp_path)[0], [1])
+    monkeypatch.delattr(ParquetSource, "read_stored")
+    monkeypatch.delattr(ParquetSource, "stream_stored")
+    [(batch, _)] = LoaderBase(Dataset(tmp_path), 4)
+    found = {name: column.to_list() for name, column in batch.items()}
+    assert found == {"id": [1, 3], "b": [4, 6], "a": [7, 9], "day": [1, 1]}
+
+
+def test_files_that_cannot_be_matched_to_the_schema_are_refused(tmp_path):
+    create(tmp_path / "ids", {"id": pa.int64()}, configuration={"delta.columnMapping.mode": "id"})
+    add_file(tmp_path / "ids", "a.parquet", {"id": [1]})
+    with pytest.raises(ValueError, match=r"a\.parquet has no field ids"):
+        Dataset(tmp_path / "ids")
+    add_file(create(tmp_path / "lists", {"id": pa.int64()}), "a.parquet", {"id": [[1]]})
+    with pytest.raises(ValueError, match=r"'id' is int64, but .*a\.parquet stores it as list"):
+        Dataset(tmp_path / "lists")
+
+
+def test_a_table_that_needs_an_unknown_feature_is_refused(path):
+    tables.change_schema(path, lambda _: None, ["someNewFeature"])
+    with pytest.raises(ValueError, match="someNewFeature"):
+        Dataset(path)
 
 
 def test_versions_that_cannot_be_read_are_explained(path):
@@ -145,12 +343,10 @@ def test_versions_that_cannot_be_read_are_explained(path):
         Dataset(path, version=0)
 
 
-def test_only_without_the_extra_is_there_a_warning(path, monkeypatch):
-    with warnings.catch_warnings(action="error"):
-        Dataset(path)
+def test_without_the_extra_a_table_is_refused(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deltalake", None)
-    with pytest.warns(UserWarning, match=r"merlin-loader\[delta\]"):
-        assert Dataset(path).version is None
+    with pytest.raises(ValueError, match=r"merlin-loader\[delta\]"):
+        Dataset(path)
 
 
 def test_a_negative_version_is_refused_with_those_that_exist(path):

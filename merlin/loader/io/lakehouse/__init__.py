@@ -19,13 +19,15 @@ def find_snapshot(
     data: object, version: int | None, storage_options: Mapping[str, Any] | None
 ) -> Snapshot | None:
     """The table that `data` is or names, as it was at `version`. None if it is no table."""
+    if isinstance(data, list | tuple) and len(data) == 1:
+        data = data[0]
     location = os.fspath(data) if isinstance(data, str | os.PathLike) else ""
     if isinstance(data, list | tuple) and any(_is_iceberg(one) or _is_delta(one) for one in data):
         raise TypeError("To join Delta or Iceberg tables, first make a Dataset of each.")
     if _is_iceberg(data):
-        from merlin.loader.io.lakehouse.iceberg import iceberg_snapshot
+        from merlin.loader.io.lakehouse.iceberg import IcebergSnapshot
 
-        return iceberg_snapshot(location or data, version, storage_options)
+        return IcebergSnapshot(location or data, version, storage_options)
     if _is_delta(data):
         return snapshot_of(data, version, storage_options)
     if location and find_spec("deltalake"):

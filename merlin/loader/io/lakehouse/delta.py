@@ -5,6 +5,7 @@ import posixpath
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -13,14 +14,23 @@ import fsspec
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from merlin.loader.io.lakehouse.snapshot import LiveFile, Snapshot
+from merlin.loader.io.lakehouse.members import Key, MemberPath, TableSchema
+from merlin.loader.io.lakehouse.snapshot import DTypes, LiveFile, Snapshot
+from merlin.loader.io.lakehouse.vectors import DeletionVector, deleted_rows
+from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.hive import folder_values, typed_columns
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import locate
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry
 from merlin.loader.storage.stores import speaks
 from merlin.loader.threads import map_in_threads
 
 _LOG_ENTRY = re.compile(r"([0-9]{20})\.(json|checkpoint\..*)")
+# A reader must refuse a table that needs any other.
+_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
+    *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
+}
 
 
 def snapshot_of(table: Any, version: int | None, options: Mapping[str, Any] | None) -> Snapshot:
@@ -29,7 +39,7 @@ def snapshot_of(table: Any, version: int | None, options: Mapping[str, Any] | No
     if version is not None:
         raise ValueError(f"Give version= to DeltaTable, or pass the folder {location} instead.")
     is_local = location.startswith("file://")
-    return _snapshot(table, *locate(unquote(location) if is_local else location, options))
+    return DeltaSnapshot(table, unquote(location[7:]) if is_local else location, options)
 
 
 def snapshot_at(
@@ -46,7 +56,7 @@ def snapshot_at(
         is_local = isinstance(filesystem, LocalFileSystem)
         place = root if is_local else _copy_log(filesystem, root, entries, version, scratch)
         try:
-            return _snapshot(deltalake.DeltaTable(place, version), filesystem, root)
+            return DeltaSnapshot(deltalake.DeltaTable(place, version), location, options)
         except (deltalake.exceptions.DeltaError, OverflowError) as error:
             wanted = "the log" if version is None else f"version {version}"
             raise ValueError(
@@ -91,32 +101,73 @@ def _copy_log(
     return scratch
 
 
-def _snapshot(table: Any, filesystem: fsspec.AbstractFileSystem, root: str) -> Snapshot:
-    metadata, actions = table.metadata(), pa.table(table.get_add_actions(flatten=False))
-    if metadata.configuration.get("delta.columnMapping.mode", "none") != "none":
-        raise ValueError(
-            f"The Delta table {root} has column mapping, for renamed columns, which is not "
-            "supported. Write a copy of it without delta.columnMapping.mode."
-        )
-    if "deletion_vector" in actions.column_names and len(actions["deletion_vector"].drop_null()):
-        raise ValueError(
-            f"The Delta table {root} has deletion vectors, which are not supported. Apply them "
-            "with REORG TABLE ... APPLY (PURGE), or read a version without any."
-        )
-    keys = metadata.partition_columns if len(actions) else []
-    logged = actions.flatten()
-    texts = {key: logged[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys}
-    live = []
-    for number, encoded in enumerate(actions["path"].to_pylist() if len(actions) else []):
-        name = unquote(encoded)
-        path = filesystem._strip_protocol(name) if ":/" in name else posixpath.join(root, name)
-        # Folders spell the same values. Theirs are kept, so that types and fingerprints are the
-        # same as when the files are read as plain Parquet.
-        spelled = folder_values(name)
-        values = {key: spelled.get(key, texts[key][number]) for key in keys}
-        live.append(LiveFile(filesystem, path, values))
+class DeltaSnapshot(Snapshot):
+    def __init__(self, table: Any, location: str, options: Mapping[str, Any] | None) -> None:
+        self._filesystem, self.root = locate(location, options)
+        self.version, self.defaults, self._options = table.version(), {}, options
+        where = self.root if isinstance(self._filesystem, LocalFileSystem) else location
+        self.reopen = partial(_reopened, where, self.version, options)
+        metadata, protocol = table.metadata(), table.protocol()
+        features = set(protocol.reader_features or ())
+        if unknown := sorted(features - _FEATURES):
+            raise ValueError(
+                f"The Delta table {self.root} needs a reader with the features {unknown}, which "
+                "are not supported. Write a copy of it without them."
+            )
+        can_map = protocol.min_reader_version == 2 or "columnMapping" in features
+        mode = metadata.configuration.get("delta.columnMapping.mode") if can_map else None
+        self._keys = metadata.partition_columns
+        self.schema = TableSchema(pa.schema(table.schema().to_arrow()), partial(self._key, mode))
+        self._actions = pa.table(table.get_add_actions(flatten=False))
 
-    def partitions(files: Sequence[LiveFile], dtypes: Mapping[str, Any]) -> dict[str, pa.Array]:
-        return typed_columns([file.values for file in files], root, dtypes)
+    def live_files(self, filters: Filters | None, dtypes: DTypes) -> list[LiveFile]:
+        actions = self._actions
+        if not len(actions):
+            return []
+        logged = actions.select(["partition"] if self._keys else []).flatten()
+        values = {(key,): logged[f"partition.{key}"] for key in self._keys}
+        vectors: list[DeletionVector | None] = [None] * len(actions)
+        if "deletion_vector" in actions.column_names:
+            pairs = actions["deletion_vector"].to_pylist(), actions["num_records"].to_pylist()
+            vectors = [one and DeletionVector(one, rows) for one, rows in zip(*pairs, strict=True)]
+        return [
+            LiveFile(
+                *self._place(path), {key: column[at] for key, column in values.items()}, vectors[at]
+            )
+            for at, path in enumerate(actions["path"].to_pylist())
+        ]
 
-    return Snapshot(table.version(), pa.schema(table.schema().to_arrow()), root, live, partitions)
+    def deleted_rows(self, files: Sequence[LiveFile]) -> list[HostArray]:
+        return deleted_rows([file.deletes for file in files], self._place)
+
+    def folder_columns(self, files: Sequence[LiveFile], dtypes: DTypes) -> dict[str, pa.Array]:
+        def spelled(file: LiveFile) -> dict[str, str | None]:
+            folders = folder_values(file.path.removeprefix(f"{self.root}/"))
+            logged = {key: file.partition[key,].cast(pa.string()).as_py() for key in self._keys}
+            return {key: folders.get(key, text) for key, text in logged.items()}
+
+        return typed_columns([spelled(file) for file in files], self.root, dtypes)
+
+    def _key(self, mode: str | None, path: MemberPath, field: pa.Field) -> Key:
+        notes = field.metadata or {}
+        if len(path) == 1 and field.name in self._keys:  # The log decides, whatever files store.
+            return Key()
+        if mode == "id":
+            return Key(int(notes.get(b"delta.columnMapping.id", -1)))
+        physical = notes.get(b"delta.columnMapping.physicalName") if mode == "name" else None
+        return Key(None, [physical.decode() if physical else field.name], ignores_case=True)
+
+    def _place(self, logged: str) -> tuple[fsspec.AbstractFileSystem, str]:
+        """The log holds URIs. Those of a shallow clone lead out of the table's folder."""
+        name = unquote(logged)
+        if ":/" not in name:
+            return self._filesystem, posixpath.join(self.root, name)
+        if speaks(self._filesystem, name.partition(":")[0]):
+            return self._filesystem, self._filesystem._strip_protocol(name)
+        return locate(re.sub("^file:/+", "/", name), self._options)
+
+
+def _reopened(location: str, version: int, options: Mapping[str, Any] | None) -> Snapshot:
+    if (snapshot := snapshot_at(location, version, options)) is None:
+        raise FileNotFoundError(f"The log of the Delta table {location} is gone.")
+    return snapshot

@@ -1,131 +1,172 @@
-"""One version of a table, and its Parquet files seen through the table's own schema."""
+"""One version of a table, and how its live files become a source."""
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import fsspec
 import pyarrow as pa
 
+from merlin.loader.io.lakehouse.files import TableFile, Undeleted
+from merlin.loader.io.lakehouse.members import Projection, TableSchema, Values
 from merlin.loader.io.source import FileSource, Source
-from merlin.loader.io.types.fields import fields_of, is_list
+from merlin.loader.io.sources.memory import MemorySource
+from merlin.loader.io.types.cast import cast, declared_kind
 from merlin.loader.io.views.chain import Chain
+from merlin.loader.io.views.filters import Filters
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.storage.listing import Listing, natural_key
 from merlin.loader.storage.remote import OPENING_CONCURRENCY
 from merlin.loader.threads import map_in_threads
 
-_FIELD_ID = b"PARQUET:field_id"
+DTypes = Mapping[str, Any]
+OpenFiles = Callable[[list[File]], list[FileSource]]
 
 
 @dataclass(frozen=True)
 class LiveFile:
-    """`values` are what the table's log says of columns that the file may not store."""
+    """`deletes` says where to find the file's deleted rows, in the terms of the table's format."""
 
     filesystem: fsspec.AbstractFileSystem
     path: str
-    values: Mapping[str, Any] = field(default_factory=dict)
+    partition: Values
+    deletes: Any = None
+
+    def found(self) -> File:
+        return found_file(self.filesystem, self.path)
 
 
-class Snapshot:
-    """The live files, in the order in which their folder would be listed.
+class Snapshot(ABC):
+    """What a table's own library says of one version.
 
-    `partitions(files, dtypes)` gives the columns that have one value a file. `known_ids` are
-    Iceberg's numbers for the columns, by name, of files that store no numbers.
+    Attributes:
+        defaults: The values of columns and members in files that were written without them.
+        reopen: Gives this snapshot again. Unlike the snapshot, it is small and can be pickled.
     """
 
-    def __init__(
+    version: int | None
+    root: str
+    schema: TableSchema
+    defaults: Values
+    reopen: Callable[[], "Snapshot"]
+
+    @abstractmethod
+    def live_files(self, filters: Filters | None, dtypes: DTypes) -> list[LiveFile]:
+        """The files in any order. Those in which no row passes `filters` may be left out."""
+
+    @abstractmethod
+    def deleted_rows(self, files: Sequence[LiveFile]) -> list[HostArray]:
+        """For each of `files`, which all have `deletes`, the positions of its deleted rows."""
+
+    @abstractmethod
+    def folder_columns(self, files: Sequence[LiveFile], dtypes: DTypes) -> dict[str, pa.Array]:
+        """The partitions as release 0.1 took them from folders. Its fingerprints have them."""
+
+    def open(
+        self, filters: Filters | None, dtypes: DTypes, open_files: OpenFiles
+    ) -> tuple[Source, Listing]:
+        """The live rows, in the order in which their files' folder would be listed."""
+        live = _in_order(self.live_files(filters, dtypes))
+        if filters and live:  # One file stays in any case, to say where the table lies.
+            live = [live[at] for at in self.possible(live, filters, dtypes) or [0]]
+        files = map_in_threads(LiveFile.found, live, OPENING_CONCURRENCY)
+        listing = Listing(files, "parquet", self.root, self.version)
+        if not files:
+            return MemorySource(self.schema.arrow.empty_table()), listing
+        with_deletes = [one for one in live if one.deletes]
+        paths = [one.path for one in with_deletes]
+        deleted = dict(zip(paths, self.deleted_rows(with_deletes), strict=True))
+        projections: dict[int, Projection] = {}
+        parts: list[Source] = []
+        for one, file in zip(live, open_files(files), strict=True):
+            if (key := id(file.fields)) not in projections:  # Files of one schema share them.
+                projections[key] = Projection(self.schema, file)
+            part = TableFile(file, projections[key], one.partition, self.defaults)
+            rows = deleted.pop(one.path, None)
+            parts.append(part if rows is None or not len(rows) else Undeleted(part, rows))
+        former = _FormerTable(self.reopen, filters, dtypes, open_files)
+        return _Table(parts, [file.name for file in files], former), listing
+
+    def possible(
         self,
-        version: int | None,
-        schema: pa.Schema,
-        root: str,
-        live: Sequence[LiveFile],
-        partitions: Callable[[Sequence[LiveFile], Mapping[str, Any]], dict[str, pa.Array]],
-        known_ids: Mapping[str, int] | None = None,
-    ) -> None:
-        self.schema, self._partitions, self._known_ids = schema, partitions, known_ids or {}
-        self._live = sorted(live, key=lambda one: natural_key(one.path))
-        self._values = {one.path: one.values for one in live}
-        self._fields, self._ids = fields_of(schema), dict(_field_ids(schema, {}))
-        files = map_in_threads(_found, self._live, OPENING_CONCURRENCY)
-        self.listing = Listing(files, "parquet", root, version)
-
-    def constants(self, dtypes: Mapping[str, Any]) -> dict[str, pa.Array]:
-        return self._partitions(self._live, dtypes)
-
-    def chain(
-        self, parts: Sequence[FileSource], labels: Sequence[str], constants: Mapping[str, pa.Array]
-    ) -> Source:
-        """`parts` with the table's columns: neither those that were dropped, nor hidden ones."""
-        chain = Chain([self._completed(part, constants) for part in parts], labels, constants)
-        chain.fields = {name: one for name, one in chain.fields.items() if name in self._fields}
-        chain.later_names = [name for name in chain.later_names if name in self._fields]
-        return chain
-
-    def _completed(self, part: FileSource, constants: Mapping[str, pa.Array]) -> Source:
-        """A column that was added after a file was written is null there."""
-        values = self._values[part.file.path]
-        added = {
-            name: pa.array([values.get(name)]).cast(one.column_type())
-            for name, one in self._fields.items()
-            if name not in part.fields and name not in constants
-        }
-        problems = dict(self._renamed(part)) if self._ids else {}  # Delta has no numbers.
-        if not (added or problems):
-            return part
-        view = _OneFile([part], [part.file.name], added)
-        view.fields = {
-            name: replace(one, problem=problems[name]) if name in problems else one
-            for name, one in view.fields.items()
-        }
-        return view
-
-    def _renamed(self, part: FileSource) -> Iterator[tuple[str, str]]:
-        """Iceberg knows a column by its number, and we by its name. Where they differ, and why."""
-        stored = dict(_field_ids(part.stored_schema, self._known_ids))
-        names = {number: name for name, number in stored.items()}
-        for name, number in self._ids.items():
-            if names.get(number, name) != name:
-                change = f"was renamed from {names[number]!r}"
-            elif stored.get(name, number) != number:
-                change = "took the name of another column"
-            else:
+        files: Sequence[LiveFile],
+        filters: Filters,
+        dtypes: DTypes,
+        among: Sequence[str] | None = None,
+    ) -> list[int]:
+        """The files whose partitions, or those `among` them, do not rule out every row."""
+        columns = {}
+        for name in filters.names:
+            field = self.schema.fields.get(name)
+            if field is None or (among is not None and name not in among):
                 continue
-            problem = (
-                f"{name!r} {change} after {part.file.name} was written, and renamed columns are "
-                "not supported until the table's files are rewritten"
-            )
-            members = (one for one in self._fields if f"{one}.".startswith(f"{name}."))
-            yield from ((member, problem) for member in members)
+            if all(field.path in file.partition for file in files):
+                values = pa.array([file.partition[field.path] for file in files])
+                kind = declared_kind(name, field, dtypes.get(name, field.dtype))
+                columns[name] = cast(values, kind)
+        return filters.possible_rows(columns, len(files))
 
 
-class _OneFile(Chain):
-    def identity(self) -> Any:
-        """The file's own, so that adding a column to the table leaves saved states valid."""
-        return self.parts[0].identity()
-
-
-def _found(live: LiveFile) -> File:
+def found_file(filesystem: fsspec.AbstractFileSystem, path: str) -> File:
     try:
-        return File.at(live.filesystem, live.path)
+        return File.at(filesystem, path)
     except FileNotFoundError:
         raise FileNotFoundError(
-            f"This version of the table needs {posixpath.basename(live.path)}, which is no longer "
-            f"in {posixpath.dirname(live.path)}. If it was vacuumed, read a later version."
+            f"This version of the table needs {posixpath.basename(path)}, which is no longer "
+            f"in {posixpath.dirname(path)}. If it was vacuumed, read a later version."
         ) from None
 
 
-def _field_ids(
-    members: pa.Schema | pa.StructType, known: Mapping[str, int], prefix: str = ""
-) -> Iterator[tuple[str, int]]:
-    for member in members:
-        name, kind = prefix + member.name, member.type
-        if number := (member.metadata or {}).get(_FIELD_ID) or known.get(name):
-            yield name, int(number)
-        while is_list(kind):
-            kind = kind.value_type
-        if pa.types.is_map(kind):
-            name, kind = f"{name}.value", kind.item_type
-        if pa.types.is_struct(kind):
-            yield from _field_ids(kind, known, f"{name}.")
+def _in_order(files: Sequence[LiveFile]) -> list[LiveFile]:
+    return sorted(files, key=lambda one: natural_key(one.path))
+
+
+@dataclass
+class _FormerTable:
+    """A table as release 0.1 opened it, with all the files that their folders did not rule out."""
+
+    reopen: Callable[[], Snapshot]
+    filters: Filters | None
+    dtypes: DTypes
+    open_files: OpenFiles
+
+    def identity(self) -> Any:
+        return self._chain.identity()
+
+    def group_ids(self, groups: Sequence[tuple[str, int]]) -> list[int]:
+        """The numbers that groups had, from the name of each one's file and its number there."""
+        files = self._chain.files()
+        firsts = accumulate((len(file.group_rows) for file in files), initial=0)
+        first_of = dict(zip((file.file.name for file in files), firsts, strict=False))
+        return [first_of[name] + number for name, number in groups]
+
+    @cached_property
+    def _chain(self) -> Chain:
+        snapshot = self.reopen()
+        live = _in_order(snapshot.live_files(None, {}))
+        constants = snapshot.folder_columns(live, self.dtypes)
+        if self.filters:
+            wanted = snapshot.possible(live, self.filters, self.dtypes, list(constants)) or [0]
+            live = [live[at] for at in wanted]
+            constants = {name: values.take(wanted) for name, values in constants.items()}
+        files = map_in_threads(LiveFile.found, live, OPENING_CONCURRENCY)
+        return Chain(self.open_files(files), [file.name for file in files], constants)
+
+
+class _Table(Chain):
+    def __init__(self, parts: Sequence[Source], names: Sequence[str], former: _FormerTable) -> None:
+        super().__init__(parts, names)
+        self._former = former
+
+    def identity(self) -> Any:
+        is_new = any(isinstance(part, Undeleted) for part in self.parts)
+        return super().identity() if is_new else self._former.identity()
+
+    def group_ids(self, groups: Sequence[int]) -> Any:
+        places = [(self._labels[part], number) for part, number in map(self._find, groups)]
+        return self._former.group_ids(places)

@@ -1,0 +1,139 @@
+"""One file of a table: with the table's columns, and without the rows that were deleted."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.columns import Column
+from merlin.loader.io.lakehouse.members import Projection, Values
+from merlin.loader.io.source import FileSource, Group, Source, ValueRange
+from merlin.loader.io.types.flatten import flat_table
+from merlin.loader.io.types.sizes import decoded_bytes
+from merlin.loader.io.views.projected import Projected
+from merlin.loader.io.views.subsets import Masked
+from merlin.loader.kernels.memory import HostArray
+
+
+class TableFile(Projected):
+    """`file` through `projection`. What it lacks comes from `partition`, or else `defaults`."""
+
+    whole: FileSource
+
+    def __init__(
+        self, file: FileSource, projection: Projection, partition: Values, defaults: Values
+    ) -> None:
+        super().__init__(file, projection.unchanged)
+        self.fields, self.stored_schema = projection.table.fields, projection.table.arrow
+        self.device, self._projection = file.device, projection
+        self._partition, self._values = partition, {**defaults, **partition}
+        self._constants = {
+            path[0]: value
+            for path, value in self._values.items()
+            if len(path) == 1 and path[0] in self.fields and not projection.is_stored(path[0])
+        }
+
+    def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
+        needs = self._projection.needs(names)
+        stored = self.whole.read_stored(group, needs) if needs else None
+        return self._projected(stored, names, self.group_rows[group])
+
+    def stream_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        if needs := self._projection.needs(names):
+            tables = self.whole.stream_stored(group, needs, rows)
+            return (self._projected(table, names, rows) for table in tables)
+        lefts = range(self.group_rows[group], 0, -rows)
+        return (self._projected(None, names, min(left, rows)) for left in lefts)
+
+    def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        tables = self.stream_stored(group, names, rows)
+        return (flat_table(table, self.fields, names) for table in tables)
+
+    def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
+        needs = self._projection.needs(names)
+        if not all(self.whole.fields[name].plain for name in needs):  # `take` gives no structs.
+            return super().take(group, names, rows)
+        stored = self.whole.take(group, needs, rows) if needs else None
+        return flat_table(self._projected(stored, names, len(rows)), self.fields, names)
+
+    def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
+        ours = {self.unchanged[name]: name for name in names if name in self.unchanged}
+        found = self.whole.read_on_device(group, list(ours))
+        return {ours[stored]: column for stored, column in found.items()}
+
+    def beneath(self, group: int) -> Group:
+        return super().beneath(group)._replace(constants=self._constants)
+
+    def row_bytes(self, names: Sequence[str]) -> float:
+        stored = self._stored(names)
+        absent = [name for name in names if name not in self._projection.needed]
+        made = self._projected(None, absent, 1)
+        size = sum(map(decoded_bytes, flat_table(made, self.fields, absent).columns))
+        return size + (self.whole.row_bytes(stored) if stored else 0)
+
+    def row_bytes_by_group(self, names: Sequence[str]) -> HostArray:
+        return self.whole.row_bytes_by_group(self._stored(names))
+
+    def bounds(self, group: int, name: str) -> ValueRange | None:
+        kind = self.fields[name].arrow_type
+        if name in self._constants:
+            value = self._constants[name]
+            plain = value.value if pa.types.is_temporal(kind) else value.as_py()
+            return ValueRange(plain, plain, False) if value.is_valid else None
+        if (stored := self._projection.stored.get(name)) is None:
+            return None
+        kinds = kind, self.whole.fields[stored].arrow_type
+        is_wider = all(map(pa.types.is_integer, kinds)) or kinds == (pa.float64(), pa.float32())
+        return self.whole.bounds(group, stored) if is_wider else super().bounds(group, name)
+
+    def identity(self) -> Any:
+        """Nothing of the schema, so that changing it leaves saved states valid."""
+        return [self.whole.identity(), [value.as_py() for value in self._partition.values()]]
+
+    def version(self, names: Sequence[str]) -> Any:
+        fields = [self.fields[name] for name in names]
+        sources = [self._projection.stored.get(name) for name in names]
+        values = [repr(self._values.get(field.path)) for field in fields]
+        kinds = [field.column_type() for field in fields]
+        return [self.whole.version(self._projection.needs(names)), names, sources, values, kinds]
+
+    def _stored(self, names: Sequence[str]) -> list[str]:
+        needed = self._projection.needed
+        return [needed[name] for name in names if name in needed]
+
+    def _projected(self, stored: pa.Table | None, names: Sequence[str], rows: int) -> pa.Table:
+        """`rows` counts only if nothing was read."""
+        rows, columns = rows if stored is None else stored.num_rows, self.stored_names(names)
+        arrays = [self._projection.column(name, stored, rows, self._values) for name in columns]
+        return pa.Table.from_arrays(arrays, columns)
+
+
+class Undeleted(Masked):
+    """The rows of a file other than those at the positions `deleted`, which may repeat."""
+
+    def __init__(self, file: Source, deleted: HostArray) -> None:
+        starts = list(accumulate(file.group_rows, initial=0))
+        if not 0 <= deleted.min() <= deleted.max() < starts[-1]:
+            raise ValueError(
+                f"The table deletes rows {deleted.min()} to {deleted.max()} of "
+                f"{file.files()[0].file.name}, which has {starts[-1]} rows. The table is damaged: "
+                "read another version of it."
+            )
+        kept = np.ones(starts[-1], bool)
+        kept[deleted] = False
+        masks = [kept[start:stop] for start, stop in pairwise(starts)]
+        super().__init__(file, [int(np.count_nonzero(mask)) for mask in masks])
+        self._bits = [np.packbits(mask) for mask in masks]
+        self._digest = hashlib.sha256(b"".join(bits.tobytes() for bits in self._bits)).hexdigest()
+
+    def bounds(self, group: int, name: str) -> ValueRange | None:
+        return self._whole.bounds(self._groups[group], name)
+
+    def _mask(self, number: int) -> HostArray:
+        return np.unpackbits(self._bits[number], count=self._whole.group_rows[number]).view(bool)
+
+    def _rule(self) -> Any:
+        return ["undeleted", self._digest]
