@@ -73,10 +73,11 @@ def test_encodings_that_parquet_lacks_become_values(run):
     assert pq.read_table("out").sort_by("id").to_pydict() == table.to_pydict()
 
 
-def test_a_change_of_unit_is_reported(run):
+def test_a_unit_that_parquet_lacks_is_kept(run):
     table = pa.table({"at": pa.array([1], pa.timestamp("s"))})
     write_arrow("in.arrow", table)
-    assert "'at' is now timestamp[ms]" in run("convert", "in.arrow", "out").err
+    run("convert", "in.arrow", "out")
+    assert Dataset("out").schema == Dataset("in.arrow").schema
     assert pq.read_table("out").to_pydict() == table.to_pydict()
 
 
@@ -132,8 +133,8 @@ def test_the_schema_goes_along_with_the_columns_that_it_omits(run):
     assert Dataset("out").schema == Dataset("in").schema
     assert Dataset("out").schema["item"].tags == item.tags
     assert pq.read_table("out").column_names == ["item", "label", "spare"]
-    assert "Give a folder" in run("convert", "in", "one.parquet").err
-    assert Path("one.parquet").is_file()
+    run("convert", "in", "one.parquet")
+    assert Dataset("one.parquet").schema == Dataset("in").schema
 
 
 def test_text_leaves_nothing_but_the_result(run, tmp_path):
@@ -221,5 +222,5 @@ def test_pandas_gets_its_types_back_and_no_false_index(run):
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"x": pd.array([2**60 + 1, None], "Int64")})
     frame.set_axis(pd.RangeIndex(1, 3, name="user")).to_parquet("in.parquet")
-    assert "'user'" in run("convert", "in.parquet", "out.parquet").err
+    run("convert", "in.parquet", "out.parquet", "--columns", "x")
     pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), frame)

@@ -83,25 +83,22 @@ def test_a_schema_beside_the_data_selects_and_tags_but_changes_no_value(path):
     stale = [
         ColumnSchema("y", Tags.TARGET, dtype="float32"),
         ColumnSchema("x", dtype="int8", shape=(None, 3)),
+        ColumnSchema("id"),
         ColumnSchema("gone"),
     ]
     Schema(stale).save(path.parent)
     for location in path, path.parent:
         dataset = Dataset(location)
-        assert repr(read(dataset)) == repr({"y": COLUMNS["y"], "x": COLUMNS["x"]})
+        assert repr(read(dataset)) == repr({name: COLUMNS[name] for name in ("y", "x", "id")})
         assert targets_of(dataset) == ["y"]
     assert targets_of(Dataset(path, targets="id")) == ["id"]
+    Schema(stale[:2]).save(path.parent)
+    assert Dataset(path).schema.column_names == ["y", "x"]
 
 
 def test_a_schema_beside_the_data_makes_lists_dense(path):
     Schema([ColumnSchema("x", shape=(None, 2))]).save(path.parent)
     assert Dataset(path).schema["x"].shape == (None, 2)
-
-
-def test_a_damaged_schema_beside_the_data_is_passed_over(path):
-    (path.parent / "schema.json").write_text("{")
-    with pytest.warns(UserWarning, match="read without it"):
-        assert ids(Dataset(path.parent)) == list(range(10))
 
 
 def test_a_schema_can_be_given_as_a_path(path, tmp_path):

@@ -17,11 +17,13 @@ from merlin.loader.io.events.engine import DEFAULT_MEMORY_LIMIT, EventEngine
 from merlin.loader.io.events.sequences import Gap
 from merlin.loader.io.inspection.first_rows import table_lines
 from merlin.loader.io.joining import join
+from merlin.loader.io.notes import with_units
 from merlin.loader.io.opening import Options, open_source
 from merlin.loader.io.reader import Shared
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.merlin import unpack_merlin
 from merlin.loader.io.splits import Splits
+from merlin.loader.io.stored_schema import notes_of, stored_schema
 from merlin.loader.io.text import CellRules, TextOptions, as_detected
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.subsets import Head
@@ -54,7 +56,7 @@ class Dataset:
         engine: The files' format, when their names and contents do not say: "parquet", "arrow",
             "orc", "csv" or "jsonl". "cudf" decodes Parquet on the GPU.
         schema: A `Schema` or the path of one. It selects the columns that it lists, and its types,
-            shapes and tags apply. By default, a schema file beside the data is used.
+            shapes and tags apply. By default, the schema that is stored with the data is used.
         columns: The columns to read, in order. The name of a struct or a map means all its members.
         targets: The columns to predict. They are tagged `TARGET`, and read even if `columns` or
             `schema` leaves them out. A schema's other targets are left out, unless `columns`
@@ -167,10 +169,20 @@ class Dataset:
             engine, storage_options, cache_dir, text, types, conditions, version, ranges, chosen
         )
         rows, listing = open_source(source, options)
-        specs = describe.opened_specs(rows.fields, types, fill_null, _cells(text, listing, rows))
-        described, by_file = describe.first_schema(
-            rows, listing, specs, _loaded(schema), columns, targets
-        )
+        noted, declared, by_file = notes_of(rows, listing), _loaded(schema), None
+        if declared is None and listing and listing.files:
+            declared = stored_schema(
+                rows,
+                listing,
+                noted,
+                has_columns=columns is not None,
+                has_targets=targets is not None,
+            )
+            by_file = frozenset(declared.column_names) if declared and columns is None else None
+        notes = list({id(one): one for _, one in noted}.values())
+        cells = _cells(text, listing, rows)
+        specs = describe.opened_specs(with_units(rows.fields, notes), types, fill_null, cells)
+        described = describe.first_schema(rows, specs, declared, columns, targets)
         if joined:
             specs = joined.with_options(specs, described, own_fills=fill_null is None)
         contents = Contents(
@@ -184,7 +196,7 @@ class Dataset:
             places=[*places, *(file.name for file in (listing.files if listing else ()))],
             version=listing.version if listing else None,
             chosen_by_file=by_file,
-            splits=Splits.joined([part.splits for part in parts]),
+            splits=Splits.joined([one.splits for one in parts or notes]),
         )
         contents = _partitioned(deriving.filtered(contents, conditions), npartitions)
         self._contents, self._schema = contents, Schema(described)
@@ -481,16 +493,16 @@ class Dataset:
         rows = contents_of(self)
         destination = OutputPath.of(path, overwrite, rows.places)
         order = check_integer("seed", seed, -(2**63)) if shuffle else None
-        fields = rewrite(StoredRows(rows, _columns_to_write(rows)), rows.schema, destination, order)
+        rewrite(rows, destination, order)
         cache = None if rows.shared.cache is None else "memory"
-        written = contents_of(Dataset(destination.path, "parquet", schema=rows.schema, cache=cache))
-        opened = {
-            name: replace(rows.specs[name], stored=field, kind=field.arrow_type, cells=None)
-            for name, field in fields.items()
-            if name in rows.specs
+        options: Any = {"schema": rows.schema, "cache": cache, "cache_dir": rows.cache_dir}
+        written = contents_of(Dataset(destination.path, "parquet", **options))
+        filled = {
+            name: replace(spec, fill=own.fill, fill_is_named=own.fill_is_named)
+            for name, spec in written.opened.items()
+            if (own := rows.specs.get(name))
         }
-        schema = describe.complete_schema(opened, rows.schema.column_names, rows.schema)
-        return Dataset(replace(written.read_as(opened, schema), cache_dir=rows.cache_dir))
+        return Dataset(written.read_as(filled, written.schema))
 
     def to_iter(self, columns: Names | None = None) -> Iterator["pandas.DataFrame"]:
         """The rows in order, as pandas frames of at most 65,536 rows each.
@@ -549,15 +561,6 @@ def _cells(
 
 def _partitioned(rows: Contents, count: int | None) -> Contents:
     return replace(rows, npartitions=None if count is None else _count("npartitions", count, 1))
-
-
-def _columns_to_write(rows: Contents) -> Schema:
-    """A schema file goes along with the rows, and so do the columns that it omits."""
-    chosen = rows.chosen_by_file
-    if chosen is None or not chosen.issubset(rows.schema.column_names):
-        return rows.schema
-    names = describe.default_names(rows.source)
-    return describe.complete_schema(rows.opened, names, Schema()) + rows.schema
 
 
 def _as_frame(table: pa.Table) -> "pandas.DataFrame":

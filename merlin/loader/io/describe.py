@@ -1,7 +1,6 @@
 """Works out a data set's schema from the data and from what the user says about it."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,24 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.errors import IgnoredDataWarning, PandasIndexWarning
-from merlin.loader.io.decoder import decode
-from merlin.loader.io.source import Source, located
+from merlin.loader.io.source import Source
 from merlin.loader.io.specs import ColumnSpec, complete_field, known_field
 from merlin.loader.io.text import CellRules
 from merlin.loader.io.types.cast import declared_kind
-from merlin.loader.io.types.fields import Field, pandas_notes
-from merlin.loader.io.types.sizes import spread
+from merlin.loader.io.types.fields import Field
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import value_dtype
 from merlin.loader.schema.schema import (
     Names,
     UnknownColumnError,
     each_name,
-    find_schema,
     target_names,
 )
-from merlin.loader.storage.listing import Listing
 
 DTypes = Mapping[str, np.dtype[Any]]
 
@@ -92,28 +86,6 @@ def opened_specs(
     return specs
 
 
-def default_names(source: Source) -> list[str]:
-    """The columns of the first file that has rows."""
-    if later := source.later_names:
-        warnings.warn(
-            f"The columns {later[:10]} are left out, because not every file has them. For "
-            f"{later[0]!r}, {source.fields[later[0]].absence}. Choose columns with columns=.",
-            IgnoredDataWarning,
-            stacklevel=4,
-        )
-    files = source.files()
-    indexes = pandas_notes(files[0].stored_schema).get("index_columns", ()) if files else ()
-    ranges = [index.get("name") for index in indexes if isinstance(index, dict)]
-    for name in (name for name in ranges if name and name not in source.fields):
-        warnings.warn(
-            f"pandas stored the index {name!r} as a range and not as a column, so it is left out. "
-            "To keep it, write the frame with to_parquet(index=True) or after reset_index().",
-            PandasIndexWarning,
-            stacklevel=4,
-        )
-    return [name for name in source.fields if name not in later]
-
-
 def complete_schema(
     specs: Mapping[str, ColumnSpec],
     names: Iterable[str],
@@ -133,83 +105,34 @@ def complete_schema(
     return Schema(columns)
 
 
-def describe(
-    fields: Mapping[str, Field], names: Iterable[str], declared: Schema, *_: object
-) -> Schema:
-    return complete_schema(opened_specs(fields, {}, None, lambda _: None), names, declared)
-
-
 def first_schema(
     source: Source,
-    listing: Listing | None,
     specs: Mapping[str, ColumnSpec],
     declared: Schema | None,
     columns: list[str] | None,
     targets: list[str] | None,
-) -> tuple[Schema, frozenset[str] | None]:
-    """The schema that a data set starts with, and its columns if a schema file chose them."""
-    by_file = None
-    if declared is None and listing is not None and listing.files:
-        declared = schema_beside(listing, source, selects=columns is None)
-        if declared is not None and columns is None:
-            by_file = frozenset(declared.column_names)
+) -> Schema:
+    """The schema that a data set starts with."""
     labels = None if targets is None else expand(source.fields, targets)
     if columns is not None:
         names = expand(source.fields, columns)
-    elif declared is None:
-        names = default_names(source)
-    else:  # A target that gives way to others is still an answer, and no feature.
-        displaced = set() if labels is None else {*target_names(declared)} - {*labels}
-        names = [name for name in declared.column_names if name not in displaced]
+    else:
+        names = list(source.fields) if declared is None else declared.column_names
+        if declared and labels is not None:  # A target that gives way to others is no feature.
+            displaced = {*target_names(declared)} - {*labels}
+            names = [name for name in names if name not in displaced]
+        _refuse_later_columns(source, names)
     typed = {name for name, spec in specs.items() if spec.is_declared}  # `dtypes=` comes first.
     declared = Schema(one.with_dtype(None) if one.name in typed else one for one in declared or ())
-    return complete_schema(specs, names, declared, labels), by_file
+    return complete_schema(specs, names, declared, labels)
 
 
-def schema_beside(listing: Listing, source: Source, selects: bool) -> Schema | None:
-    """What to take from a schema file that lies beside the data, and may be out of date.
-
-    The data keeps its own types, and a dense shape must agree with a sample of the rows.
-    """
-    try:
-        found = find_schema(listing.files[0].filesystem, listing.root or "/") or Schema()
-    except (ImportError, ValueError, PermissionError) as error:
-        warnings.warn(f"{error} The data is read without it.", IgnoredDataWarning, stacklevel=4)
-        return None
-    columns = [
-        replace(column, dtype=None, shape=column.shape if _fits(column, source) else (None,))
-        for column in found
-        if column.name in source.fields
-    ]
-    lacking = [column.name for column in found if column.name not in source.fields]
-    omitted = [name for name in source.fields if name not in found]
-    if columns and lacking and omitted and selects:
-        warnings.warn(
-            f"The schema file in {listing.root} may be for other data: it names {lacking[:5]}, "
-            f"which the data lacks, and leaves out {omitted[:5]}, which are therefore not read. "
-            "Choose the columns with columns=, or correct or remove that file.",
-            IgnoredDataWarning,
-            stacklevel=4,
+def _refuse_later_columns(source: Source, names: list[str]) -> None:
+    if later := [name for name in source.later_names if name in names]:
+        raise ValueError(
+            f"Not every file has the columns {later[:10]}. For {later[0]!r}, "
+            f"{source.fields[later[0]].absence}. Choose the other columns with columns=."
         )
-    return Schema(columns) if columns else None
-
-
-def _fits(column: ColumnSchema, source: Source) -> bool:
-    field = source.fields[column.name]
-    if len(column.shape) != len(field.shape) or not field.is_readable:
-        return False
-    if column.shape.count(None) >= field.shape.count(None):
-        return False
-    spec = ColumnSpec.of(replace(column, dtype=None), field)
-    filled = [group for group, rows in enumerate(source.group_rows) if rows]
-    for position in spread(len(filled), 3):
-        with located(source, filled[position]):
-            sample = next(source.stream(filled[position], [column.name], 65_536))
-        try:
-            decode(spec, sample.column(0))
-        except ValueError:
-            return False
-    return True
 
 
 def comparable_kinds(fields: Mapping[str, Field], names: Iterable[str]) -> dict[str, pa.DataType]:

@@ -211,6 +211,8 @@ def find_schema(filesystem: fsspec.AbstractFileSystem, folder: str) -> Schema | 
         try:
             return Schema(storage.read(filesystem, path)) or None
         except NotASchemaError as error:
+            if path.endswith(storage.FILE_NAMES[0]):  # No other tool writes there.
+                raise
             warnings.warn(f"{error} It is ignored.", IgnoredDataWarning, stacklevel=2)
     return None
 

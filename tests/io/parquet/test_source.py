@@ -160,11 +160,8 @@ def test_a_group_that_ends_early_is_named(tmp_path):
     assert "a.parquet" in notes(error)
 
 
-def test_an_index_that_pandas_did_not_store_is_reported(tmp_path):
+def test_a_named_pandas_index_is_a_column(tmp_path):
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"x": [7, 8]}, pd.RangeIndex(1, 3, name="user"))
-    frame.to_parquet(tmp_path / "a.parquet")
-    with pytest.warns(UserWarning, match="index 'user' as a range"):
-        Dataset(tmp_path / "a.parquet")
     frame.to_parquet(tmp_path / "a.parquet", index=True)
     assert read(Dataset(tmp_path / "a.parquet")) == {"x": [7, 8], "user": [1, 2]}

@@ -78,9 +78,11 @@ def test_a_missing_column_is_an_error_only_if_it_is_read(files):
     assert read(dataset) == {"a": [1, 3]}
 
 
-def test_a_column_that_later_files_added_is_left_out_with_a_warning(files):
-    with pytest.warns(UserWarning, match=r"\['b'\] are left out"):
-        assert read(Dataset(files({"a": [1]}, {"a": [3], "b": [4]}))) == {"a": [1, 3]}
+def test_a_column_that_later_files_added_needs_a_choice(files):
+    paths = files({"a": [1]}, {"a": [3], "b": [4]})
+    with pytest.raises(ValueError, match=r"columns \['b'\].*1\.parquet but not in .*columns="):
+        Dataset(paths)
+    assert read(Dataset(paths, columns="a")) == {"a": [1, 3]}
 
 
 def test_the_types_of_an_empty_part_do_not_count(files):

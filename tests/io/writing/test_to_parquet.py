@@ -10,7 +10,6 @@ import pytest
 
 from merlin.loader import ColumnSchema, Dataset, LoaderBase, Schema, Tags, Workflow
 from merlin.loader.cli import main
-from merlin.loader.errors import IgnoredDataWarning, UsageWarning
 from merlin.loader.io.writing import stored
 from tests.cli.test_convert import RICH, everything, write_arrow
 from tests.io.reading import notes, read, write
@@ -80,8 +79,8 @@ def test_arguments_carry_over():
     expected = {"pair": columns["pair"], "zip": ["7", None], "label": [0, 1]}
     assert pq.read_table("out").to_pydict() == expected
     check_same(Dataset("out"), source)
-    with pytest.warns(IgnoredDataWarning, match="single file"):
-        check_same(source.to_parquet("out.parquet"), source)
+    check_same(source.to_parquet("out.parquet"), source)
+    check_same(Dataset("out.parquet"), source)
 
 
 def test_a_schema_file_takes_the_other_columns_along_unless_the_user_chose():
@@ -147,10 +146,10 @@ def test_a_member_of_a_struct_in_one_part_and_a_column_in_another():
 
 
 @pytest.mark.parametrize("kind", [pa.timestamp("s", "UTC"), pa.time32("s"), pa.date64()])
-def test_a_unit_that_parquet_lacks_is_reported_and_kept_in_the_result(kind):
+def test_a_unit_that_parquet_lacks_is_kept(kind):
     source = Dataset({"at": pa.array([86_400_000 if kind == pa.date64() else 7], kind)})
-    with pytest.warns(UsageWarning, match="'at' is now"):
-        check_same(source.to_parquet("out.parquet"), source)
+    check_same(source.to_parquet("out.parquet"), source)
+    check_same(Dataset("out.parquet"), source)
 
 
 def test_times_in_different_units_become_the_numbers_that_a_loader_gives():

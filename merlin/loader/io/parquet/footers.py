@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from merlin.loader.io.notes import NOTES_KEY
 from merlin.loader.io.parquet.handles import open_reader
 from merlin.loader.io.source import ValueRange
 from merlin.loader.io.types.fields import fields_of, leaves
@@ -191,7 +192,7 @@ class Footers:
 
     def __init__(self, dtypes: Mapping[str, np.dtype[Any]]) -> None:
         self._dtypes = dtypes
-        self._maps: dict[tuple[str, bytes], ColumnMap] = {}
+        self._maps: dict[tuple[str, bytes, object], ColumnMap] = {}
         self._alive: MutableMapping[File, Footer] = weakref.WeakValueDictionary()
         self._kept: list[Footer] = []
         self._kept_bytes = 0
@@ -212,8 +213,10 @@ class Footers:
 
     def column_map(self, footer: pq.FileMetaData) -> ColumnMap:
         stored = repr(footer.schema).partition("\n")[2]  # The first line is an address.
-        schema = open_reader(None, footer).schema_arrow.remove_metadata()
-        key = (stored, schema.serialize().to_pybytes())
+        schema = open_reader(None, footer).schema_arrow
+        # Of the metadata, we read only these, so files that differ in the rest can share a map.
+        notes = (schema.metadata or {}).get(NOTES_KEY)
+        key = (stored, schema.remove_metadata().serialize().to_pybytes(), notes)
         if key not in self._maps:
             self._maps.setdefault(key, ColumnMap(footer, self._dtypes))
         return self._maps[key]

@@ -1,19 +1,20 @@
 """Writes a source's rows to a destination, so that they appear there whole or not at all."""
 
 import tempfile
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin.loader.errors import IgnoredDataWarning, UsageWarning
-from merlin.loader.io.describe import describe
+from merlin.loader.io.contents import Contents
+from merlin.loader.io.describe import complete_schema
+from merlin.loader.io.notes import Notes, lost_units
 from merlin.loader.io.parquet.source import refusing_overflows
 from merlin.loader.io.parquet.writer import by_decoded_size, write_file, write_folder
-from merlin.loader.io.types.fields import Field, fields_of
+from merlin.loader.io.specs import ColumnSpec
+from merlin.loader.io.types.fields import fields_of
 from merlin.loader.io.writing.destination import OutputPath
 from merlin.loader.io.writing.shuffle import shuffled
 from merlin.loader.io.writing.stored import StoredRows
@@ -22,13 +23,15 @@ from merlin.loader.schema import Schema
 from merlin.loader.storage.atomic import atomic_path
 
 
-def rewrite(
-    rows: StoredRows, schema: Schema, destination: OutputPath, seed: int | None
-) -> dict[str, Field]:
-    """Write `rows`, shuffled unless `seed` is None, and `schema` if the files do not imply it.
-
-    Returns the fields of the result, with the types that the rows had.
-    """
+def rewrite(contents: Contents, destination: OutputPath, seed: int | None) -> None:
+    """Write the rows, shuffled unless `seed` is None, with what the files would not imply."""
+    rows = StoredRows(contents, _columns_to_write(contents))
+    specs = {name: ColumnSpec.as_stored(name, one) for name, one in fields_of(rows.schema).items()}
+    schema = complete_schema(specs, contents.schema.column_names, contents.schema)
+    notes = Notes(
+        is_alone=destination.is_file, units=lost_units(rows.fields), splits=contents.splits
+    )
+    notes = _with_schema(notes, schema, complete_schema(specs, specs, Schema()))
     destination.check()
     with (
         atomic_path(destination.path) as draft,
@@ -39,26 +42,33 @@ def rewrite(
         if seed is not None:
             tables = _with_progress(shuffled(tables, seed, Path(scratch)), "Writing", rows.count)
         write = write_file if destination.is_file else write_folder
-        write(draft, rows.schema, by_decoded_size(tables))
-        fields = _written_fields([draft] if destination.is_file else list(draft.iterdir()), rows)
-        _keep_schema(schema, fields, draft)
+        write(draft, notes.added_to(rows.schema), by_decoded_size(tables))
+        _check_readable([draft] if destination.is_file else list(draft.iterdir()))
+        if notes.columns and not destination.is_file:
+            schema.save(draft / ".merlin" / "schema.json")  # Hidden, so other readers pass over it.
         destination.seal(draft)
         destination.check()  # Writing takes long, and the path may have been put to use since.
-    return fields
 
 
-def _written_fields(files: Sequence[Path], rows: StoredRows) -> dict[str, Field]:
-    """Compare the files with the rows that went into them."""
+def _columns_to_write(rows: Contents) -> Schema:
+    """A schema file goes along with the rows, and so do the columns that it omits."""
+    chosen = rows.chosen_by_file
+    if chosen is None or not chosen.issubset(rows.schema.column_names):
+        return rows.schema
+    names = [name for name in rows.fields if name not in rows.source.later_names]
+    return complete_schema(rows.opened, names, Schema()) + rows.schema
+
+
+def _with_schema(notes: Notes, schema: Schema, implied: Schema) -> Notes:
+    if list(schema) == list(implied):
+        return notes
+    described = Schema(column for column in schema if column != implied[column.name])
+    omitted = (implied - schema).column_names
+    return replace(notes, columns=schema.column_names, omitted=omitted, described=described)
+
+
+def _check_readable(files: Sequence[Path]) -> None:
     fields = fields_of(pq.read_schema(files[0]))
-    for name, field in rows.fields.items():
-        if (kind := fields[name].arrow_type) != field.arrow_type:
-            warnings.warn(
-                f"Parquet has no type {field.arrow_type}, so column {name!r} is now {kind}. When "
-                "the result is opened again, its integers in batches are in that unit.",
-                UsageWarning,
-                stacklevel=4,
-            )
-            fields[name] = replace(fields[name], arrow_type=field.arrow_type)
     # Some versions of Arrow write fixed-size lists that they cannot read.
     for name in {field.path[0] for field in fields.values() if field.shape[-1] is not None}:
         try:
@@ -71,22 +81,6 @@ def _written_fields(files: Sequence[Path], rows: StoredRows) -> dict[str, Field]
                 f"pyarrow {pa.__version__} cannot read back the null or empty fixed-size lists of "
                 f"column {name!r}. Upgrade it, or store the column as ordinary lists."
             ) from error
-    return fields
-
-
-def _keep_schema(schema: Schema, fields: Mapping[str, Field], draft: Path) -> None:
-    schema = describe(fields, schema.column_names, schema, None, {})
-    if list(schema) == list(describe(fields, fields, Schema(), None, {})):
-        return
-    if draft.is_dir():
-        schema.save(draft / ".merlin" / "schema.json")  # Hidden, so other readers pass over it.
-    else:
-        warnings.warn(
-            "A single file cannot hold the source's schema, with its tags and its choice of "
-            "columns. Give a folder as the destination to keep it.",
-            IgnoredDataWarning,
-            stacklevel=4,
-        )
 
 
 def _with_progress(tables: Iterable[pa.Table], label: str, total: int) -> Iterator[pa.Table]:
