@@ -79,3 +79,12 @@ def test_a_list_of_one_length_is_padded_or_cut_if_it_is_named():
     assert load(data, [ops.Padding(2)])["h"].to_list() == [[1, 2, 3]]
     again = ["h"] >> ops.Padding(5, side="left") >> ops.Padding(2)
     assert load(data, again)["h"].to_list() == [[1, 2]]
+
+
+def test_what_a_function_makes_of_each_event_is_in_time_order_too(rows):
+    def doubled(batch):
+        return {"twice": batch["item_history"].with_values(2 * batch["item_history"].values)}
+
+    assert load(rows, [doubled, ops.Padding(2)])["twice"].to_list() == [[8, 10]]
+    with pytest.raises(ValueError, match="'twice' is padded"):
+        load(rows, [ops.Padding(4), doubled, ops.FillMissing(columns="twice")])

@@ -4,7 +4,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from merlin.loader.columns import Batch, Column
+from merlin.loader.columns.backends import to_host
+from merlin.loader.columns.leaves import leaf
 from merlin.loader.errors import UsageWarning
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.learning import check_fitted
@@ -294,6 +298,22 @@ def _infer_schema(
         shapes = [result[name].shape for result in results if name in result]
         shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
         source = declared or known
-        base = source[name] if name in source else ColumnSchema(name)
+        base = source[name] if name in source else _new_column(name, column, given, known)
         schema[name] = base.with_dtype(column.dtype).with_shape(shape)
     return schema
+
+
+def _new_column(name: str, column: Column, given: Batch, known: Schema) -> ColumnSchema:
+    """A list with an item for each of an input's is in the same order, and padded alike."""
+    for other in known:
+        layout = other.facts.layout
+        if any(layout.values()) and _has_same_items(column, given[other.name]):
+            is_padded = layout["is_padded"] and leaf(column).valid is not None
+            return ColumnSchema(name).with_facts(**layout | {"is_padded": is_padded})
+    return ColumnSchema(name)
+
+
+def _has_same_items(one: Column, other: Column) -> bool:
+    if len(one.shape) < 2 or one.shape[1:2] != other.shape[1:2]:
+        return False
+    return one.offsets is None or np.array_equal(to_host(one).offsets, to_host(other).offsets)

@@ -23,7 +23,7 @@ from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.route import COMBINERS
 from merlin.loader.ops.base import schema_of
-from merlin.loader.ops.schemas import keeps_last, layout_of
+from merlin.loader.ops.schemas import keeps_last
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
 from merlin.loader.schema.schema import each_name
@@ -223,7 +223,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         shape = (*self._id_axes(key), self._table.shape[1])
         vectors = ColumnSchema(name, tags, dtype=self._dtype, shape=shape)
         if not self._combiner:
-            layout = layout_of(key) | ({} if self._length is None else {"is_padded": True})
+            layout = key.facts.layout | ({} if self._length is None else {"is_padded": True})
             vectors = vectors.with_facts(**layout, fill=0)
         return input_schema + Schema([vectors])
 

@@ -20,7 +20,7 @@ from merlin.loader.graph.samples import typed_schema
 from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.io.sources.frames import from_mapping
 from merlin.loader.ops.base import schema_of
-from merlin.loader.ops.schemas import blank_value, check_free, check_name, layout_of
+from merlin.loader.ops.schemas import blank_value, check_free, check_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns
@@ -210,7 +210,7 @@ def _joined(key: ColumnSchema, column: ColumnSchema) -> ColumnSchema:
     shape = held_shape(key.shape + column.shape[1:])
     column = column.with_facts(is_weight=False)
     if key.is_list:
-        layout = layout_of(key)
+        layout = key.facts.layout
         if column.is_ragged and not key.is_ragged:
             layout["fixed_sizes"] = key.shape[1:]
         column = column.with_facts(**layout)

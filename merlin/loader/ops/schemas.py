@@ -77,14 +77,7 @@ def blank_value(dtype: DType) -> int | str:
 
 def derived(column: ColumnSchema, name: str, dtype: DTypeLike | None) -> ColumnSchema:
     """A new column with a value for each of `column`'s. It has the same shape and padding."""
-    return ColumnSchema(name, None, None, dtype, column.shape).with_facts(**layout_of(column))
-
-
-def layout_of(column: ColumnSchema) -> dict[str, Any]:
-    """The facts that hold for anything with a value at each of `column`'s places."""
-    facts = column.facts
-    history = facts.history and replace(facts.history, column=None)
-    return {"history": history, "is_padded": facts.is_padded, "fixed_sizes": facts.fixed_sizes}
+    return ColumnSchema(name, None, None, dtype, column.shape).with_facts(**column.facts.layout)
 
 
 def with_codes(column: ColumnSchema, least: int, most: int, absent: int = 0) -> ColumnSchema:

@@ -21,7 +21,7 @@ from merlin.loader.ops.base import (
     is_fusable,
     schema_of,
 )
-from merlin.loader.ops.schemas import check_free, check_name, check_numbers, layout_of
+from merlin.loader.ops.schemas import check_free, check_name, check_numbers
 from merlin.loader.schema import ColumnSchema, Schema
 
 
@@ -145,7 +145,7 @@ def _stack_on_device(backend: Backend, columns: list[Column]) -> Column | None:
 
 def _common_facts(parts: Schema) -> dict[str, Any]:
     facts = [part.facts for part in parts]
-    layout = layout_of(max(parts, key=lambda part: part.facts.history is not None))
+    layout = max(facts, key=lambda each: each.history is not None).layout
     held = {name: {getattr(each, name) for each in facts} for name in ("fill", "padding")}
     shared = {name: values.pop() for name, values in held.items() if len(values) == 1}
     return layout | shared | {"is_padded": any(each.is_padded for each in facts)}

@@ -5,7 +5,7 @@ into `to_parquet`'s files and into a saved workflow.
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -60,6 +60,12 @@ class Facts:
     def events(self) -> str:
         """That of its `history`, if it has one."""
         return self.history.events if self.history else ""
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """Those that hold for anything with a value at each of the column's places."""
+        history = self.history and replace(self.history, column=None)
+        return {"history": history, "is_padded": self.is_padded, "fixed_sizes": self.fixed_sizes}
 
     @classmethod
     def of(cls, properties: Mapping[str, Any]) -> Self:
