@@ -5,10 +5,11 @@ import sys
 from decimal import Decimal
 
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, LoaderBase
+from merlin.loader import Dataset, LoaderBase, ops
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.parquet.source import ParquetSource
 from tests.io.lakehouse import tables
@@ -314,6 +315,43 @@ def test_renamed_columns_and_deleted_rows_are_left_to_the_page_decoder(tmp_path,
     [(batch, _)] = LoaderBase(Dataset(tmp_path), 4)
     found = {name: column.to_list() for name, column in batch.items()}
     assert found == {"id": [1, 3], "b": [4, 6], "a": [7, 9], "day": [1, 1]}
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_an_embedding_table_is_made_of_the_live_rows(tmp_path, mmap):
+    pytest.importorskip("pyroaring")
+    path = tmp_path / "vectors"
+    for mode, value in ("error", 1.0), ("overwrite", 2.0):
+        rows = pa.table({"id": [7, 8], "vector": [[value], [value + 1]]})
+        deltalake.write_deltalake(path, rows, mode=mode, configuration=WITH_VECTORS)
+
+    def served():
+        options = {"lookup_key": "id", "mmap": mmap, "cache_dir": tmp_path / "cache"}
+        lookup = ops.EmbeddingOperator.from_file(path, unknown_value=0, **options)
+        [(batch, _)] = LoaderBase(Dataset({"id": [7, 8]}), 2, transforms=[lookup])
+        return batch["embeddings"].to_list()
+
+    assert served() == [[2.0], [3.0]]
+    set_vector(path, live_adds(path)[0], [0])
+    assert served() == [[0.0], [3.0]]
+
+
+def test_a_run_of_a_group_has_the_columns_of_the_table(tmp_path):
+    old = {
+        "id": pa.array(range(20), pa.int32()),
+        "u": [{"a": id} for id in range(20)],
+        "day": [1] * 20,
+    }
+    deltalake.write_deltalake(tmp_path, pa.table(old), partition_by="day")
+
+    def change(fields):
+        fields[0]["type"] = "long"
+        fields[1]["type"]["fields"].append(fields[0] | {"name": "b"})
+
+    tables.change_schema(tmp_path, change)
+    source = contents_of(Dataset(tmp_path)).source
+    for names in ["day", "u.a", "id"], ["u.b", "id"], ["day"]:
+        assert source.take(0, names, np.array([3, 5])) == source.read(0, names).take([3, 5])
 
 
 def test_files_that_cannot_be_matched_to_the_schema_are_refused(tmp_path):

@@ -3,8 +3,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset
+from merlin.loader import Dataset, LoaderBase
 from merlin.loader.io.dataset import contents_of
+from merlin.loader.io.parquet.source import ParquetSource
 from tests.io.events.logs import KEYS, in_files, listed, random_log
 from tests.io.reading import notes, read, write
 
@@ -129,3 +130,22 @@ def test_weights_and_types_keep_what_footers_tell_of_long_rows(tmp_path):
     joined = contents_of(Dataset([Dataset(path, dtypes={"id": "int32"})])).source
     assert weighted.row_bytes_by_group(["seen", "weight"]).min() >= 500 * 8
     assert joined.row_bytes_by_group(["seen"]).min() >= 500 * 8
+
+
+def test_weights_leave_the_other_columns_to_the_page_decoder(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.parquet", {"id": range(40), "label": [0, 1] * 20}, row_group_size=20)
+    weighted = Dataset(path).sample({0: 0.25}, by="label", weight="weight")
+    asked, read_stored = [], ParquetSource.read_stored
+
+    def spy(self, group, names):
+        asked.extend(names)
+        return read_stored(self, group, names)
+
+    for dataset in weighted, weighted.split([0.7, 0.3])[0]:
+        expected = read(dataset)
+        with monkeypatch.context() as patch:
+            patch.setattr(ParquetSource, "read_stored", spy)
+            [(batch, _)] = LoaderBase(dataset, 40)
+        assert {name: column.to_list() for name, column in batch.items()} == expected
+        assert expected["weight"] == [1.0 if id % 2 else 4.0 for id in expected["id"]]
+    assert asked == ["label"] * 4  # Once for each group, to draw its rows.

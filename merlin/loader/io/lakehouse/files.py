@@ -12,6 +12,7 @@ from merlin.loader.columns import Column
 from merlin.loader.io.lakehouse.members import Projection, Values
 from merlin.loader.io.source import FileSource, Group, Source, ValueRange
 from merlin.loader.io.types.flatten import flat_table
+from merlin.loader.io.types.nested import conform, whole_array
 from merlin.loader.io.types.sizes import decoded_bytes
 from merlin.loader.io.views.projected import Projected
 from merlin.loader.io.views.subsets import Masked
@@ -53,11 +54,15 @@ class TableFile(Projected):
         return (flat_table(table, self.fields, names) for table in tables)
 
     def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
-        needs = self._projection.needs(names)
-        if not all(self.whole.fields[name].plain for name in needs):  # `take` gives no structs.
+        if not all(map(self._projection.is_flat, names)):  # `take` gives no structs.
             return super().take(group, names, rows)
-        stored = self.whole.take(group, needs, rows) if needs else None
-        return flat_table(self._projected(stored, names, len(rows)), self.fields, names)
+        stored, columns = self._projection.stored, self._absent(names, len(rows))
+        if present := [name for name in names if name in stored]:
+            table = self.whole.take(group, [stored[name] for name in present], rows)
+            for name, column in zip(present, table.columns, strict=True):
+                kind, is_same = self.fields[name].column_type(), name in self.unchanged
+                columns[name] = column if is_same else conform(whole_array(column), kind)
+        return pa.table([columns[name] for name in names], names)
 
     def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
         ours = {self.unchanged[name]: name for name in names if name in self.unchanged}
@@ -68,10 +73,7 @@ class TableFile(Projected):
         return super().beneath(group)._replace(constants=self._constants)
 
     def row_bytes(self, names: Sequence[str]) -> float:
-        stored = self._stored(names)
-        absent = [name for name in names if name not in self._projection.needed]
-        made = self._projected(None, absent, 1)
-        size = sum(map(decoded_bytes, flat_table(made, self.fields, absent).columns))
+        stored, size = self._stored(names), sum(map(decoded_bytes, self._absent(names, 1).values()))
         return size + (self.whole.row_bytes(stored) if stored else 0)
 
     def row_bytes_by_group(self, names: Sequence[str]) -> HostArray:
@@ -103,6 +105,12 @@ class TableFile(Projected):
     def _stored(self, names: Sequence[str]) -> list[str]:
         needed = self._projection.needed
         return [needed[name] for name in names if name in needed]
+
+    def _absent(self, names: Sequence[str], rows: int) -> dict[str, pa.ChunkedArray]:
+        """Those of `names` that are made from nothing in the file."""
+        absent = [name for name in names if name not in self._projection.needed]
+        table = flat_table(self._projected(None, absent, rows), self.fields, absent)
+        return dict(zip(absent, table.columns, strict=True))
 
     def _projected(self, stored: pa.Table | None, names: Sequence[str], rows: int) -> pa.Table:
         """`rows` counts only if nothing was read."""

@@ -111,6 +111,12 @@ class Projection:
             names = [*names, *(name for name, one in fields.items() if one.path[:-1] in vectors)]
         return list(dict.fromkeys(self.needed[name] for name in names if name in self.needed))
 
+    def is_flat(self, name: str) -> bool:
+        """Whether a flat column can be made without the structs that it lies in."""
+        if (stored := self.stored.get(name)) is None:
+            return name not in self.needed
+        return self.table.fields[name].packing == self._file_fields[stored].packing
+
     def is_stored(self, column: str) -> bool:
         return self._matches[column].stored is not None
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from merlin.loader.errors import TextError
 from merlin.loader.io.dataset import contents_of
+from merlin.loader.io.lakehouse import find_snapshot
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of
@@ -29,6 +30,8 @@ def read_ids(source: Ids) -> Ids | HostArray | pa.Array | pa.ChunkedArray:
     path = os.fsdecode(source)
     if NPY.has_suffix(path):
         return load_npy(path)
+    if find_snapshot(path, None, None):
+        return _read_parquet(path)
     files = list_files([path], PARQUET.name, None).files
     if len(files) == 1 and suffix_of(files[0].path) == ".txt":
         return _read_lines(files[0])

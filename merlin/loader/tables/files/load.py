@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from merlin.loader.io.lakehouse import Snapshot, find_snapshot
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.cache import convert_once, progress_bar
 from merlin.loader.storage.file import File
@@ -41,6 +42,8 @@ def load_table(
     Last come the arguments that treat other ids as the table that was exported did.
     """
     unknown = {}
+    if snapshot := find_snapshot(request.path, None, request.storage_options):
+        return *_load_snapshot(request, snapshot), {}
     files = list_files([request.path], PARQUET.name, request.storage_options).files
     try:
         format = format_by_start(files[0], [NPY, PARQUET])
@@ -64,6 +67,20 @@ def load_table(
         raise
 
 
+def _load_snapshot(request: TableRequest, snapshot: Snapshot) -> tuple[HostArray | Path, _Ids]:
+    """The live rows of a Delta or Iceberg table. Deleting some may change none of its files."""
+    files = [live.found() for live in snapshot.live_files(None, {})]
+    try:
+        if not files:
+            raise ValueError("The table holds no vectors.")
+        if request.mapped:
+            return _convert(request, files, parquet.read, snapshot.version)
+        return _collect(request, files, parquet.read)
+    except Exception as error:
+        error.add_note(f"While reading the table {snapshot.root}.")
+        raise
+
+
 def _npy_path(request: TableRequest, files: list[File]) -> str:
     if len(files) > 1 or not files[0].is_local or request.id_column or request.vector_columns:
         raise ValueError(
@@ -84,7 +101,9 @@ def _collect(
     return vectors, pa.chunked_array(ids) if ids else None
 
 
-def _convert(request: TableRequest, files: list[File], read: _ReadVectors) -> tuple[Path, _Ids]:
+def _convert(
+    request: TableRequest, files: list[File], read: _ReadVectors, version: int | None = None
+) -> tuple[Path, _Ids]:
     def build(folder: Path) -> None:
         ids: list[pa.Array] = []
         blocks = _vectors("Converting", request, files, read, ids)
@@ -94,7 +113,7 @@ def _convert(request: TableRequest, files: list[File], read: _ReadVectors) -> tu
             pq.write_table(pa.table({"id": pa.chunked_array(ids)}), folder / _IDS)
 
     choices = request.id_column, request.vector_columns, request.wants_ids, request.encoding
-    folder = convert_once("tables", [_VERSION, choices], build, request.cache_dir, files)
+    folder = convert_once("tables", [_VERSION, choices, version], build, request.cache_dir, files)
     if not (folder / _IDS).exists():
         return folder / _VECTORS, None
     with pq.ParquetFile(folder / _IDS) as stored:
