@@ -1,6 +1,7 @@
 """The same data on the host and on a device, and ways to compare what loaders make of them."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ from merlin.loader import Batch, Dataset, ListColumn, LoaderBase, arrays
 from merlin.loader.columns import Column
 from merlin.loader.columns.backends import backend_on
 from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
+from merlin.loader.io.dataset import contents_of
 
 IDS = np.random.default_rng(1).permutation(50)[:40] - 5
 VECTORS = np.random.default_rng(2).standard_normal((50, 3)).astype(np.float32)
@@ -63,9 +65,7 @@ def both(device, rows=101, **options):
 
 def read_onto(device, dataset):
     """`dataset` as `engine="cudf"` reads the columns that cuDF leaves to the host."""
-    moved = dataset.repartition()
-    moved._device = device
-    return moved
+    return Dataset(replace(contents_of(dataset), device=device))
 
 
 def assert_same(found, expected):

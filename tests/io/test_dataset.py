@@ -89,7 +89,7 @@ def test_a_schema_beside_the_data_selects_and_tags_but_changes_no_value(path):
     Schema(stale).save(path.parent)
     for location in path, path.parent:
         dataset = Dataset(location)
-        assert repr(read(dataset)) == repr({name: COLUMNS[name] for name in ("y", "x", "id")})
+        assert repr(read(dataset)) == repr({name: [*COLUMNS[name]] for name in ("y", "x", "id")})
         assert targets_of(dataset) == ["y"]
     assert targets_of(Dataset(path, targets="id")) == ["id"]
     Schema(stale[:2]).save(path.parent)

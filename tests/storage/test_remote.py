@@ -97,7 +97,8 @@ def test_a_folder_a_glob_and_a_file_are_read(store):
     rows = [1] * 5 + [2] * 5
     assert read(pickle.loads(pickle.dumps(store.dataset("data")))) == {"id": rows, "day": rows}
     assert ids(store.dataset("data/*/*.parquet", filters=[("day", "=", 2)])) == rows[5:]
-    assert read(store.dataset("data/day=1/a.parquet"))["x"] == ["a"] * 5
+    assert read(store.dataset("data/day=1/a.parquet")) == {"id": rows[:5]}
+    assert read(store.dataset("data/day=1/a.parquet", columns="x"))["x"] == ["a"] * 5
     with pytest.raises(FileNotFoundError, match="no file or folder"):
         store.dataset("absent")
 
