@@ -21,7 +21,7 @@ from merlin.loader.io.sources.frames import from_mapping, from_pandas, from_pola
 from merlin.loader.io.sources.ipc import IpcSource
 from merlin.loader.io.sources.memory import DeviceArraySource, MemorySource, are_on_device
 from merlin.loader.io.sources.orc import OrcSource
-from merlin.loader.io.text import TextOptions, convert_text
+from merlin.loader.io.text import TextOptions, convert_text, text_checksums
 from merlin.loader.io.views.chain import Chain
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.hive import partition_columns, possible_files
@@ -190,6 +190,12 @@ def _open_files(listing: Listing, options: Options) -> Source:
         wanted = possible_files(options.filters, constants, fields)
         constants = {name: values.take(wanted) for name, values in constants.items()}
     parts = _open_each(opener, [stored[number] for number in wanted])
+    if format.is_text:  # Types change with the options, and a loader's state outlasts that.
+        checksums = text_checksums(stored[0])
+        parts = [
+            one.copy_with(text_checksum=checksums[at])
+            for one, at in zip(parts, wanted, strict=True)
+        ]
     return Chain(parts, [files[number].name for number in wanted], constants)
 
 

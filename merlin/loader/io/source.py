@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
@@ -15,11 +16,14 @@ from merlin.loader.columns import Column
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.types.nested import conform, retyped
+from merlin.loader.io.types.sizes import spread
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.threads import map_in_threads
 
 Result = TypeVar("Result")
+
+_CHECKED_LEAVES = 256  # Saved loader states depend on it, so it never changes.
 
 
 class ValueRange(NamedTuple):
@@ -164,6 +168,20 @@ class Source(Protocol):
         """What names these groups in the `identity` of a view."""
         return groups
 
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        """More evidence than `identity` has of the user's values and their order, in any columns.
+
+        It stays cheap for any size of data. Unless it `reads`, it uses only footers and the like.
+        """
+        leaves = [leaf for leaf in self.leaves() if any(leaf.group_rows)]
+        ends = spread(len(leaves), 2 * reads)
+        found = map_in_threads(
+            lambda at: leaves[at].checksums(reads=at in ends),
+            spread(len(leaves), _CHECKED_LEAVES),
+            self.concurrency or 1,
+        )
+        return [checksum for each in found for checksum in each]
+
     def version(self, names: Sequence[str]) -> Any:
         """A cache's key for these columns. Unlike `identity`, it changes whenever a value does."""
 
@@ -200,6 +218,10 @@ class Leaf(Source, Protocol):
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
         """As `read`, but with the structs and maps that hold `names` left whole."""
+
+    @abstractmethod
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        """A leaf that computes columns gives those of what it computes them from."""
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         return flat_table(self.read_stored(group, names), self.fields, names)

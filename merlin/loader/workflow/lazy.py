@@ -17,6 +17,7 @@ from merlin.loader.graph.narrowing import Lineage
 from merlin.loader.graph.nulls import Held, Nulls, nulls_of, with_null_checks
 from merlin.loader.graph.program import Program
 from merlin.loader.io.dataset import Dataset, contents_of
+from merlin.loader.io.reader import Reader
 from merlin.loader.io.source import Source
 from merlin.loader.io.sources.frames import to_arrow
 from merlin.loader.io.specs import ColumnSpec
@@ -54,6 +55,7 @@ class TransformedSource(Computed):
         )
         self.inherit(self._rows)
         self.group_rows, self.sorted_by, self.takes_rows = self._rows.group_rows, None, False
+        self.seeks = self._rows.seeks and program.rowwise and not self._contents.device
         self._epoch = 0
         self._programs: dict[tuple[str, ...], Program] = {}
 
@@ -64,6 +66,13 @@ class TransformedSource(Computed):
     def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
         for table in self._tables(group, names):
             yield from (table.slice(start, rows) for start in range(0, len(table), rows))
+
+    def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
+        if not self.seeks:
+            return super().take(group, names, rows)
+        program, span = self._program_for(tuple(names)), range(rows[0], rows[-1] + 1)
+        table = self._run(program, self._reader(program).read_run(group, span, None)[0], names)
+        return table if len(rows) == len(span) else table.take(rows - span.start)
 
     def origins(self, group: int) -> HostArray:
         return self._rows.origins(group)
@@ -87,6 +96,9 @@ class TransformedSource(Computed):
     def identity(self) -> Any:
         return [self._rows.identity(), "workflow", list(self.fields)]
 
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self._rows.checksums(reads=reads)
+
     def locate(self, group: int) -> str:
         return f"a workflow's output for {self._rows.locate(group)}"
 
@@ -99,12 +111,17 @@ class TransformedSource(Computed):
     def _tables(self, group: int, names: Sequence[str]) -> Iterator[pa.Table]:
         """Batches are cut and seeded alike at every read, so random operators repeat themselves."""
         program = self._program_for(tuple(names))
-        reader = self._contents.reader(program.input_schema).in_epoch(self._epoch)
-        reader = reader.uncached()  # The output has its own cache, and writers must see the files.
-        for part, rows in enumerate(reader.stream(group, _BATCH_ROWS)):
+        for part, rows in enumerate(self._reader(program).stream(group, _BATCH_ROWS)):
             seeded = Batch.unchecked(rows.by_name, rows.num_rows, Randomness((group, part)))
-            batch = program.run(seeded)
-            yield pa.table({name: self._stored(name, batch[name]) for name in names})
+            yield self._run(program, seeded, names)
+
+    def _reader(self, program: Program) -> Reader:
+        reader = self._contents.reader(program.input_schema).in_epoch(self._epoch)
+        return reader.uncached()  # The output has its own cache, and writers must see the files.
+
+    def _run(self, program: Program, rows: Batch, names: Sequence[str]) -> pa.Table:
+        batch = program.run(rows)
+        return pa.table({name: self._stored(name, batch[name]) for name in names})
 
     def _program_for(self, names: tuple[str, ...]) -> Program:
         if not self._program.rowwise:  # Its operators draw from one generator, in turn.

@@ -54,6 +54,9 @@ class Histories(Lists):
         rule = ["history", sorted(self._lists.values()), self._length, self._strict]
         return [self._rows.identity(), rule, self._events.identity()]
 
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self._rows.checksums(reads=reads) + super().checksums(reads=reads)
+
     def version(self, names: Sequence[str]) -> Any:
         others = [name for name in names if name not in self._lists]
         return [super().version(names), self._rows.version(others) if others else None]

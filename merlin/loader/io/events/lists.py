@@ -109,6 +109,9 @@ class Lists(Computed):
         values = self._events.version(columns) if columns else None
         return [self._folder.name, list(names), self._length if columns else None, values]
 
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self._events.checksums(reads=reads)
+
     def locate(self, group: int) -> str:
         return f"the lists for {self._spans.locate(self._pieces[group][0])}"
 

@@ -65,7 +65,7 @@ class Sorted(Computed):
         self._stored = {name: str(position) for position, name in enumerate(names)}
         self._row_bytes = dict(zip(names, json.loads((folder / _SIZES).read_text()), strict=True))
         self._identity = [log.identity(), list(log.group_rows), "sorted", keys.names]
-        self.group_rows = self._files.group_rows
+        self.group_rows, self._checksums = self._files.group_rows, log.checksums()
         self.sorted_by, self.origin_limit = keys, log.origin_limit or sum(log.group_rows)
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
@@ -90,6 +90,9 @@ class Sorted(Computed):
 
     def version(self, names: Sequence[str]) -> Any:
         return [self._folder.name, list(names)]
+
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self._checksums
 
     def locate(self, group: int) -> str:
         return f"the sorted events in {self._files.locate(group)}"

@@ -17,7 +17,7 @@ from merlin.loader.io.parquet.handles import open_reader
 from merlin.loader.io.source import ValueRange
 from merlin.loader.io.types.fields import fields_of, leaves
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.kernels.parquet.format import read_chunks
+from merlin.loader.kernels.parquet.format import read_chunks, read_extremes
 from merlin.loader.storage.file import File
 from merlin.loader.storage.remote import ByteRange, is_damage
 
@@ -185,6 +185,9 @@ class Footer:
         if self._chunks is None:
             self._chunks = read_chunks(self._stored, groups, columns, self._file.size)
         return self._chunks
+
+    def extremes(self, chunks: int) -> HostArray:
+        return read_extremes(self._stored, chunks)
 
 
 class Footers:

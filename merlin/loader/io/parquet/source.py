@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin.loader.errors import TimeOverflowWarning
+from merlin.loader.io.parquet.checksums import file_checksums
 from merlin.loader.io.parquet.fetching import STREAM_BUFFER, fetch, worth_holding
 from merlin.loader.io.parquet.footers import (
     Footer,
@@ -59,6 +60,7 @@ class _Descriptor:
 
 class ParquetSource(FileSource):
     seeks = True
+    text_checksum: int | None = None  # Of the text that the file was converted from.
 
     def __init__(self, file: File, footers: Footers) -> None:
         self.file, self._footers = file, footers
@@ -171,6 +173,11 @@ class ParquetSource(FileSource):
 
     def identity(self) -> Any:
         return self._identity
+
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        if self.text_checksum is not None:
+            return [self.text_checksum]
+        return file_checksums(self.file, self._footer(), self.column_map, self.group_rows, reads)
 
     def locate(self, group: int) -> str:
         return f"row group {group} of {self.file.name}"

@@ -53,6 +53,7 @@ class _Summary(NamedTuple):
     stored_schema: pa.Schema
     column_bytes: Mapping[str, float]
     identity: Any
+    checksums: list[int]
 
 
 class _Partition(Leaf):
@@ -75,6 +76,9 @@ class _Partition(Leaf):
     def identity(self) -> Any:
         return self._summary.identity
 
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self._summary.checksums
+
     def locate(self, group: int) -> str:
         return f"partition {self._number} of the Dask frame"
 
@@ -96,7 +100,7 @@ def _project(stored: list[str], flat: list[str] | None, partition: Any) -> pa.Ta
 def _summarise(partition: Any) -> _Summary:
     source = MemorySource(*from_pandas(partition))
     facts = source.fields, source.stored_schema, source.column_bytes, source.identity()
-    return _Summary(len(partition), *facts)
+    return _Summary(len(partition), *facts, source.checksums())
 
 
 def _client() -> Any:

@@ -48,6 +48,7 @@ class IpcSource(FileSource):
             ) from None
         self.fields, self.stored_schema = fields_of(self._batches.schema), self._batches.schema
         self._sizes, self._identity = sample.column_bytes, sample.identity()
+        self._checksums = sample.checksums()
         self._cuts = list(_cuts(rows, sample.rows_per_group))
         self.group_rows = [sum(rows[start:stop]) for start, stop in pairwise(self._cuts)]
         is_compressed = file.size < table.nbytes * sum(rows) / max(1, len(table)) * 0.9
@@ -79,6 +80,9 @@ class IpcSource(FileSource):
 
     def identity(self) -> Any:
         return self._identity
+
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self._checksums
 
     def locate(self, group: int) -> str:
         return f"the record batches from {self._cuts[group]} of {self.file.name}"

@@ -18,6 +18,7 @@ from merlin.loader.columns.backends import backend_of
 from merlin.loader.columns.leaves import leaf
 from merlin.loader.io.source import Leaf
 from merlin.loader.io.sources.frames import from_mapping
+from merlin.loader.io.types.checksums import checksum
 from merlin.loader.io.types.fields import Field, fields_of
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.types.sizes import decoded_bytes, spread
@@ -61,6 +62,12 @@ class MemorySource(Leaf):
         names = sorted(self._names)[:64]
         rows = [self._slice(row, 1, names) for row in spread(len(self._table), 8)]
         return [_sample_checksum(row) for row in rows]
+
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        rows, names = len(self._table), sorted(self._names)[:64]
+        blocks = spread(-(-rows // _SAMPLE_ROWS), _SAMPLES) if names else []
+        samples = [self._slice(block * _SAMPLE_ROWS, _SAMPLE_ROWS, names) for block in blocks]
+        return [checksum(pa.concat_tables(samples).combine_chunks())] if samples else []
 
     def locate(self, group: int) -> str:
         return f"the rows from {group * self.rows_per_group} of the table"
@@ -132,7 +139,7 @@ def _host_rows(columns: Mapping[str, Column], rows: slice) -> pa.Table:
 def _sample_checksum(table: pa.Table) -> int:
     """A checksum of a few rows that ignores whatever differs between versions of pandas:
     the widths of numbers, the layout of text and the units of times."""
-    checksum = 0
+    found = 0
     for array in table.itercolumns():
         kind = array.type
         while kind.num_fields or pa.types.is_dictionary(kind):
@@ -146,5 +153,5 @@ def _sample_checksum(table: pa.Table) -> int:
             content = np.nan_to_num(values.astype("<f8")).tobytes()
         else:
             content = values.astype("<i8").tobytes()
-        checksum = zlib.crc32(content, checksum)
-    return checksum
+        found = zlib.crc32(content, found)
+    return found

@@ -28,6 +28,7 @@ class OrcSource(FileSource):
             sample = MemorySource(pa.Table.from_batches(middle, schema))
         self.fields = fields_of(schema)
         self._sizes, self._identity = sample.column_bytes, sample.identity()
+        self._checksums = sample.checksums()
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
         stored = self.stored_names(names)
@@ -42,6 +43,9 @@ class OrcSource(FileSource):
 
     def identity(self) -> Any:
         return self._identity
+
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self._checksums
 
     def locate(self, group: int) -> str:
         return f"stripe {group} of {self.file.name}"

@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from merlin.loader.io.text.options import TextOptions, too_many_columns
 from merlin.loader.io.text.survey import ShapeChangeError, Survey, dotted
 from merlin.loader.io.types.fields import MAX_COLUMNS
 from merlin.loader.io.types.nested import whole_array
+from merlin.loader.io.types.sizes import spread
 from merlin.loader.progress import Bar
 from merlin.loader.storage.cache import convert_once, progress_bar
 from merlin.loader.storage.file import File, Location
@@ -31,7 +33,7 @@ from merlin.loader.storage.remote import without_query
 from merlin.loader.storage.text import TextFile
 
 # Raise this whenever the same text would be converted differently.
-_VERSION = 2
+_VERSION = 3
 _NOTES = "_notes.json"
 _MAX_NOTES = 10
 
@@ -75,6 +77,7 @@ def convert_text(
                 bar.reset()
                 notes = attempt()
         found = {"notes": notes, "refusals": _refusals(shapes, options), "decimal": settled.decimal}
+        found["checksums"] = list(map(_checksum, files))
         (folder / _NOTES).write_text(json.dumps(found))
 
     dtypes = {name: str(requested_type(dtype)) for name, dtype in options.dtypes.items()}
@@ -95,6 +98,22 @@ def as_detected(options: TextOptions, converted: File) -> TextOptions:
     """Return `options` with the decimal mark that was used for a converted file."""
     found = json.loads(Path(converted.path).with_name(_NOTES).read_text())
     return replace(options, decimal=found["decimal"])
+
+
+def text_checksums(converted: File) -> list[int]:
+    """Of each text that was converted along with a file. They do not depend on how it was read."""
+    found: list[int] = json.loads(Path(converted.path).with_name(_NOTES).read_text())["checksums"]
+    return found
+
+
+def _checksum(file: File) -> int:
+    """Of the size and some of the bytes. Saved loader states hold it, so it never changes."""
+    size = 2**16
+    starts = [block * size for block in spread(-(-file.size // size), 4)]
+    ranges = [(start, min(start + size, file.size)) for start in starts]
+    with file.open(ranges) as opened:
+        blocks = [opened.read_at(stop - start, start) for start, stop in ranges]
+    return zlib.crc32(b"".join([str(file.size).encode(), *blocks]))
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ class Projected(Leaf):
     def identity(self) -> Any:
         return self.whole.identity()
 
+    def checksums(self, *, reads: bool = True) -> list[int]:
+        return self.whole.checksums(reads=reads)
+
     def locate(self, group: int) -> str:
         return self.whole.locate(group)
 

@@ -126,6 +126,12 @@ class Sample(Masked):
     def resolve_with_classes(self, group: int) -> tuple[Group, HostArray]:
         """What `resolve` gives, and the class of each row, from one reading of `by`."""
         number = self._groups[group]
+        if self._is_large(group):
+            kept, kind = self._kept(group), np.min_scalar_type(len(self.shares))
+            classes = self._notes.get(
+                ("classes", group), lambda: self._classes_in(number)[kept].astype(kind)
+            )
+            return self._whole.resolve(number).take(kept), classes
         classes = self._classes_in(number)
         kept = np.flatnonzero(self._draw(number, classes))
         check_rows(len(kept), self.group_rows[group])

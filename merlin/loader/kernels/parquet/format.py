@@ -6,6 +6,7 @@ from merlin.loader.kernels.machine import record_type
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.codecs import zstd
 from merlin.loader.kernels.parquet.thrift import (
+    BINARY,
     BOOL,
     FORBIDDEN,
     I32,
@@ -94,6 +95,26 @@ _ROW_GROUP = {1: Keep(LIST_OF + STRUCT, "following", _COLUMN_CHUNK)}
 _FOOTER_RULES = rules_for(
     _STORED_CHUNK, {4: Keep(LIST_OF + STRUCT, fields=_ROW_GROUP), **_ENCRYPTION}
 )
+
+# Old writers have only the first two, which later ones repeat for some types.
+_EXTREMES = record_type("old_most", "old_least", "most", "least", "following")
+_STATISTICS = {
+    1: Keep(BINARY, "old_most"),
+    2: Keep(BINARY, "old_least"),
+    5: Keep(BINARY, "most"),
+    6: Keep(BINARY, "least"),
+}
+_CHUNK_STATISTICS = {3: Keep(STRUCT, fields={12: Keep(STRUCT, fields=_STATISTICS)})}
+_GROUP_STATISTICS = {1: Keep(LIST_OF + STRUCT, "following", _CHUNK_STATISTICS)}
+_EXTREMES_RULES = rules_for(_EXTREMES, {4: Keep(LIST_OF + STRUCT, fields=_GROUP_STATISTICS)})
+
+
+def read_extremes(footer: bytes, chunks: int) -> HostArray:
+    """Checksums of the least and the greatest value of each of a footer's `chunks`, as stored."""
+    found = read_records(footer, _EXTREMES_RULES, _EXTREMES, chunks)
+    found = np.empty(0, _EXTREMES) if found is None else found
+    new, old = (np.append(found[f"{age}least"], found[f"{age}most"]) for age in ("", "old_"))
+    return np.where(new < 0, old, new)
 
 
 def read_chunks(footer: bytes, groups: int, columns: int, file_size: int) -> HostArray:

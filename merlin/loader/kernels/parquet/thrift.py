@@ -21,8 +21,9 @@ from merlin.loader.kernels.machine import (
 )
 from merlin.loader.kernels.memory import HostArray, address
 from merlin.loader.kernels.parquet import DECLINED
+from merlin.loader.kernels.parquet.codecs import crc32
 
-BOOL, _FALSE, _BYTE, _I16, I32, I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, STRUCT = range(1, 13)
+BOOL, _FALSE, _BYTE, _I16, I32, I64, _DOUBLE, BINARY, _LIST, _SET, _MAP, STRUCT = range(1, 13)
 LIST_OF = 16
 """Added to the type of a list's items."""
 FORBIDDEN = 64
@@ -39,7 +40,8 @@ _FRAME_BYTES = 24
 class Keep(NamedTuple):
     """What to do with one field of a struct.
 
-    An integer or a bool is kept under `name`, and a list of small integers as one bit for each.
+    An integer or a bool is kept under `name`, bytes as their checksum, and a list of small
+    integers as one bit for each.
     In a list of structs with a `name`, each starts a new record, which keeps there how many follow.
     """
 
@@ -136,10 +138,12 @@ def read_struct(at: int, end: int, rules: int, record: int, size: int, count: in
             store64(top + 8, field)
             store64(top + 16, items)
             top, struct, field, items = top + _FRAME_BYTES, load64(rule + 16), 0, 0
-        elif kind == _BINARY:
+        elif kind == BINARY:
             length, at = varint(at, end)
             if not 0 <= length <= end - at:
                 return DECLINED
+            if offset >= 0:
+                store64(record + offset, crc32(at, at + length))
             at += length
         elif BOOL <= kind <= _FALSE and not in_list:  # The type is the value.
             if offset >= 0:
