@@ -10,6 +10,7 @@ from merlin.loader.columns.flat import ROW_MASK
 from merlin.loader.graph.nulls import with_null_checks
 from merlin.loader.graph.program import Program
 from merlin.loader.io.dataset import Dataset, contents_of
+from merlin.loader.io.request import Input
 from merlin.loader.pipeline import transfer
 from merlin.loader.pipeline.agreement import Agreement
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle, NumpyTensors, TensorFactory
@@ -267,7 +268,8 @@ class LoaderBase:
     @property
     def input_schema(self) -> Schema:
         """The columns that are read. Assign a schema to choose other columns or targets."""
-        return Schema(self._runtime.config.program.input_schema)
+        contents, read = contents_of(self.dataset), self._runtime.config.program.input_schema
+        return Schema(Input.of(contents, column).statement for column in read)
 
     @input_schema.setter
     def input_schema(self, schema: Schema) -> None:

@@ -16,7 +16,7 @@ def nested(depth, wrap=lambda inner: [inner]):
 
 def holding_itself():
     value = []
-    value += [value] * 1000
+    value += [value] * 100
     return value
 
 

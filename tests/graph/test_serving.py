@@ -54,7 +54,7 @@ def test_a_target_is_passed_on_when_the_request_has_one(loader):
 
 
 def test_a_missing_feature_is_an_error_even_when_selected_by_tag(loader):
-    with pytest.raises(KeyError, match="no column 'price'"):
+    with pytest.raises(ValueError, match=r"lacks the columns \['price'\]"):
         (CONTINUOUS >> ops.Stack("dense")).transform({"age": [1]}, loader.input_schema)
 
 
@@ -71,7 +71,7 @@ def test_selecting_by_tag_needs_a_schema(graph):
         ("age", [300]),
         ("age", ["1.5"]),
         ("age", [[1]]),
-        ("history", [1]),
+        ("history", 1),
         ("vector", [[1, 2, 3]]),
         ("vector", np.ones((1, 3))),
     ],

@@ -20,10 +20,12 @@ PARTS = ["year", "quarter", "month", "day", "dayofyear", "weekday", "hour", "min
         (SECONDS * 1000 + 999, "ms"),
         (pa.array(SECONDS * 1000, pa.timestamp("ms")), "s"),
         (pa.array(SECONDS * 10**9, pa.timestamp("ns", "Asia/Tokyo")), None),
+        (pa.array(SECONDS, pa.timestamp("s", "-03:30")), None),
     ],
 )
-def test_parts_are_those_of_pandas_in_utc(column, unit):
-    times = pd.Series(pd.to_datetime(SECONDS, unit="s")).dt
+def test_parts_are_those_of_pandas(column, unit):
+    zone = getattr(getattr(column, "type", None), "tz", None) or "UTC"
+    times = pd.Series(pd.to_datetime(SECONDS, unit="s", utc=True)).dt.tz_convert(zone).dt
     graph = ["t"] >> ops.TimeParts([*PARTS, "week"], unit=unit)
     result, schema = load({"t": column}, graph), make_loader({"t": column}, graph).output_schema
     assert result["t_week"].to_list() == times.isocalendar()["week"].tolist()
@@ -43,11 +45,19 @@ def test_lists_of_dates_and_nulls():
 
 
 def test_a_saved_workflow_takes_a_datetime(tmp_path):
-    dataset = Dataset({"t": pa.array([0], pa.timestamp("ms"))})
+    dataset = Dataset({"t": pa.array([0], pa.timestamp("ms", "UTC"))})
     Workflow(["t"] >> ops.TimeParts("hour")).fit(dataset).save(tmp_path / "saved")
     request = {"t": datetime(2024, 5, 1, 9, tzinfo=timezone(timedelta(hours=2)))}
     assert Workflow.load(tmp_path / "saved").transform(request)["t_hour"].to_list() == [7]
-    assert (["t"] >> ops.TimeParts("hour")).transform({"t": [request["t"]]})["t_hour"][0] == 7
+    assert (["t"] >> ops.TimeParts("hour")).transform({"t": [request["t"]]})["t_hour"][0] == 9
+
+
+def test_a_zone_can_be_chosen():
+    noons = {"t": [1_704_110_400, 1_719_835_200]}  # In UTC, in January and July.
+    graph = ["t"] >> ops.TimeParts("hour", unit="s", zone="Europe/Oslo")
+    assert graph.transform(noons)["t_hour"].to_list() == [13, 14]
+    with pytest.raises(ValueError, match="zone must be"):
+        ops.TimeParts("hour", zone="Europe/Osloo")
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,6 @@ import pytest
 from merlin.loader import ColumnSelector, Dataset, LoaderBase, Operator, Workflow, ops
 from tests.workflow.helpers import assert_same, lists, loaded
 
-pytestmark = pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
-
 SHOP = {"user": [1, 2], "item": [7, 9], "history": [[7, 9], []], "y": [3.0, 0.0]}
 
 

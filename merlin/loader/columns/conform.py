@@ -1,36 +1,29 @@
-"""Gives a column the type and the shape that its schema declares."""
+"""Gives a column the shape that its schema declares."""
 
 import numpy as np
 
 from merlin.loader import arrays
-from merlin.loader.columns.backends import backend_of
-from merlin.loader.columns.column import Column, ScalarColumn
-from merlin.loader.columns.convert import DType, all_null, convert, nulls_like
-from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, valid_values
-from merlin.loader.schema import ColumnSchema
+from merlin.loader.columns.backends import HOST, backend_of
+from merlin.loader.columns.column import Column
+from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema.shapes import Shape, held_shape
 
 
-def conform(column: Column, schema: ColumnSchema) -> Column:
-    """A host column of a request, as a `Dataset` would have read it."""
-    if schema.dtype is None:
+def newest(column: Column, length: int | None) -> Column:
+    """The last `length` items of each list, on the host."""
+    if length is None or (offsets := column.offsets) is None:
         return column
-    name, shape, levels = schema.name, schema.shape, all_offsets(column)
-    try:
-        values = _with_dtype(leaf(column), schema.dtype)
-    except ValueError as error:
-        raise ValueError(f"Column {name!r} has {error}. Send values of that type.") from None
-    if (missing := len(shape) - len(column.shape)) > 0 and all_null(values):
-        # A null list is an empty one.
-        levels += [np.zeros(1 if level else len(values) + 1, np.int64) for level in range(missing)]
-        values = values[:0]
-    try:
-        return reshape(nest(values, levels), shape)
-    except ValueError:
-        raise ValueError(
-            f"Column {name!r} must be {schema.dtype} of shape {shape}, as in the schema; "
-            f"got {column!r}."
-        ) from None
+    starts = np.maximum(offsets[:-1], offsets[1:] - length)
+    return column if (starts == offsets[:-1]).all() else cut_lists(column, starts, offsets[1:])
+
+
+def cut_lists(lists: Column, starts: HostArray, stops: HostArray) -> Column:
+    """Of each list, the items between two offsets. They are every other part of finer lists."""
+    bounds = np.empty(2 * len(lists) + 1, np.int64)
+    bounds[:-1:2], bounds[1::2], bounds[-1] = starts, stops, lists.offsets[-1]
+    parts = nest(leaf(lists), [bounds, *all_offsets(lists)[1:]])
+    return HOST.take(parts, np.arange(0, 2 * len(lists), 2))
 
 
 def reshape(column: Column, shape: Shape) -> Column:
@@ -50,18 +43,6 @@ def reshape(column: Column, shape: Shape) -> Column:
         rows = levels[ragged].shape[0] - 1 if sizes else len(leaf(column))
         values = map_arrays(leaf(column), lambda array: arrays.reshape(array, (rows, *sizes)))
     return nest(values, levels[:ragged])
-
-
-def _with_dtype(values: ScalarColumn, dtype: DType) -> ScalarColumn:
-    if values.dtype == dtype:
-        return values
-    if all_null(values):
-        return nulls_like(values, dtype)
-    # A request writes 16777217 where it means a float, so there an integer may round.
-    result = convert(values, dtype, exact=dtype.kind != "f")
-    if dtype.kind == "f" != values.dtype.kind and (valid := valid_values(values)) is not None:
-        result.numbers[~valid] = np.nan
-    return result
 
 
 def _wrong_length(column: Column, axis: int, shape: Shape) -> ValueError:

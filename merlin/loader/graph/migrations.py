@@ -57,7 +57,7 @@ _OPERATORS: dict[str, Callable[[Arguments], Arguments]] = {
         "keep": old["keep"] or "first",
         "axes": "ragged",
     },
-    "TimeParts": lambda old: {"null_code": 0},
+    "TimeParts": lambda old: {"null_code": 0, "zone": "UTC"},
 }
 
 
@@ -80,3 +80,8 @@ def explicit_fill(column: ColumnSchema, fill: Any) -> ColumnSchema:
 def explicit_node(old: Node, schema: Schema) -> Node:
     """A node of a saved workflow that was fitted on `schema`. Its parents came through here."""
     return old
+
+
+def explicit_input(old: Arguments) -> Arguments:
+    """The record of a saved workflow's input. Times without a zone were all taken for UTC."""
+    return old | {"type": str(old["type"]), "zone": "UTC"}

@@ -30,7 +30,7 @@ class Node:
         └─ ['item']
     """
 
-    _run: ClassVar[Callable[["Node", Mapping[str, Any], Schema | None], Batch]]
+    _run: ClassVar[Callable[["Node", Any, Schema | None, bool | None], Batch]]
     """Set in `__init__.py`: the code that runs a graph is built on this module."""
 
     def __rshift__(self, operator: Any) -> "Node":
@@ -68,13 +68,18 @@ class Node:
         """
         return Select(self, as_selector(columns))
 
-    def transform(self, batch: Mapping[str, Any], schema: Schema | None = None) -> Batch:
+    def transform(
+        self, batch: Any, schema: Schema | None = None, training: bool | None = None
+    ) -> Batch:
         """Run the graph on one batch without a loader.
 
         Args:
-            batch: a `Batch`, or a mapping from names to arrays or lists.
-            schema: the loader's `input_schema`. The batch then first gets the types, shapes and
-                tags that the loader's columns have. Selecting by tag needs it.
+            batch: a `Batch`, or a mapping from names to arrays or lists. With a schema, any
+                request that a workflow takes.
+            schema: the loader's `input_schema`. The result is then what a workflow serves.
+                Selecting by tag needs it.
+            training: whether to run the operators that only make training examples. By default
+                they run only if there is no schema.
 
         Examples:
             >>> from merlin.loader import ops
@@ -82,7 +87,7 @@ class Node:
             >>> graph.transform({"price": [3, 20]})["price"].to_list()
             [3, 10]
         """
-        return Node._run(self, batch, schema)
+        return Node._run(self, batch, schema, training)
 
     def __repr__(self) -> str:
         return "\n".join(_tree(self))

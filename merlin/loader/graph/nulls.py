@@ -43,14 +43,12 @@ def with_null_checks(program: Program, loses_valid: Callable[[ColumnSchema], boo
 
 
 def with_request_checks(program: Program) -> Program:
-    """For `run_request`. No label is learned from a request."""
+    """For `with_problems`. No label is learned from a request."""
     return with_null_checks(program, lambda column: Tags.TARGET not in column.tags)
 
 
-def run_request(program: Program, request: Batch) -> Batch:
+def with_problems(result: Batch, problems: list[str]) -> Batch:
     """A batch marks its nulls, so they are refused only if it is asked for plain arrays."""
-    problems: list[str] = []
-    result = program.run(request, on_nulls=problems.append)
     if not problems:
         return result
     marked = _BatchWithNulls(result)

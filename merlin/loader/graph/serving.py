@@ -1,7 +1,9 @@
-"""Runs a graph on one batch, without a loader."""
+"""`node.transform`: binds a graph to one request, without a loader or a workflow."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -9,37 +11,69 @@ import pyarrow as pa
 from merlin.loader.arrays import library_of
 from merlin.loader.arrays.deferred import resolved
 from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.conform import conform
 from merlin.loader.columns.convert import all_null
-from merlin.loader.columns.flat import flat_names
-from merlin.loader.columns.leaves import all_offsets, describe, leaf, map_arrays, nest, owned
-from merlin.loader.graph.binder import Binder
-from merlin.loader.graph.node import ColumnSelector, Node, all_nodes
+from merlin.loader.columns.flat import unflatten
+from merlin.loader.columns.leaves import describe, leaf, map_arrays, owned
+from merlin.loader.graph.binder import Binder, Bindings
+from merlin.loader.graph.builtin import is_builtin
+from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_selector
+from merlin.loader.graph.operator import Operator, as_operator
+from merlin.loader.graph.program import Program
+from merlin.loader.graph.repeating import check_added, padded_bytes, repeated
+from merlin.loader.graph.server import Server, lack_of
+from merlin.loader.graph.steps import OperatorStep
+from merlin.loader.io.decoder import empty_column
+from merlin.loader.io.request import Input, Request
+from merlin.loader.io.request.forms import refuse_tracing
+from merlin.loader.io.request.values import as_column, innermost_type
 from merlin.loader.io.types.fields import time_unit
-from merlin.loader.io.types.sizes import innermost
-from merlin.loader.schema import ColumnSchema, Schema, Tags
-from merlin.loader.schema.column_schema import TIME_UNIT
+from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
+from merlin.loader.schema.schema import rider_names
+
+_SERVERS: WeakKeyDictionary[Node, tuple[list[ColumnSchema], Server]] = WeakKeyDictionary()
+"""The last binding of each graph of our own operators, which depends on the schema alone."""
 
 
-def transform(node: Node, request: Mapping[str, Any], schema: Schema | None) -> Batch:
-    """The batch is its own trial, so each operator runs exactly once."""
+def transform(node: Node, request: Any, schema: Schema | None, training: bool | None) -> Batch:
+    refuse_tracing()
     if schema is None:
         _refuse_tags(node)
-    batch, known = Batch(request), Schema(() if schema is None else schema)
-    columns = {name: column.cpu() for name, column in batch.items()}
-    for name, column in columns.items():
-        if name in known:
-            if known[name].dtype == object != column.dtype or TIME_UNIT in known[name].properties:
-                given = request.get(name, request.get(flat_names(name, 1)[0]))
-                column = _in_trained_unit(column, known[name], given)
-            columns[name] = conform(column, known[name])
-    batch = batch.with_columns(columns)
+        if training is not False:
+            return _run_as_given(node, request)
+        schema = Schema(map(ColumnSchema, unflatten(request)))
+    server = _server_for(node, _completed(node, Schema(schema), request), request)
+    return server.serve(request, None, "training" if training else "serving")
+
+
+@dataclass
+class _Limited(Bindings):
+    """Binding may run the steps so far on the request, so it checks their padding as it goes."""
+
+    rows: int = 0
+
+    def operator_for(self, node: Apply, step: OperatorStep) -> Operator:
+        self.check(step.selector.schema)
+        return super().operator_for(node, step)
+
+    def check(self, schema: Schema) -> None:
+        check_added(padded_bytes(schema), self.rows, "Padding")
+
+
+def _run_as_given(node: Node, request: Mapping[str, Any]) -> Batch:
+    """The batch is its own trial, so each operator runs exactly once."""
+    batch = Batch(request)
+    batch = batch.with_columns({name: column.cpu() for name, column in batch.items()})
 
     def sample(names: list[str]) -> list[Batch]:
         return [batch.with_columns({name: batch[name] for name in names})]
 
-    binder = Binder(_describe(batch, known, request), sample, sample, graph=node)
+    schema = Schema(_describe(name, column, request.get(name)) for name, column in batch.items())
+    binder = Binder(schema, sample, sample, limits := _Limited(rows=batch.num_rows), node)
     view = binder.bind(node)
+    for step in binder.steps:
+        if isinstance(step, OperatorStep) and step.schema:
+            limits.check(step.schema)
     passed = [name for name, step in view.sources.items() if step == 0]
     (evaluation,) = binder.trial.run(binder.steps, passed)
     result = evaluation.batch(view.sources)
@@ -48,26 +82,75 @@ def transform(node: Node, request: Mapping[str, Any], schema: Schema | None) -> 
     )
 
 
-def _in_trained_unit(column: Column, schema: ColumnSchema, given: Any) -> Column:
-    """A batch holds times as integers, so their unit must be found from what was `given`."""
-    if (unit := _unit_of(given)) is None:
-        return column
-    if schema.dtype == object:
-        raise ValueError(f"Column {schema.name!r} holds text, but got times. Send them as text.")
-    values = leaf(column)
-    times = values.numbers.astype(np.int64).view(f"m8[{unit}]")
-    counts = times.astype(f"m8[{schema.properties[TIME_UNIT]}]").view(np.int64)
-    return nest(values.with_values(counts), all_offsets(column))
+def _server_for(node: Node, schema: Schema, request: Any) -> Server:
+    columns = list(schema)
+    if (last := _SERVERS.get(node)) and last[0] == columns:
+        return last[1]
+    inputs = {each.name: Input.stated(each) for each in schema}
+    known = Schema(each.column for each in inputs.values())
+    are_ours = all(map(is_builtin, _operators(node)))
+    # A user's operator may declare no schema, and is then tried on the request.
+    given = Batch({}) if are_ours else _whole(request, inputs, rider_names(known))
+
+    def samples(names: list[str]) -> list[Batch]:
+        if are_ours:
+            return [Batch.unchecked({name: empty_column(inputs[name].spec) for name in names}, 0)]
+        if absent := [name for name in names if name not in given.by_name]:
+            raise lack_of(absent, "request")
+        return [given.with_columns({name: given[name] for name in names})]
+
+    program = Program.bind(node, known, samples, samples, _Limited(rows=given.num_rows))
+    server = Server(program, {name: inputs[name] for name in program.input_schema.column_names})
+    if are_ours:
+        _SERVERS[node] = columns, server
+    return server
 
 
-def _unit_of(given: Any) -> str | None:
-    if isinstance(given, Column) or library_of(given):
-        return None
+def _whole(data: Any, inputs: Mapping[str, Input], riders: list[str]) -> Batch:
+    """All that the request has, with nulls for the targets and weights that it lacks."""
+    request = Request(data, inputs.values())
+    columns, singles, rows = request.rows(inputs[name] for name in request.values)
+    blanks = {name: as_column(inputs[name], pa.nulls(rows)) for name in riders}
+    repeats = repeated({name: columns[name] for name in singles}, rows)
+    return Batch.unchecked(blanks | columns | repeats, rows)
+
+
+def _completed(node: Node, schema: Schema, request: Any) -> Schema:
+    """The request describes what the schema leaves open, and other columns that the graph names."""
+    entries = unflatten(request) if isinstance(request, Mapping) else {}
+    others = [name for name in _names_in(node) if name not in schema]
+    for name in [*(each.name for each in schema if each.dtype is None), *others]:
+        if name in entries:
+            found = _describe(name, Batch({name: entries[name]})[name], entries[name])
+            stated = schema.get(name, found).with_shape(found.shape)
+            schema[name] = stated.with_dtype(np.int64 if found.dtype is None else found.dtype)
+        elif name in schema:
+            schema[name] = schema[name].with_dtype(np.int64)
+    return schema
+
+
+def _names_in(root: Node) -> list[str]:
+    selectors = [node for node in all_nodes(root) if isinstance(node, ColumnSelector)]
+    selectors += [as_selector(each.dependencies or []) for each in _operators(root)]
+    return [name for selector in selectors for name in selector.names]
+
+
+def _operators(root: Node) -> list[Operator]:
+    return [as_operator(node.operator) for node in all_nodes(root) if isinstance(node, Apply)]
+
+
+def _describe(name: str, column: Column, given: Any) -> ColumnSchema:
+    """A batch holds times as integers, so their unit and zone are found from what was `given`."""
+    found = describe(name, column).with_dtype(None if all_null(leaf(column)) else column.dtype)
+    if column.dtype.kind != "i" or isinstance(given, Column) or library_of(given):
+        return found
     try:
         array = pa.array(given.ravel() if isinstance(given, np.ndarray) else given)
     except (pa.ArrowException, TypeError, OverflowError):
-        return None
-    return time_unit(innermost(array).type)
+        return found
+    kind = innermost_type(array.type)
+    times = {TIME_UNIT: time_unit(kind), TIME_ZONE: getattr(kind, "tz", None)}
+    return found.with_properties({key: value for key, value in times.items() if value})
 
 
 def _refuse_tags(root: Node) -> None:
@@ -75,21 +158,3 @@ def _refuse_tags(root: Node) -> None:
     for node in all_nodes(root):
         if isinstance(node, ColumnSelector) and node.tags:
             raise ValueError(f"Selecting {node.tags} needs transform(batch, loader.input_schema).")
-
-
-def _describe(batch: Batch, known: Schema, request: Mapping[str, Any]) -> Schema:
-    """The known columns in their order, less the targets that a request lacks, then any others."""
-    schema = Schema(each for each in known if each.name in batch or Tags.TARGET not in each.tags)
-    for name, column in batch.items():
-        stated = known.get(name)
-        if stated is None or stated.dtype is None:
-            dtype = None if all_null(leaf(column)) else column.dtype
-            found = stated or describe(name, column)
-            if (
-                column.dtype.kind == "i"
-                and stated is None
-                and (unit := _unit_of(request.get(name)))
-            ):
-                found = found.with_properties({TIME_UNIT: unit})
-            schema[name] = found.with_shape(column.shape).with_dtype(dtype)
-    return schema

@@ -63,6 +63,7 @@ class Contents:
         npartitions: What Merlin's code asked `npartitions` to report.
         chosen_by_file: The columns that a schema file chose, if the user chose none.
         splits: What its rows have been through.
+        nan_is_null: Whether it came from pandas, which writes a null among floats as NaN.
     """
 
     source: Source
@@ -78,6 +79,7 @@ class Contents:
     npartitions: int | None = None
     chosen_by_file: frozenset[str] | None = None
     splits: Splits = field(default_factory=Splits)
+    nan_is_null: bool = False
 
     @cached_property
     def fields(self) -> Mapping[str, Field]:

@@ -25,6 +25,7 @@ from merlin.loader.io.sources.merlin import unpack_merlin
 from merlin.loader.io.splits import Splits
 from merlin.loader.io.stored_schema import notes_of, stored_schema
 from merlin.loader.io.text import CellRules, TextOptions, as_detected
+from merlin.loader.io.types.fields import pandas_notes
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.subsets import Head
 from merlin.loader.io.writing.destination import OutputPath, local_places
@@ -197,6 +198,7 @@ class Dataset:
             version=listing.version if listing else None,
             chosen_by_file=by_file,
             splits=Splits.joined([one.splits for one in parts or notes]),
+            nan_is_null=any(one.nan_is_null for one in parts) or _is_from_pandas(given, rows),
         )
         contents = _partitioned(deriving.filtered(contents, conditions), npartitions)
         self._contents, self._schema = contents, Schema(described)
@@ -565,6 +567,17 @@ def _partitioned(rows: Contents, count: int | None) -> Contents:
 
 def _as_frame(table: pa.Table) -> "pandas.DataFrame":
     return table.to_pandas(integer_object_nulls=True)  # As floats, large ids would be rounded.
+
+
+def _is_from_pandas(given: Sequence[Any], rows: Source) -> bool:
+    """For a frame, a dict of series, or what pandas wrote."""
+    first = given[0]
+    values = first.values() if isinstance(first, Mapping) else ()
+    return (
+        any(is_instance(first, library, "DataFrame") for library in ("pandas", "dask.dataframe"))
+        or any(is_instance(each, "pandas", "Series") for each in values)
+        or any(pandas_notes(leaf.stored_schema) for leaf in rows.leaves()[:1])
+    )
 
 
 def _datasets(items: Sequence[Any]) -> list[Dataset]:

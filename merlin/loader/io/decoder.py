@@ -7,17 +7,19 @@ import pyarrow as pa
 
 from merlin.loader.columns import Column, ScalarColumn
 from merlin.loader.columns.arrow import from_arrow
-from merlin.loader.columns.conform import reshape
+from merlin.loader.columns.conform import newest, reshape
 from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.fields import Field
+from merlin.loader.io.types.zones import in_zone
 
 
 def decode(spec: ColumnSpec, array: pa.Array | pa.ChunkedArray) -> Column:
     convert = partial(_convert, spec)
     if len(spec.shape) == 1:
         return from_arrow(array, spec.fill, convert)
-    return reshape(from_arrow(_deepen(spec, array), spec.fill, convert), spec.shape)
+    lists = from_arrow(_deepen(spec, array), spec.fill, convert)
+    return reshape(newest(lists, spec.length), spec.shape)
 
 
 def view(spec: ColumnSpec, array: pa.ChunkedArray) -> Column | None:
@@ -42,11 +44,17 @@ def _convert(spec: ColumnSpec, values: pa.Array) -> pa.Array:
         spec.check_fill()  # One value for all columns need fit only where there are nulls.
     if values.type in (pa.string(), pa.large_string()):
         _check_text(values)
+    if spec.zone and _lacks_zone(values.type) and pa.types.is_timestamp(spec.stored.arrow_type):
+        values = in_zone(values, spec.zone)
     if values.type == spec.kind and not pa.types.is_decimal(spec.kind):
         return values
     if pa.types.is_temporal(spec.stored.arrow_type) and not spec.stored.conflict:
         values = cast(values, spec.stored.arrow_type)  # First to the unit of all files.
     return cast(values, spec.kind)
+
+
+def _lacks_zone(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.tz is None))
 
 
 def _deepen(spec: ColumnSpec, array: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

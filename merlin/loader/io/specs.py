@@ -14,7 +14,7 @@ from merlin.loader.io.text.cells import CellRules
 from merlin.loader.io.types.cast import declared_kind
 from merlin.loader.io.types.fields import Field, is_text, numpy_dtype, time_unit
 from merlin.loader.schema import ColumnSchema
-from merlin.loader.schema.column_schema import TIME_UNIT
+from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import UnknownColumnError
 from merlin.loader.schema.shapes import Shape, held_shape
 
@@ -32,6 +32,8 @@ class ColumnSpec:
         cells: How its cells were read, if the source is text.
         fill_is_named: Whether `fill` was given for this column by name, and not for all at once.
         is_declared: Whether a schema or `dtypes=` chose `kind`, and not the data.
+        zone: The zone whose clocks its dates, and its times without a zone, are read by.
+        length: The most items that a list keeps, which are its last.
     """
 
     name: str
@@ -42,6 +44,8 @@ class ColumnSpec:
     cells: CellRules | None = None
     fill_is_named: bool = field(default=False, compare=False)
     is_declared: bool = field(default=False, compare=False)
+    zone: str | None = None
+    length: int | None = None
 
     @classmethod
     def as_stored(
@@ -90,9 +94,7 @@ class ColumnSpec:
         is_own = not (facts.is_fill_general or self.fill_is_named)
         if facts.fill is not None and (fill is None or is_own):
             fill = facts.fill
-        return type(self)(
-            name, stored, kind, shape, fill, self.cells, self.fill_is_named, is_declared
-        )
+        return replace(self, kind=kind, shape=shape, fill=fill, is_declared=is_declared)
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -118,12 +120,15 @@ class ColumnSpec:
         return replace(stored, arrow_type=self.kind, conflict=None)
 
     def describe(self, column: ColumnSchema) -> ColumnSchema:
-        """`column` with the type, shape and unit of time that it has in a batch."""
+        """`column` with the type, shape, and unit and zone of time that it has in a batch."""
         shape = held_shape(self.shape)
         if column.dtype is None or column.dtype != self.dtype or column.shape != shape:
             column = replace(column, dtype=self.dtype, shape=shape)
-        unit = time_unit(self.kind)
-        return column.with_properties({TIME_UNIT: unit}) if unit else column
+        if not (unit := time_unit(self.kind)):
+            return column
+        others = {key: value for key, value in column.properties.items() if key != TIME_ZONE}
+        zone = {TIME_ZONE: self.kind.tz} if getattr(self.kind, "tz", None) else {}
+        return replace(column, properties=others | {TIME_UNIT: unit} | zone)
 
     def check_fill(self) -> None:
         if self.fill is not None and not holds(self.dtype, self.fill):

@@ -11,12 +11,13 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, nest, valid_values
 from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.io.types.zones import on_clocks
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import DerivingOperator, as_codes, host_values
 from merlin.loader.ops.codes import Buckets
 from merlin.loader.ops.schemas import derived
 from merlin.loader.schema import ColumnSchema, Schema
-from merlin.loader.schema.column_schema import TIME_UNIT
+from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import each_name
 
 _PARTS = {
@@ -39,7 +40,7 @@ _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999.
 
 
 class TimeParts(DerivingOperator, builtin=True):
-    """Gives `<column>_<part>` for each part of each time, in UTC and as int64.
+    """Gives `<column>_<part>` for each part of each time, as int64.
 
     Args:
         parts: any of "year", "quarter", "month", "week" (of ISO 8601), "day" and "dayofyear",
@@ -51,6 +52,8 @@ class TimeParts(DerivingOperator, builtin=True):
             default the parts take the place of all that are selected.
         null_code: what nulls and padding hold. By default it is 0 in the parts that count from 1,
             and the code after the last in the others, such as 24 for the hour.
+        zone: the zone whose clocks are read, such as "Asia/Tokyo". By default it is the column's
+            own. Times without one, and plain numbers, count from 1970 in UTC.
 
     Examples:
         >>> from merlin.loader import ops
@@ -61,7 +64,7 @@ class TimeParts(DerivingOperator, builtin=True):
     """
 
     handles_nulls = True
-    unshown = ("unit", "columns", "null_code")
+    unshown = ("unit", "columns", "null_code", "zone")
 
     def __init__(
         self,
@@ -70,13 +73,16 @@ class TimeParts(DerivingOperator, builtin=True):
         unit: str | None = None,
         columns: Columns | None = None,
         null_code: int | None = None,
+        zone: str | None = None,
     ) -> None:
-        super().__init__(columns, parts=parts, unit=unit, null_code=null_code)
-        self._parts, self._unit = each_name(parts), unit
+        super().__init__(columns, parts=parts, unit=unit, null_code=null_code, zone=zone)
+        self._parts, self._unit, self._zone = each_name(parts), unit, zone
         for part in self._parts or [""]:
             check_choice("Each of parts", part, _PARTS)
         if unit is not None:
             check_choice("unit", unit, _PER_DAY)
+        if zone is not None:
+            _check_zone(zone)
         self._codes = {part: _codes_of(part, null_code) for part in self._parts}
 
     def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
@@ -98,11 +104,19 @@ class TimeParts(DerivingOperator, builtin=True):
             values = host_values(column := to_host(batch[described.name]))
             seconds, valid = _seconds(values, self._unit_of(described), described.name)
             times = pa.array(seconds.ravel(), pa.timestamp("s"))
+            if zone := self._zone_of(described):
+                times = on_clocks(times, zone)
             for part in self._parts:
                 found = np.array(_PARTS[part][0](times)).reshape(seconds.shape)
                 codes = as_codes(HOST, found, valid, self._codes[part].null)
                 columns[f"{described.name}_{part}"] = nest(codes, all_offsets(column))
         return columns
+
+    def _zone_of(self, column: ColumnSchema) -> str | None:
+        if self._unit_of(column) == "D":  # A date is the same in every zone.
+            return None
+        own = column.properties.get(TIME_ZONE) if TIME_UNIT in column.properties else None
+        return self._zone or own
 
     def _unit_of(self, column: ColumnSchema) -> str:
         if column.dtype is not None and column.dtype.kind not in "iuf":
@@ -116,6 +130,15 @@ class TimeParts(DerivingOperator, builtin=True):
                 f"since 1970 with unit=, one of {list(_PER_DAY)}."
             )
         return str(unit)
+
+
+def _check_zone(zone: str) -> None:
+    try:
+        on_clocks(pa.array([0], pa.timestamp("s")), zone)
+    except (pa.ArrowInvalid, TypeError):
+        raise ValueError(
+            f"zone must be a name such as 'Asia/Tokyo', or an offset like '+09:00'; got {zone!r}."
+        ) from None
 
 
 def _codes_of(part: str, null_code: int | None) -> Buckets:

@@ -15,6 +15,8 @@ from merlin.loader.schema.tags import Tag, TagsLike, tag_set, with_overrides
 
 TIME_UNIT = "time_unit"
 """The property of a column of times that says what its integers count: D, s, ms, us or ns."""
+TIME_ZONE = "time_zone"
+"""That which names the zone of timestamps that have one. Their integers still count from UTC."""
 
 _NO_FACTS = Facts()
 _PANDAS_NAMES = {"boolean": "bool", "string": "object"} | {

@@ -1,6 +1,5 @@
 """A fit as a folder. docs/workflows.md describes the format, which later releases must read."""
 
-import dataclasses
 import hashlib
 import inspect
 import json
@@ -18,17 +17,15 @@ from merlin.loader.graph.builtin import (
     traits_of,
     version_to_save,
 )
-from merlin.loader.graph.migrations import VERSION, explicit_fill, explicit_node
+from merlin.loader.graph.migrations import VERSION, explicit_input, explicit_node
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, all_nodes
 from merlin.loader.graph.operator import FunctionOperator, Operator, as_operator, name_of
-from merlin.loader.io.text import CellRules
-from merlin.loader.io.types.fields import Field
+from merlin.loader.io.request import Input
 from merlin.loader.schema import Schema
 from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns
 from merlin.loader.storage.atomic import atomic_path
 from merlin.loader.workflow.fit import Fit
-from merlin.loader.workflow.inputs import Input
 from merlin.loader.workflow.learn import Lesson
 from merlin.loader.workflow.ledger import Ledger
 from merlin.loader.workflow.values import UnsavableError, ValueDecoder, ValueEncoder
@@ -73,12 +70,9 @@ def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> F
     schema = Schema(decode_columns(document["schema"]))
     inputs = {}
     for name, entry in document["inputs"].items():
-        field = Field(decoder.decode(entry["type"]), tuple(entry["shape"]), tuple(entry["path"]))
-        cells = entry["cells"] and CellRules(**decoder.decode(entry["cells"]))
-        fill = decoder.decode(entry["fill_null"])
-        if version == 1:
-            schema[name] = explicit_fill(schema[name], fill)
-        inputs[name] = Input(schema[name], field, fill, cells)
+        record = {key: decoder.decode(value) for key, value in entry.items()}
+        record = explicit_input(record) if version == 1 else record
+        inputs[name] = Input.recorded(schema[name], record, record["fill_null"])
     nodes: list[Node] = []
     lessons, tried = {}, {}
     for entry in document["nodes"]:
@@ -96,13 +90,8 @@ def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> F
 
 
 def _encode_input(each: Input, encoder: ValueEncoder) -> Json:
-    return {
-        "type": encoder.encode(each.stored.arrow_type),
-        "shape": each.stored.shape,
-        "path": each.stored.path,
-        "fill_null": encoder.encode(each.decoder.fill),
-        "cells": each.cells and encoder.encode(dataclasses.asdict(each.cells)),
-    }
+    record = each.record | {"fill_null": each.spec.fill}
+    return {key: encoder.encode(value) for key, value in record.items()}
 
 
 def _encode_node(node: Node, numbers: Mapping[int, int], fit: Fit, encoder: ValueEncoder) -> Json:

@@ -6,7 +6,6 @@ object with one key, which names its kind.
 
 import math
 import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from merlin.loader import arrays
 from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.graph.node import ColumnSelector, Node, as_selector
 from merlin.loader.io.parquet.writer import by_decoded_size, write_file
+from merlin.loader.io.request.inputs import named_type
 from merlin.loader.io.sources.frames import to_arrow
 from merlin.loader.io.types.nested import whole_array
 from merlin.loader.kernels.memory import HostArray
@@ -131,7 +131,7 @@ class ValueDecoder:
             "bytes": bytes.fromhex,
             "tag": Tags,
             "selector": lambda held: _selector(*self.decode(held)),
-            "arrow_type": _arrow_type,
+            "arrow_type": named_type,
             "type": _TYPES.__getitem__,
             "dtype": np.dtype,
             "array": self._file,
@@ -169,12 +169,3 @@ class ValueDecoder:
 def _selector(names: list[str], tags: list[Any], literal: bool = True) -> ColumnSelector:
     """Version 1 has no `literal`, and all its selectors were."""
     return ColumnSelector(names, tags, literal=literal)
-
-
-def _arrow_type(name: str) -> pa.DataType:
-    if zoned := re.fullmatch(r"timestamp\[(\w+), tz=(.+)\]", name):
-        return pa.timestamp(*zoned.groups())
-    if decimal := re.fullmatch(r"decimal(\d+)\((\d+), (-?\d+)\)", name):
-        make = pa.decimal256 if decimal[1] == "256" else pa.decimal128
-        return make(int(decimal[2]), int(decimal[3]))
-    return pa.type_for_alias(name)

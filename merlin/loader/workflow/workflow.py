@@ -116,7 +116,7 @@ class Workflow:
         wanted = None if columns is None else tuple(each_name(columns))
         purpose: Purpose = "training" if training else "serving"
         if not isinstance(request, Dataset):
-            return self._fitted().serve(request, wanted, purpose)
+            return self._fitted().server.serve(request, wanted, purpose)
         fit = self._fitted() if self._needs_fit else self._fit or Fit.of(self._graph, request)
         program, dataset = fit.program_for(request, request.schema, wanted, purpose)
         return transformed(dataset, program)
@@ -134,7 +134,7 @@ class Workflow:
     @property
     def input_schema(self) -> Schema:
         """The columns that the graph reads, as they were when it was fitted."""
-        return Schema(self._fitted().program.input_schema)
+        return Schema(each.statement for each in self._fitted().inputs.values())
 
     @property
     def output_schema(self) -> Schema:

@@ -16,6 +16,8 @@ def describe_column(columns: ColumnMap, name: str, spec: ColumnSpec) -> dict[str
     field, kind = columns.fields.get(name), spec.kind
     if not (field and field.plain and field.arrow_type == kind and _is_stored_as_is(kind)):
         return {}
+    if spec.length is not None:
+        return {}
     stored = columns.stored[columns.positions[name]]
     width = spec.dtype.itemsize
     stored_width = stored.length if kind == pa.float16() else _WIDTHS.get(stored.physical_type, 0)

@@ -1,0 +1,102 @@
+"""Answers requests with a bound graph. A workflow and `node.transform` both do it here."""
+
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from merlin.loader.arrays.deferred import resolved
+from merlin.loader.columns import Batch
+from merlin.loader.columns.leaves import map_arrays
+from merlin.loader.graph.narrowing import Lineage, Purpose
+from merlin.loader.graph.program import Program
+from merlin.loader.graph.repeating import Split
+from merlin.loader.io.request import Input, Request
+from merlin.loader.schema import Tags
+from merlin.loader.schema.schema import UnknownColumnError
+
+_MOST_PLANS = 256
+
+Wanted = tuple[str, ...] | None
+Key = TypeVar("Key")
+Kept = TypeVar("Kept")
+
+
+class _Plan(NamedTuple):
+    program: Program
+    inputs: list[Input]
+    defers: bool
+    splits: dict[frozenset[str], Split]  # By the columns that are single rows.
+
+
+@dataclass(frozen=True, eq=False)
+class Server:
+    """`check_examples` is shown each program that is about to make training examples."""
+
+    program: Program
+    inputs: Mapping[str, Input]
+    check_examples: Callable[[Program], None] | None = None
+    # Threads that miss together each make a plan, and either will do.
+    _plans: dict[object, _Plan] = field(default_factory=dict, init=False)
+
+    def serve(self, data: Any, columns: Wanted, purpose: Purpose) -> Batch:
+        request = Request(data, self._plan(columns, purpose, None).inputs)
+        plan = self._plan(columns, purpose, tuple(request.values))
+        rows = request.rows(plan.inputs)
+        if (split := plan.splits.get(rows.singles)) is None:
+            split = _kept(plan.splits, rows.singles, Split.of(plan.program, rows.singles))
+        batch = split.run(rows, data.randomness if isinstance(data, Batch) else None)
+        if not plan.defers:
+            return batch
+        return batch.with_columns({name: map_arrays(c, resolved) for name, c in batch.items()})
+
+    def narrowed(self, columns: Wanted, purpose: Purpose, absent: Set[str], what: str) -> Program:
+        """For `columns`, or else for all that does not need what only training has."""
+        lineage, schema = Lineage(self.program, purpose, absent), self.program.output_schema
+        steps = self.program.outputs | lineage.extras
+        outputs, extras, lacking = {}, [], set[str]()
+        for name in steps if columns is None else columns:
+            if name not in steps:
+                raise UnknownColumnError(name, schema.column_names)
+            origin = lineage.origin(name, steps[name])
+            if origin.step is None:
+                is_target = name in schema and Tags.TARGET in schema[name].tags
+                if columns is None and (is_target or lineage.may_lack(origin)):
+                    continue
+                if origin.is_example and not origin.inputs & absent:
+                    raise ValueError(f"Column {name!r} is made only with training=True.")
+                lacking |= origin.inputs & absent
+            elif name in lineage.extras:
+                extras.append(name)
+            else:
+                outputs[name] = steps[name]
+        if lacking:
+            raise lack_of([name for name in self.inputs if name in lacking], what)
+        return lineage.narrowed(outputs, schema, extras)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": {}}
+
+    def _plan(self, columns: Wanted, purpose: Purpose, present: tuple[str, ...] | None) -> _Plan:
+        if (plan := self._plans.get(key := (columns, purpose, present))) is None:
+            absent = set() if present is None else self.inputs.keys() - set(present)
+            program = self.narrowed(columns, purpose, absent, "request")
+            if purpose == "training" and self.check_examples:
+                self.check_examples(program)
+            inputs = [self.inputs[name] for name in program.input_schema.column_names]
+            plan = _kept(self._plans, key, _Plan(program, inputs, program.defers, {}))
+        return plan
+
+
+def lack_of(names: list[str], what: str) -> ValueError:
+    return ValueError(
+        f"The {what} lacks the columns {names}, which the graph needs. Add them, with None for a "
+        "value that is missing, or ask a workflow's transform for other outputs with columns=."
+    )
+
+
+def _kept(cache: dict[Key, Kept], key: Key, value: Kept) -> Kept:
+    """Requests choose the keys, so there is a bound."""
+    if len(cache) >= _MOST_PLANS:
+        cache.clear()
+    cache[key] = value
+    return value
