@@ -207,7 +207,7 @@ def test_ranks_that_find_different_checkpoints_load_neither(make, tmp_path):
 
     def run(group):
         sharded = make(one_feature(), Adagrad(), group)
-        with pytest.raises(RuntimeError, match="loading step 1"):
+        with pytest.raises(RuntimeError, match=r"different checkpoints.*step 0.*step 1"):
             sharded.load(tmp_path, step=group.rank())
         assert_close(sharded.weights("table"), VIDEO, 0)
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+TEXT_BYTES = 64
+
 Together = Callable[[Callable[[], None]], None]
 """Runs an action, waits until every process has, and raises on all if it failed on any."""
 Gather = Callable[[str], list[str]]
-"""Given this process's text, of at most 64 ASCII characters, gives that of every process."""
+"""Given this process's text, of at most `TEXT_BYTES` in ASCII, gives that of every process."""
 
 
 def run_alone(action: Callable[[], None]) -> None:

@@ -7,7 +7,6 @@ so a save that is killed leaves the earlier ones whole.
 import contextlib
 import itertools
 import json
-import os
 import uuid
 import warnings
 from collections.abc import Iterable
@@ -35,7 +34,7 @@ from merlin.loader.sharded.checkpoint.folder import (
 from merlin.loader.sharded.checkpoint.processes import Gather, Together, gather_alone, run_alone
 from merlin.loader.sharded.placement import PlacedTable, Placement
 from merlin.loader.storage.atomic import claim, flush, naming, read_steadily
-from merlin.loader.storage.drafts import draft_folder, drafts_in
+from merlin.loader.storage.drafts import draft_folder
 from merlin.loader.storage.file import local_path
 from merlin.loader.storage.manifest import MANIFEST, Manifest, Record, records_of, write_manifest
 from merlin.loader.storage.npy import write_npy
@@ -85,8 +84,7 @@ def save(
 
     with contextlib.ExitStack() as cleanup:
         together(prepare)
-        name = max(gather("".join(own))) or max(drafts_in(root), key=os.path.getmtime).name
-        draft = root / name
+        draft = root / max(gather("".join(own)))  # Only the leader has a name to give.
         together(write)
         together(commit)
     if spoiled:

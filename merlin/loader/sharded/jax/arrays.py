@@ -95,7 +95,12 @@ def all_shards(mesh: Any, table: PlacedTable, array: Tensor) -> dict[int, Tensor
 
 
 def save(
-    mesh: Any, placement: Placement, folder: Folder, step: int, arrays: TableArrays, keep: int
+    mesh: Any,
+    placement: Placement,
+    folder: Folder,
+    step: int,
+    arrays: TableArrays,
+    keep: int | None,
 ) -> None:
     pieces = (
         (table, array_name, shard, block)
@@ -103,19 +108,20 @@ def save(
         for array_name, array in arrays[table.name].items()
         for shard, block in hosts.local_shards(mesh, array)
     )
-    leader, together = 0 in hosts.local_devices(mesh), partial(hosts.together, mesh)
-    checkpoint.save(folder, placement, step, pieces, keep=keep, leader=leader, together=together)
+    leader = 0 in hosts.local_devices(mesh)
+    checkpoint.save(folder, placement, step, pieces, keep=keep, leader=leader, **_as_one(mesh))
 
 
 def open_checkpoint(
     mesh: Any, placement: Placement, folder: Folder, options: Mapping[str, Any]
 ) -> Checkpoint:
     """Each process checks the files that it reads, and all raise if one finds a fault."""
-    found, shards = list[Checkpoint](), hosts.local_devices(mesh)
-    hosts.together(
-        mesh, lambda: found.append(Checkpoint(folder, placement, shards=shards, **options))
-    )
-    return found[0]
+    shards = hosts.local_devices(mesh)
+    return checkpoint.open_together(folder, placement, shards=shards, **_as_one(mesh), **options)
+
+
+def _as_one(mesh: Any) -> dict[str, Any]:
+    return {"together": partial(hosts.together, mesh), "gather": partial(hosts.gather, mesh)}
 
 
 def _row_wise(config: TableConfig) -> TableConfig:

@@ -235,13 +235,14 @@ class ShardedEmbedding:
         table = self._placement.table(name)
         vectors.export(table, path, table.stream(WEIGHTS, self._shards(table, WEIGHTS, state)))
 
-    def save(self, folder: Folder, state: State, *, keep: int = 1) -> None:
+    def save(self, folder: Folder, state: State, *, keep: int | None = None) -> None:
         """Write the ids, weights, slots and step. Earlier saves last until this one is whole.
 
         Args:
             folder: where to write. All processes must see the same one.
             state: from `init`, `load` or `apply_gradients`.
-            keep: how many of the folder's latest checkpoints stay, this one included.
+            keep: how many of the folder's latest checkpoints stay, this one included. By default
+                as many as the last save kept, or else one.
         """
         tables = {name: self._arrays(one, state) for name, one in self._placement.tables.items()}
         arrays.save(self.mesh, self._placement, folder, int(state.step), tables, keep)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from merlin.loader.arrays import Array
+from merlin.loader.sharded.checkpoint.processes import TEXT_BYTES
 from merlin.loader.sharded.jax.exchange import by_rows
 from merlin.loader.sharded.routing.router import Routed
 
@@ -74,6 +75,16 @@ def together(mesh: Any, action: Callable[[], None]) -> None:
         raise failure
     if failed:
         raise RuntimeError("Another process could not save or load. Its own error says why.")
+
+
+def gather(mesh: Any, text: str) -> list[str]:
+    """Every process's `text`, once for each of its devices."""
+    if not mesh.is_multi_process:
+        return [text]
+    own = np.full((len(mesh.local_devices), 1), text, f"S{TEXT_BYTES}").view(np.uint8)
+    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    rows = jax.device_put(jax.make_array_from_process_local_data(by_rows(mesh), own), everywhere)
+    return [row.tobytes().rstrip(b"\0").decode() for row in np.asarray(rows.addressable_data(0))]
 
 
 def _any_process(mesh: Any, flag: bool) -> bool:

@@ -211,12 +211,13 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         table = self._placement.table(name)
         vectors.export(table, path, table.stream(WEIGHTS, self._tables.shards(table, WEIGHTS)))
 
-    def save_tables(self, folder: Folder, *, keep: int = 1) -> None:
+    def save_tables(self, folder: Folder, *, keep: int | None = None) -> None:
         """Write the ids, weights, slots and step as a checkpoint that every engine reads.
 
         Args:
             folder: where to write. It is made if need be.
-            keep: how many of the folder's latest checkpoints stay, this one included.
+            keep: how many of the folder's latest checkpoints stay, this one included. By default
+                as many as the last save kept, or else one.
         """
         self._tables.save(folder, keep)
 

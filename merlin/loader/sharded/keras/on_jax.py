@@ -118,7 +118,7 @@ class JaxTables:
     def live(self, table: PlacedTable) -> StackedTable:
         return arrays.live(table, self._variables[table.name][WEIGHTS].current)
 
-    def save(self, folder: Folder, keep: int) -> None:
+    def save(self, folder: Folder, keep: int | None) -> None:
         values = jax.tree.map(Overwritten.current, self._variables)
         arrays.save(self._mesh, self.placement, folder, self.step, values, keep)
 

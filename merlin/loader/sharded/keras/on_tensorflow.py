@@ -101,7 +101,7 @@ class TensorFlowTables:
         starts = np.cumsum([0, *(len(layout.rows(shard)) for shard in range(layout.shards))])
         return StackedTable(layout, table.dim, starts, shards.copy, ids=table.ids)
 
-    def save(self, folder: Folder, keep: int) -> None:
+    def save(self, folder: Folder, keep: int | None) -> None:
         pieces = (
             (variables.table, array_name, shard, variable.numpy())
             for variables in self._tables.values()

@@ -197,12 +197,13 @@ class ShardedEmbedding:
         table = self._placement.table(name)
         vectors.export(table, path, table.stream(WEIGHTS, self._arrays(table, WEIGHTS)))
 
-    def save(self, folder: Folder, *, keep: int = 1) -> None:
+    def save(self, folder: Folder, *, keep: int | None = None) -> None:
         """Write the ids, weights, slots and step. Earlier saves last until this one is whole.
 
         Args:
             folder: where to write. It is made if need be.
-            keep: how many of the folder's latest checkpoints stay, this one included.
+            keep: how many of the folder's latest checkpoints stay, this one included. By default
+                as many as the last save kept, or else one.
         """
         checkpoint.save(folder, self._placement, self.step, self._pieces(), keep=keep)
 

@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from merlin.loader.arguments import check_choice
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded import checkpoint, vectors
-from merlin.loader.sharded.checkpoint import Checkpoint, Folder
+from merlin.loader.sharded.checkpoint import Folder
 from merlin.loader.sharded.configs import FeatureConfig
 from merlin.loader.sharded.live_table import StackedTable
 from merlin.loader.sharded.matching import LoadCounts
@@ -224,25 +224,18 @@ class ShardedEmbedding(ShardModule):
             finally:
                 deque(blocks, maxlen=0)  # Every rank takes part in every block, whatever fails.
 
-    def save(self, folder: Folder, *, keep: int = 1) -> None:
+    def save(self, folder: Folder, *, keep: int | None = None) -> None:
         """Write the ids, weights, slots and step. Earlier saves last until this one is whole.
 
         Args:
             folder: where to write. All ranks must see the same one.
-            keep: how many of the folder's latest checkpoints stay, this one included.
+            keep: how many of the folder's latest checkpoints stay, this one included. By default
+                as many as the last save kept, or else one.
         """
-
-        def together(action: Callable[[], None]) -> None:
-            with self._group.exchange("save"):
-                action()
-
-        leader = self._group.ranks.rank == 0
-        pieces = (
-            self._group.shard.pieces() if 0 in self._group.peers else ()
-        )  # The others are replicas.
-        checkpoint.save(
-            folder, self._placement, self.steps, pieces, keep=keep, leader=leader, together=together
-        )
+        group = self._group
+        pieces = group.shard.pieces() if 0 in group.peers else ()  # The others are replicas.
+        means = {"leader": group.ranks.rank == 0, **self._as_one("save")}
+        checkpoint.save(folder, self._placement, self.steps, pieces, keep=keep, **means)
 
     def load(
         self,
@@ -261,13 +254,15 @@ class ShardedEmbedding(ShardModule):
                 those that only it has are dropped. `last_load` has the counts.
             step: which of the folder's checkpoints to read; by default the latest.
         """
-        with self._group.exchange("load", replaces=True):
-            own = [self._group.shard.index]
-            saved = Checkpoint(
-                folder, self._placement, weights_only, strict=strict, step=step, shards=own
-            )
-        with self._group.exchange(f"loading step {saved.step}", replaces=True):
-            pass  # Ranks that have found different checkpoints raise here, before any change.
+        saved = checkpoint.open_together(
+            folder,
+            self._placement,
+            weights_only=weights_only,
+            strict=strict,
+            step=step,
+            shards=[self._group.shard.index],
+            **self._as_one("load", replaces=True),
+        )
         with self._group.exchange("load", replaces=True):
             checksum = self._group.shard.fill(saved.read)
         self.zero_grad()
@@ -277,3 +272,15 @@ class ShardedEmbedding(ShardModule):
 
     def __repr__(self) -> str:
         return self._placement.describe()
+
+    def _as_one(self, operation: str, replaces: bool = False) -> dict[str, Any]:
+        """The `together` and `gather` with which the ranks share a checkpoint."""
+
+        def together(action: Callable[[], None]) -> None:
+            with self._group.exchange(operation, replaces=replaces):
+                action()
+
+        def gather(text: str) -> list[str]:
+            return self._group.ranks.gather(operation, lambda: text)
+
+        return {"together": together, "gather": gather}
