@@ -70,8 +70,9 @@ class Handler(BaseHTTPRequestHandler):
             first, last = map(int, span.removeprefix("bytes=").split("-"))
             content = content[first : last + 1]
         server.sent += len(content) * (self.command == "GET")
-        date = {"Last_Modified": formatdate(server.generations[name], usegmt=True)}
-        return self.send(206 if span else 200, content, **date if server.has_versions else {})
+        versions = {"Last_Modified": formatdate(0, usegmt=True)}
+        versions |= {"ETag": f'"{server.generations[name]}"'} if server.has_versions else {}
+        return self.send(206 if span else 200, content, **versions)
 
     def gcs_object(self, name, _=None):
         if name not in self.server.files:

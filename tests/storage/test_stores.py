@@ -195,7 +195,7 @@ def test_the_disk_cache_is_bounded_and_outlives_damage(server, tmp_path):
     assert in_children(2, lambda: epoch(dataset)) == [list(range(ROWS))] * 2
     kept = list((tmp_path / "ranges").glob("[!.]*"))
     assert 400_000 < sum(path.stat().st_size for path in kept) <= 1_000_000
-    for path in [*kept, tmp_path / "ranges" / ".bytes"]:
+    for path in [*kept, tmp_path / ".bytes"]:
         path.write_bytes(b"?")
     assert epoch(dataset) == list(range(ROWS))
 
@@ -224,6 +224,22 @@ def test_converted_text_is_not_named_after_a_signature(server, tmp_path):
     server.put("a.csv", b"id,item\n1,2\n")
     assert ids(server.dataset("web", "a.csv?signature=secret")) == [1]
     assert [path.name for path in tmp_path.rglob("*.parquet")] == ["00000-a.csv.parquet"]
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_time_alone_is_no_version(server, has_ranges):
+    server.has_versions, server.has_ranges = False, has_ranges
+    for value in 1, 2:
+        server.put("a.csv", f"id,item\n{value},2\n".encode())
+        assert ids(server.dataset("web", "a.csv")) == [value]
+
+
+@pytest.mark.parametrize(("key", "copies"), [("X-Amz-Signature", 1), ("token", 2)])
+def test_each_signature_does_not_add_a_copy(server, tmp_path, key, copies):
+    server.put("a.csv", b"id,item\n1,2\n")
+    for number in range(4):
+        assert ids(server.dataset("web", f"a.csv?{key}={number}")) == [1]
+    assert len(list(tmp_path.rglob("*.parquet"))) == copies
 
 
 def test_a_list_may_mix_local_and_remote_files(server, tmp_path):

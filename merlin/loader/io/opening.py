@@ -218,17 +218,14 @@ def _open_each(opener: Callable[[File], FileSource], files: list[File]) -> list[
 def _with_cache(files: list[File], ranges: RangeCache | None) -> list[File]:
     if ranges is None:
         return files
-    if unknown := [file.name for file in files if file.version is None]:
+    if unknown := [file.name for file in files if not (file.is_local or file.is_versioned)]:
         warnings.warn(
             f"The store gives no version for {unknown[0]}, so a copy could be out of date, and "
             "none is kept. Use cache='memory', or download the data.",
             PerformanceWarning,
             stacklevel=5,
         )
-    return [
-        replace(file, ranges=ranges) if file.version and not file.is_local else file
-        for file in files
-    ]
+    return [replace(file, ranges=ranges) if file.is_versioned else file for file in files]
 
 
 def _convert(listing: Listing, options: Options, partitions: Container[str]) -> list[File]:

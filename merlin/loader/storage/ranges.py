@@ -2,68 +2,61 @@
 
 import contextlib
 import os
-import shutil
 import warnings
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.storage.atomic import atomic_path, locked
-from merlin.loader.storage.drafts import PARTIAL
+from merlin.loader.storage.drafts import draft_folder
+from merlin.loader.storage.room import RANGES, Cache
 
-_KEPT_SHARE = 0.9
-"""Of `limit`, when room is made. The slack spares a search of the folder for each new range."""
+_CHECKSUM_BYTES = 4
 
 
 @dataclass(frozen=True)
 class RangeCache:
-    """A file for each range, of at most `limit` bytes in all. The least recently used go first."""
+    """A file for each range, which holds its checksum and then its bytes."""
 
     folder: Path
     limit: int
 
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.folder.parent, self.limit)
+
     def get(self, name: str, size: int) -> bytes | None:
-        with contextlib.suppress(OSError):
-            if len(content := (self.folder / name).read_bytes()) == size:
+        """None if it is missing or damaged."""
+        path = self.cache.folder / RANGES / name
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read(size)
+            if len(content) == size and checksum == _checksum(name, content):
                 with contextlib.suppress(OSError):  # It may be another user's.
-                    os.utime(self.folder / name)
+                    os.utime(path)
                 return content
         return None
 
     def put(self, name: str, content: bytes) -> None:
-        if len(content) > self.limit:
+        folder, size = self.cache.folder / RANGES, _CHECKSUM_BYTES + len(content)
+        if size > self.cache.limit:
             return
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with locked(self.folder / ".lock") as is_alone:
-                used = self._make_room(len(content), is_alone)
-                # Counted first, so that a process that dies here leaves the count too high.
-                (self.folder / ".bytes").write_text(str(used + len(content)))
-                with atomic_path(self.folder / name) as draft:
-                    draft.write_bytes(content)
+            # Drafts lie apart, so that a search for dead ones does not list every range. Nothing
+            # waits for the disk, since the checksum shows what a power cut has lost.
+            with draft_folder(folder / ".drafts" / "range") as scratch:
+                with open(scratch / name, "wb") as file:
+                    file.writelines([_checksum(name, content), content])
+                with self.cache.room_for(size) as fits:
+                    if fits:
+                        os.replace(scratch / name, folder / name)
         except OSError as error:
             warnings.warn(
-                f"Cannot write to the cache in {self.folder} ({error.strerror}), so data will be "
+                f"Cannot write to the cache in {folder} ({error.strerror}), so data will be "
                 "fetched again. Choose another cache_dir, or a smaller cache_size.",
                 PerformanceWarning,
                 stacklevel=2,
             )
 
-    def _make_room(self, size: int, is_alone: bool) -> int:
-        """The bytes that are in use, once `size` more would fit."""
-        with contextlib.suppress(OSError, ValueError):
-            if (used := int((self.folder / ".bytes").read_text())) + size <= self.limit:
-                return used
-        entries = []
-        for entry in os.scandir(self.folder):
-            if not entry.name.startswith("."):
-                entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-            elif is_alone and entry.name.endswith(PARTIAL):
-                shutil.rmtree(entry.path, ignore_errors=True)
-        used = sum(held for _, held, _ in entries)
-        for _, held, path in sorted(entries) if used + size > self.limit else ():
-            if used + size <= _KEPT_SHARE * self.limit:
-                break
-            Path(path).unlink(missing_ok=True)
-            used -= held
-        return used
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return zlib.crc32(content, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES, "little")

@@ -207,7 +207,7 @@ def test_a_failed_conversion_leaves_nothing(tmp_path):
     path = save(tmp_path, v=[[1.0, 2], [3, 4], [5]])
     with pytest.raises(ValueError, match="row 2"):
         EmbeddingOperator.from_file(path, mmap=True, cache_dir=tmp_path / "c")
-    assert [file.suffix for file in tmp_path.glob("c/tables/*")] == [".lock"]
+    assert not list(tmp_path.glob("c/tables/*"))
 
 
 def test_a_conversion_never_holds_the_table(tmp_path, monkeypatch):

@@ -21,10 +21,10 @@ _ADAPTERS: tuple[Callable[[Any], Table | None], ...] = (
 
 
 def load_source(source: object, mmap: bool) -> object:
-    """`source` with its files read in, or with `mmap` named by their absolute paths."""
+    """`source` with its files read in, or with `mmap` mapped."""
     if isinstance(source, str | os.PathLike):
         if mmap:
-            return os.path.abspath(os.path.expanduser(source))
+            return as_table(source)
         return numpy.NpyFileTable(source, mapped=False).array
     if isinstance(source, list | tuple):
         if source and isinstance(source[0], list | tuple):

@@ -2,6 +2,8 @@
 
 import mmap
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,16 @@ from merlin.loader.columns.backends import HOST
 from merlin.loader.kernels.lookup import UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.pool import gather_vectors, pool_vectors
+from merlin.loader.storage.manifest import Record, open_checked
+from merlin.loader.storage.npy import write_npy
 from merlin.loader.tables.table import Bags, Table, describe, pooled_dtype
+
+_COPY_BYTES = 2**24
 
 
 def adapt(source: object) -> Table | None:
+    if isinstance(source, NpyFileTable):
+        return source
     if isinstance(source, str | os.PathLike):
         return NpyFileTable(source, mapped=True)
     return NumpyTable(source) if isinstance(source, np.ndarray) else None
@@ -51,19 +59,47 @@ class NumpyTable:
 
 
 class NpyFileTable(NumpyTable):
-    def __init__(self, path: str | os.PathLike[str], mapped: bool) -> None:
-        self._path = path
-        array = load_npy(path, mapped)
+    """With a `record`, the file is a saved workflow's, and is mapped only if it matches."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], mapped: bool, record: Record | None = None
+    ) -> None:
+        self._given = path  # A path into the cache keeps its entry there.
+        self._path, self._record = os.path.abspath(os.path.expanduser(path)), record
+        array = load_npy(path, mapped) if record is None else _map_checked(Path(path), record)
         try:
             super().__init__(array)
         except ValueError as error:
             error.add_note(f"In {path}.")
             raise
-        if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_RANDOM"):
-            array.base.madvise(mmap.MADV_RANDOM)  # Read-ahead would pull in the whole file.
+        self._memory = array.base
+        self._advise("MADV_RANDOM")  # Read-ahead would pull in the whole file.
+
+    def save(self, path: Path) -> None:
+        """Copy the vectors that are in use, even if their file has been deleted or replaced."""
+        step = max(1, _COPY_BYTES // self.array[:1].nbytes) if self.array.size else 1
+
+        def blocks() -> Iterator[HostArray]:
+            for start in range(0, self.shape[0], step):
+                yield self.array[start : start + step]
+                self._advise("MADV_DONTNEED")
+
+        self._advise("MADV_SEQUENTIAL")
+        try:
+            write_npy(path, blocks(), self.array.dtype, self.shape[1])
+        finally:
+            self._advise("MADV_RANDOM")
+
+    def __fspath__(self) -> str:
+        return self._path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NpyFileTable, (self._path, True)  # `load_source` keeps only the array of others.
+        # `load_source` keeps only the array of one that is not mapped.
+        return NpyFileTable, (self._path, True, self._record)
+
+    def _advise(self, advice: str) -> None:
+        if isinstance(self._memory, mmap.mmap) and hasattr(mmap, advice):
+            self._memory.madvise(getattr(mmap, advice))
 
 
 def load_npy(path: str | os.PathLike[str], mapped: bool = False) -> HostArray:
@@ -81,6 +117,15 @@ def load_npy(path: str | os.PathLike[str], mapped: bool = False) -> HostArray:
         array.close()
         raise ValueError(f"{path} holds several arrays; use EmbeddingOperator.from_file.")
     return array
+
+
+def _map_checked(path: Path, record: Record) -> HostArray:
+    with open_checked(path, record) as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        if dtype.hasobject:
+            raise ValueError(f"{path} is not a .npy file of numbers.")
+        return np.memmap(file, dtype, "r", file.tell(), shape)
 
 
 def _has_plain_rows(array: HostArray) -> bool:
