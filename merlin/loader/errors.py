@@ -7,17 +7,13 @@ class LoaderWarning(UserWarning):
     Example:
         >>> import warnings
         >>> from merlin.loader import Dataset, LoaderBase
-        >>> from merlin.loader.errors import LoaderWarning, NullWarning
+        >>> from merlin.loader.errors import LoaderWarning, PerformanceWarning
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", LoaderWarning)
-        ...     warnings.simplefilter("ignore", NullWarning)
+        ...     warnings.simplefilter("ignore", PerformanceWarning)
         ...     len(list(LoaderBase(Dataset({"age": [31, None]}), 2)))
         1
     """
-
-
-class NullWarning(LoaderWarning):
-    """Nulls reach the batches as values that look like data."""
 
 
 class IgnoredDataWarning(LoaderWarning):

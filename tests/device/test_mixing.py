@@ -114,10 +114,11 @@ def test_writing_to_a_batch_leaves_the_arrays_alone(device):
         features["id"].values[:] = 9
 
 
-def test_nulls_that_look_like_data_are_warned_of(device):
+def test_a_null_label_is_refused(device):
     column = to_device(ScalarColumn([5, 6], valid=[True, False]), device)
-    with pytest.warns(UserWarning, match="'count' has nulls"):
-        ((features, _),) = LoaderBase(Dataset({"count": column}), 2)
+    with pytest.raises(ValueError, match="'count' has nulls"):
+        list(LoaderBase(Dataset({"count": column}, targets="count"), 2))
+    ((features, _),) = LoaderBase(Dataset({"count": column}), 2)
     assert features["count"].to_list() == [5, 0]
 
 

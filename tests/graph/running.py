@@ -1,7 +1,5 @@
 """Ways to run a graph, and to compare what comes out."""
 
-import warnings
-
 import numpy as np
 import pyarrow as pa
 
@@ -22,15 +20,11 @@ def with_nulls(column):
 
 def make_loader(data, transforms, batch_size=1000, targets=None, **options):
     dataset = data if isinstance(data, Dataset) else Dataset(pa.table(data), targets=targets)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*has nulls")
-        return LoaderBase(dataset, batch_size, transforms=transforms, num_threads=2, **options)
+    return LoaderBase(dataset, batch_size, transforms=transforms, num_threads=2, **options)
 
 
 def steps_of(loader):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*has nulls")
-        return list(loader)
+    return list(loader)
 
 
 def load(data, transforms, **options):

@@ -12,7 +12,6 @@ from merlin.loader.graph.fusion import FusedSteps
 from merlin.loader.kernels.arithmetic import log1p
 from merlin.loader.pipeline.lookahead import Lookahead
 
-pytestmark = pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
 TYPES = ["i1", "u2", "i4", "u4", "i8", "f4", "f8"]
 NAMES = ["a", "b", "c"]
 

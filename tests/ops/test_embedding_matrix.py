@@ -54,7 +54,6 @@ def cases(indexed):
 
 @every_table
 @every_loader
-@pytest.mark.filterwarnings("ignore:.*has nulls")
 @pytest.mark.parametrize("indexed", [False, True])
 def test_every_key_shape_and_combiner(make, loader, indexed):
     types = {"scalar": pa.int64(), "dense": pa.list_(pa.int64(), 2), "list": pa.list_(pa.int64())}

@@ -22,8 +22,6 @@ FRAME = pd.DataFrame(
 )
 ENCODER = ops.TargetEncoding(["click", "stars"], fold_by="user", kfold=3, p_smooth=4)
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has nulls")
-
 
 def splitmix(values):
     bits = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)

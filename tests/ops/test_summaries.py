@@ -23,8 +23,6 @@ FRAME = pd.DataFrame(
 NAMES = list(FRAME)
 LEARNERS = [ops.Normalize(), ops.NormalizeMinMax(), ops.FillMedian(), ops.Bucketize(quantiles=7)]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has nulls")
-
 
 def in_groups(data, path, rows):
     pq.write_table(pa.table(data), path, row_group_size=rows)

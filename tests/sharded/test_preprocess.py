@@ -117,7 +117,6 @@ def test_dropping_ids_takes_a_bool():
         ShardedEmbedding(one_feature(), allow_id_dropping="false")
 
 
-@pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
 @pytest.mark.parametrize("kind", [int, str])
 def test_raw_ids_are_routed_with_their_nulls_and_padding_and_resume_exactly(kind):
     raw = [kind(2**61 - 5**row) for row in range(8)]

@@ -82,7 +82,6 @@ def test_a_place_without_data_is_explained(tmp_path):
         Dataset(tmp_path / "blob")
 
 
-@pytest.mark.filterwarnings("ignore:Column .* has nulls")
 def test_hive_partitions_are_typed_columns(tmp_path):
     columns = {
         "id": [0, 1, 2],

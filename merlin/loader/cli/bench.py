@@ -2,11 +2,9 @@
 
 import argparse
 import math
-import warnings
 from time import perf_counter
 
 from merlin.loader.cli.flags import open_dataset
-from merlin.loader.errors import NullWarning
 from merlin.loader.io.inspection.advice import counted
 from merlin.loader.loader_base import LoaderBase
 
@@ -23,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.seconds < math.inf:
         raise ValueError(f"--seconds must be a number above 0, got {arguments.seconds}.")
-    warnings.simplefilter("ignore", NullWarning)  # What they hold changes no timing.
     started = perf_counter()
     dataset = open_dataset(arguments)
     opened = perf_counter()

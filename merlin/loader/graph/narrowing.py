@@ -169,9 +169,6 @@ class Lineage:
             sources[name] = values
         self._recipes[number] = _Recipe(step, sources, [])
 
-    def handled_nulls(self) -> set[str]:
-        return set(self._program.input_schema.column_names)
-
     def may_lack(self, origin: Origin) -> bool:
         """Whether a column that cannot be computed is one that only training has."""
         lacks_feature = (origin.inputs & self._absent) - self.riders

@@ -72,7 +72,6 @@ class DeviceReader(Reader):
             return nest(ScalarColumn.unchecked(values.stored), all_offsets(column))
         spec.check_fill()
         if (fill := spec.fill) is None:
-            self._warn_of_nulls(spec)
             fill = math.nan if spec.dtype.kind == "f" else 0
         valid = self._backend.valid_values(values)
         data = device.xp.where(valid, values.stored, device.scalar(fill, spec.dtype))

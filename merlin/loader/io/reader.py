@@ -2,9 +2,8 @@
 
 import copy
 import math
-import warnings
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,9 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.leaves import leaf
 from merlin.loader.columns.rows import concatenate, slice_batch
-from merlin.loader.errors import NullWarning
 from merlin.loader.io.decoder import decode, empty_column, view
 from merlin.loader.io.limits import memory_limit
 from merlin.loader.io.parquet.pages import PageReader
@@ -30,10 +27,9 @@ class Shared:
     """What all the readers of one data set have in common."""
 
     cache: dict[ColumnSpec, dict[int, Column]] | None = None
-    warned: dict[str, object] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shared, (None if self.cache is None else {}, dict(self.warned))
+        return Shared, (None if self.cache is None else {},)
 
 
 class Reader:
@@ -55,7 +51,6 @@ class Reader:
         fixed = (one for one in self._specs if not one.stored.varies_in_size)
         self._fixed_bytes = sum(one.dense_bytes for one in fixed)
         self._pages = PageReader(source, self._specs)
-        self.handled_nulls: Container[str] = ()  # The columns whose nulls need no warning.
 
     @cached_property
     def row_bytes(self) -> int:
@@ -143,7 +138,7 @@ class Reader:
     def uncached(self) -> Self:
         """A reader that neither uses nor fills the data set's memory cache."""
         reader = copy.copy(self)
-        reader._shared = Shared(None, self._shared.warned)
+        reader._shared = Shared()
         return reader
 
     def stream(self, group: int, rows: int) -> Iterator[Batch]:
@@ -187,9 +182,7 @@ class Reader:
         span: range | None = None,
     ) -> tuple[dict[str, Column], dict[str, HostArray]]:
         """What our own decoder leaves is read as Arrow, which also finds the words for a fault."""
-        columns, valid, with_nulls, left, constants = pages.read(groups, destination, span)
-        for spec in with_nulls:
-            self._warn_of_nulls(spec)
+        columns, valid, left, constants = pages.read(groups, destination, span)
         if left:
             rest = [self._read_arrow(one, left, constants.get(one, {}), span) for one in groups]
             columns |= concatenate(rest).by_name
@@ -227,27 +220,12 @@ class Reader:
                 columns[spec.name] = column
                 continue
             try:
-                columns[spec.name] = column = decode(spec, array)
+                columns[spec.name] = decode(spec, array)
             except Exception as error:
                 counting = f", counting rows from row {first_row}" if first_row else ""
                 error.add_note(f"In column {spec.name!r}{counting}.")
                 raise
-            if leaf(column).valid is not None:
-                self._warn_of_nulls(spec)
         return columns
-
-    def _warn_of_nulls(self, spec: ColumnSpec) -> None:
-        if spec.fill is not None or spec.dtype.kind == "f":
-            return
-        name, mine = spec.name, object()
-        if name not in self.handled_nulls and self._shared.warned.setdefault(name, mine) is mine:
-            filler = {"O": '""', "b": "False"}.get(spec.dtype.kind, "0")
-            warnings.warn(
-                f"Column {name!r} has nulls, which are read as {filler} and so look like data. "
-                f"Choose their value with fill_null={{{name!r}: ...}}.",
-                NullWarning,
-                stacklevel=2,
-            )
 
 
 def _repeated(value: pa.Scalar | pa.Array, rows: int) -> pa.Array:

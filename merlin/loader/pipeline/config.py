@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.graph.narrowing import Lineage
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.io.dataset import Dataset, contents_of
@@ -54,7 +53,6 @@ def bind(dataset: Dataset, schema: Schema, transforms: Any) -> tuple[Program, Re
         schema = typed_schema(dataset, schema)
         program = Program.bind(transforms, schema, *samplers(dataset, schema))
     reader = contents_of(dataset).reader(program.input_schema)
-    reader.handled_nulls = Lineage(program).handled_nulls()
     return program, reader
 
 

@@ -12,8 +12,6 @@ import pytest
 from merlin.loader import ColumnSchema, Dataset, LoaderBase, Tags
 from tests.io.reading import notes, read, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
-
 VALUES = {
     "bool": pa.array([True, None, False]),
     "uint64": pa.array([2**64 - 1, 0, 2**63], pa.uint64()),

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import warnings
 from decimal import Decimal
 
 import fsspec
@@ -13,14 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset, LoaderBase
-from merlin.loader.errors import NullWarning
 from merlin.loader.io.parquet import pages
 from merlin.loader.io.parquet.source import ParquetSource
 from merlin.loader.pipeline import feed
 from tests.io.parquet.files import Readings, contents, pick, random_column, write_random
 from tests.io.reading import notes, read, write
-
-pytestmark = pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
 
 
 def left_to_pyarrow(dataset, fill_null=None):
@@ -163,13 +159,11 @@ def test_a_fill_need_fit_only_where_there_are_nulls(tmp_path):
 
 
 @pytest.mark.parametrize("column", [[1, 2, None], [[1], [2], [None]]])
-def test_nulls_are_warned_of_only_in_rows_that_are_kept(tmp_path, column):
-    path = write(tmp_path / "a.parquet", {"id": range(3), "x": column})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", NullWarning)
-        epoch(Dataset(path, filters=[("id", "<", 2)]))
-    with pytest.warns(NullWarning, match="'x'"):
-        epoch(Dataset(path, filters=[("id", ">", 0)]))
+def test_null_labels_are_refused_only_in_rows_that_are_kept(tmp_path, column):
+    data = Dataset(write(tmp_path / "a.parquet", {"id": range(3), "x": column}), targets="x")
+    assert len(list(LoaderBase(data.filter([("id", "<", 2)]), 9))) == 1
+    with pytest.raises(ValueError, match="target 'x' has nulls"):
+        list(LoaderBase(data.filter([("id", ">", 0)]), 9))
 
 
 def test_a_wrong_checksum_is_an_error(tmp_path):

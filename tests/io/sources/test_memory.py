@@ -9,8 +9,6 @@ from merlin.loader import Dataset, ListColumn, LoaderBase
 from merlin.loader.io.dataset import contents_of
 from tests.io.reading import read
 
-pytestmark = pytest.mark.filterwarnings("ignore:Column .* has nulls")
-
 
 @pytest.fixture
 def pd():

@@ -9,8 +9,6 @@ from merlin.loader import ColumnSchema, Dataset, Schema
 from merlin.loader.io.dataset import contents_of
 from tests.io.reading import notes, read, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:Column .* has nulls")
-
 LISTS = pa.list_(pa.int32())
 POINT = pa.struct([("a", pa.int8()), ("b", pa.string())])
 CASES = {
@@ -203,12 +201,8 @@ def second_row(dataset):
     return [batch["i"][1], batch["f"][1], batch["s"][1], batch["l"][0][0]]
 
 
-def test_nulls_that_look_like_data_are_warned_of_once():
-    dataset = Dataset(NULLS)
-    with pytest.warns(UserWarning, match="has nulls") as caught:
-        rows = [second_row(dataset), second_row(dataset)]
-    assert [str(warning.message).split("'")[1] for warning in caught] == ["i", "s", "l"]
-    np.testing.assert_equal(rows, [[0, np.nan, "", 0]] * 2)
+def test_nulls_hold_blanks_by_default():
+    np.testing.assert_equal(second_row(Dataset(NULLS)), [0, np.nan, "", 0])
 
 
 def test_fill_null_chooses_what_nulls_hold(recwarn):

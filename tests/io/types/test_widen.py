@@ -7,8 +7,6 @@ from merlin.loader import Dataset
 from merlin.loader.io.dataset import contents_of
 from tests.io.reading import read, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:Column .* has nulls")
-
 
 @pytest.fixture
 def files(tmp_path):

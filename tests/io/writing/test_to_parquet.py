@@ -15,8 +15,6 @@ from tests.cli.test_convert import RICH, everything, write_arrow
 from tests.io.reading import notes, read, write
 from tests.storage.killing import check_every_kill, without_exchange
 
-pytestmark = pytest.mark.filterwarnings("ignore::merlin.loader.errors.NullWarning")
-
 MANY = pa.concat_tables([RICH] * 20).set_column(0, "id", pa.array(range(60), pa.int16()))
 
 

@@ -32,7 +32,6 @@ class Decoded(NamedTuple):
 
     columns: dict[str, Column]
     valid: dict[str, HostArray]  # For the columns at their destination that have nulls.
-    with_nulls: list[ColumnSpec]
     left: Sequence[ColumnSpec]
     constants: dict[int, Mapping[str, pa.Scalar | pa.Array]]  # By group, as found on the way.
 
@@ -90,7 +89,7 @@ class PageReader:
                     with self._opened(stored, plan.positions) as (descriptor, chunks):
                         decoded = plan.decode_groups(descriptor, chunks, stored, destination)
                 return decoded._replace(constants=constants)
-        return Decoded({}, {}, [], self._specs, constants)
+        return Decoded({}, {}, self._specs, constants)
 
     @contextlib.contextmanager
     def _opened(
@@ -176,7 +175,7 @@ class _Plan:
             return self._decode(descriptor, chunks, columns, [stop - start], kept, destination)
 
     def _declined(self) -> Decoded:
-        return Decoded({}, {}, [], self._left + self.specs, {})
+        return Decoded({}, {}, self._left + self.specs, {})
 
     def _decode(
         self,
@@ -198,18 +197,15 @@ class _Plan:
         decode_groups(descriptor, chunks, sizes, columns, destination)
 
         is_decoded = columns["items"] != DECLINED
-        decoded = Decoded({}, {}, [], self._left + self._pick(~is_decoded), {})
+        decoded = Decoded({}, {}, self._left + self._pick(~is_decoded), {})
         for number in whole:
             if is_decoded[number]:
                 spec = self.specs[number]
-                decoded.columns[spec.name] = column = results.column(number, spec)
-                if column.valid is not None:
-                    decoded.with_nulls.append(spec)
+                decoded.columns[spec.name] = results.column(number, spec)
         has_nulls = is_decoded & (columns["target"] != 0) & (columns["nulls"] > 0)
         for number in has_nulls.nonzero()[0].tolist():
             if (valid := results.valid(number)) is not None:
                 decoded.valid[self.specs[number].name] = valid
-                decoded.with_nulls.append(self.specs[number])
         return decoded
 
     def _pick(self, mask: HostArray) -> list[ColumnSpec]:
