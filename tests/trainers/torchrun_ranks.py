@@ -127,7 +127,7 @@ results["agreements"] = [
     error_of(2, seed=4, before=lambda loader: (look_alone(loader), loader.set_epoch(0))),
     error_of(global_size=1, seed=RANK),
 ]
-if RANK == 0:  # Nobody else makes this loader, so the later ones have other numbers here.
+if RANK == 0:  # Nobody else makes this loader.
     list(make_loader(seed=5))
 results["agreements"] += [error_of(2, seed=seed) for seed in (6, 7)]
 try:

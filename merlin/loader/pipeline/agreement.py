@@ -6,9 +6,10 @@ a loader by itself. Only notes that none of this explains are an error.
 """
 
 import hashlib
-import itertools
 import json
 import os
+import traceback
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
@@ -25,15 +26,19 @@ _REMEDIES = {
     "epoch": "Restore every rank, and call set_epoch() with the same epoch on all of them.",
 }
 
-_numbers = itertools.count()
+_made: Counter[str] = Counter()  # The loaders that each place in the program has made.
 _finished: dict[str, bool] = {}  # For the epochs that this process began last, by their digests.
 
 
 class Agreement:
-    """For one loader. Its counterparts on the other ranks are those made in the same turn."""
+    """For one loader. Its counterparts on other ranks are those made by the same calls."""
 
     def __init__(self, fingerprint: Callable[[], str]) -> None:
-        self._fingerprint, self._number, self._process = fingerprint, next(_numbers), os.getpid()
+        stack = traceback.walk_stack(None)
+        place = _digest([(frame.f_code.co_name, line) for frame, line in stack])
+        _made[place] += 1
+        self._name = f"{place}-{_made[place]}"
+        self._fingerprint, self._process = fingerprint, os.getpid()
 
     @classmethod
     def of(cls, size: int, rank: int, fingerprint: Callable[[], str]) -> "Agreement | None":
@@ -83,7 +88,7 @@ class Agreement:
         size, rank = config.world_size, config.rank
         neighbours = {(rank - 1) % size, (rank + 1) % size}
         try:
-            folder = f"{_folder_of_run(size, rank)}/{self._number}"
+            folder = f"{_folder_of_run(size, rank)}/{self._name}"
             (store := _store()).set(f"{folder}/{rank}", json.dumps(note))
             written = [each for each in neighbours if store.check([f"{folder}/{each}"])]
             return {each: json.loads(store.get(f"{folder}/{each}")) for each in written}
@@ -102,5 +107,5 @@ def _folder_of_run(size: int, rank: int) -> str:
     return f"{folder}/{_store().add(f'{folder}/runs/{rank}', 1)}"
 
 
-def _digest(description: dict[str, Any]) -> str:
+def _digest(description: Any) -> str:
     return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
