@@ -2,11 +2,12 @@
 
 import os
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader.ops import Padding
-from tests.loaders.data import ROWS, column_rows, ids, ids_by_step
+from merlin.loader.ops import EmbeddingOperator, NextItem, Padding
+from tests.loaders.data import ROWS, column_rows, ids, ids_by_step, rows_of
 
 pytestmark = pytest.mark.heavy
 
@@ -20,6 +21,27 @@ def test_native_lists_are_jagged_tensors(torch, torch_loader, data):
     history = torch_loader(data, 3, lists="native").peek()[0]["history"]
     assert history.layout == torch.jagged
     assert history.to_padded_tensor(0).tolist() == [[0, 0], [1, 0], [2, 2]]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_native_lists_of_the_same_lengths_can_be_combined(torch_loader, shuffle):
+    items = [[row] * (row % 4) for row in range(11)]
+    rows = {"item": items, "price": [[0.5] * len(each) for each in items], "other": items[::-1]}
+    vectors = [EmbeddingOperator(np.ones((11, 2), np.float32), "item", "vectors")]
+    for x, _ in torch_loader(rows, 3, shuffle, transforms=vectors, lists="native"):
+        assert rows_of(x["item"] * x["price"]) == [
+            [one / 2 for one in row] for row in rows_of(x["item"])
+        ]
+        assert rows_of(x["vectors"].sum(2) * x["price"] * x["item"]) == rows_of(x["item"])
+    assert rows_of(next(torch_loader(rows, 11, lists="native"))[0]["other"]) == items[::-1]
+
+
+def test_native_inputs_can_be_combined_with_their_next_items(torch_loader):
+    graph = ["seen"] >> NextItem("next")
+    x, following = next(
+        torch_loader({"seen": [[1, 2, 4], [5, 9]]}, 2, transforms=graph, lists="native")
+    )
+    assert rows_of(following - x["seen"]) == [[1, 2], [4]]
 
 
 def test_tensors_go_to_the_device(torch_loader, data):

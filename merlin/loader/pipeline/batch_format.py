@@ -7,7 +7,7 @@ a bundle, and a step only advances some built-in iterators.
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, repeat
+from itertools import pairwise, repeat, tee
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -120,6 +120,8 @@ class BatchFormat:
         slices = [slice(index * size, (index + 1) * size) for index in range(len(bundle.steps))]
         features: dict[str, Iterable[Any]] = {}
         targets: dict[str, Iterable[Any]] = {}
+        if self.lists == "native":
+            ready = ready | self._native_lists(bundle.batch, slices, ready)
         for name, column in bundle.batch.by_name.items():
             if name in self.targets:
                 targets[name] = self._whole(name, column, slices, ready.get(name))
@@ -153,6 +155,20 @@ class BatchFormat:
         values, valid, levels = ready or self._lists(name, column, slices)
         columns = map(_list_column, values, valid, *levels)
         return map(self.tensors.ragged, columns) if self.lists == "native" else columns
+
+    def _native_lists(
+        self, batch: Batch, slices: list[slice], ready: dict[str, ColumnTensors]
+    ) -> dict[str, ColumnTensors]:
+        """Equal offsets become one tensor. PyTorch combines only nested tensors that share it."""
+        lists: dict[str, ColumnTensors] = {}
+        shared: dict[bytes, Iterable[Any]] = {}
+        for name, column in batch.by_name.items():
+            if isinstance(column, ListColumn):
+                tensors = ready.get(name) or self._lists(name, column, slices)
+                lengths = np.diff(arrays.to_numpy(column.offsets)).tobytes()
+                shared[lengths], outer = tee(shared.get(lengths, tensors.offsets[0]))
+                lists[name] = tensors._replace(offsets=[outer, *tensors.offsets[1:]])
+        return lists
 
     def _lists(self, name: str, column: Column, slices: list[slice]) -> ColumnTensors:
         levels = []
