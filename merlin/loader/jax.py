@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
 
 from merlin.loader.frameworks.jax import pytrees
 from merlin.loader.frameworks.jax.keras import JaxElements, KerasAdapter, raw_id_columns
-from merlin.loader.frameworks.jax.tensors import JaxTensors, check_sharding
+from merlin.loader.frameworks.jax.tensors import JaxTensors, check_sharding, device_holding
 from merlin.loader.graph.program import Program
 from merlin.loader.pipeline.transfer import StepByStepTransfer
 
@@ -65,7 +65,8 @@ class Loader(KerasAdapter):
             ranks = 1 if self.device.is_fully_addressable else self.global_size
             rows, whole_batches = ranks * self.batch_size, self.pad_last or self.drop_last
             check_sharding(self.device, program.output_schema, rows, whole_batches)
-        return replace(JaxTensors.on(self._target), raw_ids=raw_id_columns(program))
+        device = device_holding(self._target) if self._follows_data else self.device
+        return replace(JaxTensors.on(device), raw_ids=raw_id_columns(program))
 
     def _device_transfer(self, tensors: JaxTensors) -> StepByStepTransfer | None:
         return StepByStepTransfer(tensors) if tensors.is_one_gpu or self._follows_data else None

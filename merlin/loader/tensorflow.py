@@ -10,7 +10,11 @@ except ModuleNotFoundError as error:
 
 from merlin.loader.frameworks.tensorflow.data import TensorElements
 from merlin.loader.frameworks.tensorflow.keras import KerasAdapter
-from merlin.loader.frameworks.tensorflow.tensors import TensorFlowTensors, wait_for_devices
+from merlin.loader.frameworks.tensorflow.tensors import (
+    TensorFlowTensors,
+    device_holding,
+    wait_for_devices,
+)
 from merlin.loader.frameworks.tensorflow.validation import KerasSequenceValidater
 from merlin.loader.graph.program import Program
 from merlin.loader.pipeline.transfer import StepByStepTransfer
@@ -74,7 +78,8 @@ class Loader(KerasAdapter):
         return TensorElements(self, self._runtime, self._maps, self._epochs, ragged=False)
 
     def _tensor_factory(self, program: Program) -> TensorFlowTensors:
-        return TensorFlowTensors.on(self._target)
+        device = device_holding(self._target) if self._follows_data else self.device
+        return TensorFlowTensors.on(device)
 
     def _device_transfer(self, tensors: TensorFlowTensors) -> StepByStepTransfer | None:
         is_needed = "GPU" in (tensors.device or "") or self._follows_data

@@ -73,11 +73,47 @@ def test_a_missing_gpu_is_a_clear_error(framework, host, name):
         loader_class(framework)(host, 4, device=name)
 
 
+@pytest.mark.parametrize("framework", ["jax", "tensorflow"])
+def test_data_on_a_gpu_that_the_framework_lacks_is_a_clear_error(framework):
+    pytest.importorskip(framework)
+    tensors = pytest.importorskip(f"merlin.loader.frameworks.{framework}.tensors")
+    with pytest.raises(ValueError, match=r"data is on cuda:99.*device='cpu'"):
+        tensors.device_holding("cuda:99")
+
+
 def test_cuda_without_a_gpu_is_a_clear_error(framework, host):
     if has_gpu(framework):
         pytest.skip("there is a GPU")
     with pytest.raises(ValueError, match=r"device.*'cuda'"):
         loader_class(framework)(host, 4, device="cuda")
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_can_be_captured_while_the_loader_works():
+    if not has_gpu("torch"):
+        pytest.skip("there is no GPU")
+    import torch
+
+    loader = loader_class("torch")(
+        {"id": np.arange(2**22)}, 2**16, device="cuda", buffer_size="4MB"
+    )
+    for features, _ in loader:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            doubled = features["id"] * 2
+        graph.replay()
+        assert torch.equal(doubled, features["id"] * 2)
+
+
+@pytest.mark.gpu
+def test_torch_takes_data_from_another_gpu():
+    cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there are fewer than two GPUs")
+    with cupy.cuda.Device(1):
+        rows = Dataset({"id": cupy.arange(8)})
+    found = next(loader_class("torch")(rows, 8, device="cuda:0"))[0]["id"]
+    assert (found.device.index, found.tolist()) == (0, list(range(8)))
 
 
 @pytest.mark.gpu

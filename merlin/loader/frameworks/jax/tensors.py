@@ -108,13 +108,29 @@ def check_sharding(sharding: Any, schema: Schema, rows: int, whole_batches: bool
             ) from error
 
 
+def device_holding(name: str) -> Any:
+    """JAX's device for where the data is. `"cuda:1"` is CUDA's number, not a place in a list."""
+    platform, _, number = name.partition(":")
+    for device in _local_devices(platform):
+        if device.local_hardware_id == int(number or 0):
+            return device
+    raise ValueError(
+        f"The data is on {name}, but JAX has only {', '.join(map(str, jax.local_devices()))}. Put "
+        "the data on one of those, or pass device='cpu'."
+    )
+
+
+def _local_devices(platform: str) -> list[Any]:
+    try:
+        return list(jax.local_devices(backend=platform.lower()))
+    except RuntimeError:
+        return []
+
+
 def _named_device(name: str | int) -> Any:
     """From a platform's name, `"platform:number"`, or a GPU's number."""
     platform, _, number = (f"gpu:{name}" if isinstance(name, int) else name).partition(":")
-    try:
-        devices = jax.local_devices(backend=platform.lower())
-    except RuntimeError:
-        devices = []
+    devices = _local_devices(platform)
     if not (number or "0").isdecimal() or int(number or 0) >= len(devices):
         raise ValueError(
             f"JAX has no device {name!r}. It has {', '.join(map(str, jax.local_devices()))}."

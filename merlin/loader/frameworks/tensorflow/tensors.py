@@ -62,6 +62,24 @@ class TensorFlowTensors:
             return tf.identity(tensor)
 
 
+def device_holding(name: str) -> str:
+    """TensorFlow's name for where the data is. It numbers only the GPUs that are visible to it."""
+    if name == "cpu":
+        return name
+    visible, number = _visible_gpus(), int(name.partition(":")[2])
+    if number not in visible:
+        raise ValueError(
+            f"The data is on {name}, but TensorFlow sees only the GPUs {visible}. Put the data on "
+            "one of those, or pass device='cpu'."
+        )
+    return f"GPU:{visible.index(number)}"
+
+
+def _visible_gpus() -> list[int]:
+    """CUDA's numbers for them, in TensorFlow's order."""
+    return [int(each.name.rpartition(":")[2]) for each in tf.config.get_visible_devices("GPU")]
+
+
 def to_ragged(column: ListColumn) -> Any:
     return tf.RaggedTensor.from_nested_row_splits(
         leaf(column).values, all_offsets(column), validate=False
@@ -74,8 +92,11 @@ def wait_for_devices() -> None:
 
 def _from_device(array: Array) -> Any:
     """A copy, because CuPy would use its memory again while the training step still reads it."""
-    if array.__dlpack_device__()[0] == _DLPACK_CPU:
+    kind, number = array.__dlpack_device__()
+    if kind == _DLPACK_CPU:
         return _share(np.from_dlpack(array))
+    if _visible_gpus()[number : number + 1] != [number]:  # It takes CUDA's number for its own.
+        return _share(arrays.to_numpy(array))
     with device_of(array).active():
         borrowed = _from_dlpack(array.__dlpack__())
     with tf.device(borrowed.device):

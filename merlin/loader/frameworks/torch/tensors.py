@@ -13,7 +13,9 @@ from torch.utils.dlpack import from_dlpack
 
 from merlin.loader import arrays
 from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays.device import device_of
 from merlin.loader.columns import ListColumn
+from merlin.loader.frameworks.torch.capture import apart_from_capture
 from merlin.loader.kernels.memory import ALIGNMENT, HostArray
 from merlin.loader.pipeline.transfer import StepArrays, StepTensors, synchronize
 
@@ -68,12 +70,16 @@ class TorchTransfer:
     device: torch.device
 
     def send(self, inputs: list[StepArrays]) -> StepTensors:
+        with apart_from_capture(self.device.type == "cuda"):
+            return self._send(inputs)
+
+    def _send(self, inputs: list[StepArrays]) -> StepTensors:
         borrows = synchronize(inputs)
         on_host = [each.array for each in inputs if isinstance(each.array, np.ndarray)]
         with self._beside_training() as stream:
             staged = iter(self._stage(on_host))
             borrowed = [
-                next(staged) if isinstance(each.array, np.ndarray) else from_dlpack(each.array)
+                next(staged) if isinstance(each.array, np.ndarray) else _borrow(each.array)
                 for each in inputs
             ]
             # Copies, because torch.save refuses tensors of several types in one buffer, and CuPy
@@ -124,6 +130,12 @@ class TorchTransfer:
             for tensor in wholes:
                 tensor.record_stream(stream)
             told.add(stream.cuda_stream)
+
+
+def _borrow(array: Array) -> torch.Tensor:
+    """CuPy orders the export on the stream of its current GPU, which must be the array's."""
+    with device_of(array).active():
+        return from_dlpack(array)
 
 
 @cache

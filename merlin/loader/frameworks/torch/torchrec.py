@@ -12,6 +12,7 @@ from merlin.loader.arrays.deferred import Deferred
 from merlin.loader.columns import ListColumn
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.columns.leaves import innermost
+from merlin.loader.frameworks.torch.capture import apart_from_capture
 from merlin.loader.frameworks.torch.tensors import TorchTensors
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle
 from merlin.loader.pipeline.transfer import to_host
@@ -91,10 +92,11 @@ class TorchRecBatches:
             ),
         )
         batches = map(_import("torchrec.datasets.utils").Batch, *parts)
-        if self.pin_memory:
-            return bundle._replace(finished=[batch.pin_memory() for batch in batches])
-        if self.device.type != "cpu":
-            return bundle._replace(finished=[batch.to(self.device) for batch in batches])
+        with apart_from_capture(self.pin_memory or self.device.type == "cuda"):
+            if self.pin_memory:
+                return bundle._replace(finished=[batch.pin_memory() for batch in batches])
+            if self.device.type != "cpu":
+                return bundle._replace(finished=[batch.to(self.device) for batch in batches])
         return bundle._replace(finished=list(batches))
 
     def _tensors(self, bundle: Bundle) -> dict[str, Any]:
