@@ -81,11 +81,10 @@ def test_a_unit_that_parquet_lacks_is_kept(run):
     assert pq.read_table("out").to_pydict() == table.to_pydict()
 
 
-def test_int96_times_that_would_wrap_around_are_refused(run):
+def test_int96_times_of_any_year_are_kept(run):
     times = {"at": [datetime.datetime(9999, 1, 1)]}
     write(Path("in.parquet"), times, use_deprecated_int96_timestamps=True, store_schema=False)
-    assert "--dtypes 'at=datetime64[us]'" in run("convert", "in.parquet", "out", status=1).err
-    run("convert", "in.parquet", "out", "--dtypes", "at=datetime64[us]")
+    run("convert", "in.parquet", "out")
     assert pq.read_table("out").to_pydict() == times
 
 

@@ -83,6 +83,16 @@ def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+def _move(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """As `copy`, for places that may overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = [builder.inttoptr(address, _BYTE_POINTER) for address in arguments[:2]]
+        cgutils.raw_memmove(builder, *pointers, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
 def _stream_line(typing: Any, target: Any, source: Any) -> Any:
     """Copy 64 bytes to an address that is a multiple of 64, without first reading what is there."""
 
@@ -128,6 +138,7 @@ def _array_at(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
 prefetch: Callable[[Any], None] = intrinsic(_prefetch)
 copy: Callable[[Any, Any, Any], None] = intrinsic(_copy)
+move: Callable[[Any, Any, Any], None] = intrinsic(_move)
 stream_line: Callable[[Any, Any], None] = intrinsic(_stream_line)
 finish_streaming: Callable[[], None] = intrinsic(_finish_streaming)
 variable: Callable[[int], int] = intrinsic(_variable)

@@ -123,18 +123,19 @@ def test_threads_share_one_file(tmp_path):
     assert (np.concatenate([one["id"].values for one in batches]) == np.arange(20_000)).all()
 
 
-def test_int96_times_that_overflow_are_warned_of_and_can_be_read(tmp_path):
-    times = [dt.datetime(1970, 1, 1, 0, 0, 1), dt.datetime(9999, 1, 1)]
-    path = write(
-        tmp_path / "a.parquet",
-        {"t": times},
-        use_deprecated_int96_timestamps=True,
-        store_schema=False,
-    )
-    with pytest.warns(UserWarning, match=r"overflow.*datetime64\[us\]"):
-        assert read(Dataset(path))["t"][0] == 10**9
-    expected = np.array(times, "M8[us]").view(np.int64).tolist()
-    assert read(Dataset(path, dtypes={"t": "datetime64[us]"})) == {"t": expected}
+def test_int96_times_are_microseconds_unless_nanoseconds_are_asked_for(tmp_path):
+    times = [dt.datetime(1, 1, 1), dt.datetime(2024, 3, 1, 0, 0, 0, 7), dt.datetime(9999, 12, 31)]
+    columns = {"id": range(3), "end": times, "seen": [[time] for time in times]}
+    columns["fine"] = pa.array([1, 2, 3], pa.timestamp("ns"))
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    path = write(tmp_path / "a.parquet", columns, **options)
+    expected, found = np.array(times, "M8[us]").view(np.int64).tolist(), read(Dataset(path))
+    assert (found["end"], found["seen"]) == (expected, [[time] for time in expected])
+    assert ids(Dataset(path, filters=[("end", ">", dt.datetime(2025, 1, 1))])) == [2]
+    finer = {"fine": "datetime64[ns]"}
+    assert read(Dataset(path, columns="fine", dtypes=finer)) == {"fine": [1, 2, 3]}
+    with pytest.raises(ValueError, match=r"'end' .* outside the years 1678 to 2261"):
+        read(Dataset(path, columns="end", dtypes=finer))
 
 
 @pytest.mark.heavy

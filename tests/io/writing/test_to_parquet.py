@@ -166,14 +166,13 @@ def test_times_in_different_units_become_the_numbers_that_a_loader_gives():
     ],
 )
 @pytest.mark.parametrize("cache", [None, "memory"])
-@pytest.mark.filterwarnings("ignore::merlin.loader.errors.TimeOverflowWarning")
-def test_times_that_would_wrap_around_are_refused(derive, cache):
+def test_int96_times_of_any_year_are_kept(derive, cache):
     times = {"at": [datetime.datetime(9999, 1, 1)], "user": [1], "item": [7]}
     write(Path("in.parquet"), times, use_deprecated_int96_timestamps=True, store_schema=False)
     data = Dataset("in.parquet", cache=cache, cache_dir="cache")
     list(LoaderBase(data, 1))
-    with pytest.raises(ValueError, match="datetime64"):
-        derive(data).to_parquet("out")
+    derive(data).to_parquet("out")
+    assert pq.read_table("out")["at"].to_pylist() == times["at"]
 
 
 def test_a_seed_must_be_an_integer():

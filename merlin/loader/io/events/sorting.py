@@ -29,7 +29,6 @@ from merlin.loader.io.events.files import (
     open_groups,
     write_groups,
 )
-from merlin.loader.io.parquet.source import refusing_overflows
 from merlin.loader.io.parquet.writer import by_text_size
 from merlin.loader.io.source import FileSource, Source, check_rows, located
 from merlin.loader.io.types.nested import whole_array
@@ -168,7 +167,6 @@ class _Layout:
     memory_bytes: int
     scratch: Path
 
-    @refusing_overflows()
     def deal(self, log: Typed, groups: Sequence[tuple[int, int]]) -> tuple[HostArray, HostArray]:
         """Deal some (group, first row). Returns what values they lack, and each column's bytes."""
         missing = np.zeros(len(self.keys.names) + 1, np.int64)

@@ -115,13 +115,11 @@ class ColumnMap:
         ]
         self.positions = {".".join(path): position for position, path in enumerate(paths)}
         int96 = {name for name, at in self.positions.items() if stored[at].physical_type == "INT96"}
-        # Arrow takes one unit for all the int96 columns of a file.
-        coarser = any(
-            dtypes[name].kind == "M" and dtypes[name] != "M8[ns]" for name in int96 & {*dtypes}
-        )
-        self.int96_unit = "us" if coarser else "ns"
-        self.int96_in_nanoseconds = set() if coarser else int96
-        self.schema = open_reader(None, footer, "us").schema_arrow if coarser else schema
+        # Microseconds hold every year. Arrow takes one unit for all the int96 columns of a file.
+        is_finer = any(dtypes[name] == "M8[ns]" for name in int96 & {*dtypes})
+        self.int96_unit = "ns" if is_finer else "us"
+        self.int96_in_nanoseconds = int96 if is_finer else set()
+        self.schema = open_reader(None, footer, self.int96_unit).schema_arrow if int96 else schema
         self.fields = fields_of(self.schema)
         siblings = defaultdict(list)
         for position, path in enumerate(paths):

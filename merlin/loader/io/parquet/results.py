@@ -9,6 +9,7 @@ from merlin.loader.columns.leaves import owned
 from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.group import reserve
+from merlin.loader.kernels.parquet.thinning import keep_lists
 
 
 class Results:
@@ -52,14 +53,18 @@ class Results:
         return None if valid.all() else valid
 
     def column(self, number: int, spec: ColumnSpec) -> Column:
-        column = self._unfiltered(number, spec)
-        if self._decoded_rows[number] > self._rows:
-            column = column[self._wanted(number)]
-            column = column if self._is_tight or self._kept is not None else owned(column)
-        elif self._kept is None:
-            return column
-        if self._kept is not None:
-            column = HOST.take(column, self._kept)
+        kept, decoded = self._kept, self._decoded_rows[number]
+        if kept is not None and len(spec.shape) > 1 and 2 * decoded <= 3 * len(kept):
+            column = self._thinned(number, spec, kept)
+        else:
+            column = self._column(number, spec, decoded)
+            if decoded > self._rows:
+                column = column[self._wanted(number)]
+                column = column if self._is_tight or kept is not None else owned(column)
+            elif kept is None:
+                return column
+            if kept is not None:
+                column = HOST.take(column, kept)
         if column.valid is None or not column.valid.all():
             return column
         if column.offsets is None:
@@ -70,15 +75,30 @@ class Results:
         before = int(self._columns["before"][number])
         return slice(before, before + self._rows)
 
-    def _unfiltered(self, number: int, spec: ColumnSpec) -> Column:
-        found, rows = self._columns[number], self._decoded_rows[number]
+    def _thinned(self, number: int, spec: ColumnSpec, kept: HostArray) -> Column:
+        """The lists `kept`, moved together in the memory that they were decoded to."""
+        found, decoded = self._columns[number], self._decoded_rows[number]
+        if spec.shape[1] is None:
+            offsets = self._offsets(number, decoded)
+        else:
+            offsets = np.arange(decoded + 1) * spec.shape[1]
+        valid = int(found["valid"]) if found["nulls"] else 0
+        rows = kept + int(found["before"])
+        found["items"] = keep_lists(int(found["values"]), valid, spec.dtype.itemsize, offsets, rows)
+        return self._column(number, spec, len(kept))
+
+    def _offsets(self, number: int, rows: int) -> HostArray:
+        found = self._columns[number]
+        memory = self._memory[bool(found["length"])]
+        return np.frombuffer(memory, np.int64, rows + 1, found["offsets"] - memory.address)
+
+    def _column(self, number: int, spec: ColumnSpec, rows: int) -> Column:
+        found = self._columns[number]
         memory = self._memory[bool(found["length"])]
         values = np.frombuffer(memory, spec.dtype, found["items"], found["values"] - memory.address)
         valid = self._validity(number).copy() if found["nulls"] else None
         if spec.shape[1:] == (None,):
-            start = found["offsets"] - memory.address
-            offsets = np.frombuffer(memory, np.int64, rows + 1, start)
-            return ListColumn.unchecked(values, valid, offsets)
+            return ListColumn.unchecked(values, valid, self._offsets(number, rows))
         shape = (rows, -1)[: len(spec.shape)]
         return ScalarColumn.unchecked(
             values.reshape(shape), None if valid is None else valid.reshape(shape)

@@ -2,17 +2,14 @@
 
 import contextlib
 import os
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin.loader.errors import TimeOverflowWarning
 from merlin.loader.io.parquet.checksums import file_checksums
 from merlin.loader.io.parquet.fetching import STREAM_BUFFER, fetch, worth_holding
 from merlin.loader.io.parquet.footers import (
@@ -32,17 +29,6 @@ from merlin.loader.storage.file import File
 from merlin.loader.storage.remote import CONCURRENCY, is_damage
 
 _SAMPLE_ROWS = 1024
-_IS_STORING = ContextVar("is_storing", default=False)
-
-
-@contextlib.contextmanager
-def refusing_overflows() -> Iterator[None]:
-    """For a thread that stores what it reads, where a wrong time would outlast the warning."""
-    token = _IS_STORING.set(True)
-    try:
-        yield
-    finally:
-        _IS_STORING.reset(token)
 
 
 class _Opened(NamedTuple):
@@ -85,7 +71,7 @@ class ParquetSource(FileSource):
                 reader = self._open(fetch=(group, columns)).reader
                 table = reader.read_row_group(group, columns, use_threads=False)
         self.file.check_unchanged()  # Afterwards, so that it vouches for the bytes just read.
-        self._warn_of_overflows(group, names)
+        self._check_times(group, names)
         return table
 
     def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
@@ -95,17 +81,16 @@ class ParquetSource(FileSource):
         with self.diagnosed(group, names):
             table = self.skipper.read(group, names, start, stop)
         self.file.check_unchanged()
-        self._warn_of_overflows(group, names)
+        self._check_times(group, names)
         return table if len(rows) == len(table) else unsliced(table).take(rows - start)
 
     def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        self._warn_of_overflows(group, names)
+        self._check_times(group, names)
         tables = self._stream(group, names, rows)
         return (flat_table(table, self.fields, names) for table in tables)
 
     def stream_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        with refusing_overflows():
-            self._warn_of_overflows(group, names)
+        self._check_times(group, names)
         return self._stream(group, names, rows)
 
     @contextlib.contextmanager
@@ -255,21 +240,15 @@ class ParquetSource(FileSource):
             for name, array in values.items()
         }
 
-    def _warn_of_overflows(self, group: int, names: Sequence[str]) -> None:
-        for message in self._overflows(group, names):
-            if _IS_STORING.get():
-                raise ValueError(message)
-            warnings.warn(message, TimeOverflowWarning, stacklevel=2)
-
-    def _overflows(self, group: int, names: Sequence[str]) -> Iterator[str]:
+    def _check_times(self, group: int, names: Sequence[str]) -> None:
         """Nanoseconds cover the years 1678 to 2261, and Arrow wraps others around in silence."""
         for name in self.column_map.int96_in_nanoseconds.intersection(names):
             for table in self._stream(group, [name], 65_536, "s"):
                 column = flat_table(table, self.fields, [name])[name]
                 times = innermost(column.chunk(0)).drop_null().view(pa.int64()).to_numpy()
                 if len(times) and max(times.max(), -times.min()) >= 2**63 // 10**9:
-                    yield (
-                        f"Column {name!r} of {self.file.name} has times that overflow nanoseconds "
-                        f"and are read wrongly. Pass dtypes={{{name!r}: 'datetime64[us]'}}."
+                    raise ValueError(
+                        f"Column {name!r} of {self.file.name} has times outside the years 1678 to "
+                        "2261, which nanoseconds cannot hold. Give none of the file's int96 "
+                        "columns the dtype 'datetime64[ns]', and they are read in microseconds."
                     )
-                    break

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 from merlin.loader.io.contents import Contents
 from merlin.loader.io.describe import complete_schema
 from merlin.loader.io.notes import Notes, lost_units
-from merlin.loader.io.parquet.source import refusing_overflows
 from merlin.loader.io.parquet.writer import by_decoded_size, write_file, write_folder
 from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.io.types.fields import fields_of
@@ -36,7 +35,6 @@ def rewrite(contents: Contents, destination: OutputPath, seed: int | None) -> No
     with (
         atomic_path(destination.path) as draft,
         tempfile.TemporaryDirectory(dir=draft.parent) as scratch,
-        refusing_overflows(),
     ):
         tables = _with_progress(rows, "Reading", rows.count)
         if seed is not None:
