@@ -1,13 +1,19 @@
 import json
+import os
+import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from merlin.loader import ColumnSelector, Dataset, Operator, Schema, Tags, Workflow, ops
+from merlin.loader.storage.manifest import records_of
 from merlin.loader.workflow.values import ValueDecoder, ValueEncoder
-from tests.workflow.helpers import assert_same, lists
+from tests.storage.killing import check_every_kill, without_exchange
+from tests.workflow.helpers import lists
 
 ROWS = {"id": [1, 0, 1], "x": [1.0, 2.0, 4.0]}
 
@@ -60,7 +66,7 @@ def test_values_come_back_as_they_were(tmp_path, value):
     encoder = ValueEncoder()
     text = json.dumps(encoder.encode(value), allow_nan=False)
     encoder.write(tmp_path)
-    back = ValueDecoder({path.name: path for path in tmp_path.iterdir()}).decode(json.loads(text))
+    back = ValueDecoder(tmp_path, records_of(tmp_path.iterdir())).decode(json.loads(text))
     for ours, theirs in zip(back, value, strict=True):
         assert type(ours) is type(theirs)
         assert getattr(ours, "dtype", None) == getattr(theirs, "dtype", None)
@@ -68,14 +74,80 @@ def test_values_come_back_as_they_were(tmp_path, value):
     assert not isinstance(value, dict) or back == value
 
 
-def test_a_table_is_included_unless_it_is_mapped(tmp_path):
-    for mmap in False, True:
-        np.save(tmp_path / "table.npy", np.float32([[1, 2], [3, 4]]))
-        lookup = ops.EmbeddingOperator(tmp_path / "table.npy", mmap=mmap)
-        workflow = Workflow(["id"] >> lookup).fit(ROWS)
-        workflow.save(tmp_path / "saved")
-        assert any((tmp_path / "saved").glob("*.npy")) != mmap
-        assert_same(Workflow.load(tmp_path / "saved").transform(ROWS), workflow.transform(ROWS))
+TABLE = np.arange(8000, dtype=np.float32).reshape(2, 4000)
+
+
+def vectors(workflow):
+    return workflow.transform({"id": [0, 1]})["embeddings"].values
+
+
+@pytest.mark.parametrize("how", ["loaded", "mapped", "shards", "converted"])
+def test_a_saved_workflow_holds_its_table(how, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    for name, rows in {"table": TABLE, "first": TABLE[:1], "second": TABLE[1:]}.items():
+        np.save(own / name, rows)
+    np.savez(own / "table", vectors=TABLE[::-1], id=[1, 0])
+    if how == "converted":
+        lookup = ops.EmbeddingOperator.from_file(own / "table.npz", mmap=True, cache_dir=own)
+    else:
+        paths = [own / "first.npy", own / "second.npy"] if how == "shards" else own / "table.npy"
+        lookup = ops.EmbeddingOperator(paths, mmap=how != "loaded")
+    Workflow(["id"] >> lookup).fit(ROWS).save(tmp_path / "saved")
+    served = Workflow.load(tmp_path / "saved")
+    for path in own.rglob("*.npy"):
+        np.save(path, np.ones((1, 1)))
+    assert np.array_equal(vectors(served), TABLE)
+    assert (len(pickle.dumps(served)) < TABLE.nbytes) == (how != "loaded")
+    assert np.array_equal(vectors(pickle.loads(pickle.dumps(served))), TABLE)
+    shutil.rmtree(own)
+    served.save(tmp_path / "saved")
+    moved = (tmp_path / "saved").rename(tmp_path / "moved")
+    assert np.array_equal(vectors(Workflow.load(moved)), TABLE)
+
+
+def test_a_later_save_does_not_change_the_table_of_a_loaded_workflow(tmp_path):
+    def save(table):
+        np.save(tmp_path / "table.npy", table)
+        lookup = ops.EmbeddingOperator(tmp_path / "table.npy", mmap=True)
+        Workflow(["id"] >> lookup).fit(ROWS).save(tmp_path / "saved")
+
+    save(TABLE)
+    served = Workflow.load(tmp_path / "saved")
+    save(TABLE + 1)
+    assert np.array_equal(vectors(served), TABLE)
+    with pytest.raises(ValueError, match="has changed since it was saved"):
+        pickle.loads(pickle.dumps(served))
+
+
+def coding(ids):
+    return Workflow(["a", "b"] >> ops.Categorify()).fit({"a": ids, "b": ids})
+
+
+def ids_in(folder):
+    workflow = Workflow.load(folder)
+    return [list(workflow.vocabulary(name)) for name in "ab"]
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_kill_at_any_point_leaves_the_old_workflow_or_the_new(
+    can_exchange, tmp_path, monkeypatch
+):
+    if not can_exchange:
+        without_exchange(monkeypatch)
+    saves = (partial(coding(ids).save, tmp_path / "saved") for ids in ([1], [2]))
+    check_every_kill(*saves, partial(ids_in, tmp_path / "saved"), tmp_path)
+
+
+def test_a_load_during_saves_gives_one_whole_workflow(tmp_path):
+    workflows, folder = [coding([1]), coding([2])], tmp_path / "saved"
+    workflows[0].save(folder)
+    with ThreadPoolExecutor(2) as pool:
+        saves = [pool.submit(workflow.save, folder) for workflow in 10 * workflows]
+        while not saves[-1].done():
+            assert ids_in(folder) in ([[1], [1]], [[2], [2]])
+        for save in saves:
+            save.result()
+    assert os.listdir(tmp_path) == ["saved"]
 
 
 class Unconfigured(Operator):
@@ -151,7 +223,7 @@ def test_saving_replaces_only_a_workflow(saved, monkeypatch):
 def test_a_file_that_the_manifest_has_lost_is_named(tmp_path):
     Workflow(["item"] >> ops.Categorify()).fit({"item": [7]}).save(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    del manifest["sha256"]["0000.parquet"]
+    del manifest["files"]["0000.parquet"]
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=r"damaged: it does not list 0000\.parquet"):
         Workflow.load(tmp_path)

@@ -1,11 +1,11 @@
 """A fit as a folder. docs/workflows.md describes the format, which later releases must read."""
 
-import hashlib
 import inspect
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,9 @@ from merlin.loader.io.request import Input
 from merlin.loader.schema import Schema
 from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns
-from merlin.loader.storage.atomic import atomic_path
+from merlin.loader.storage.atomic import atomic_path, read_steadily
+from merlin.loader.storage.file import local_path
+from merlin.loader.storage.manifest import MANIFEST, read_manifest, seal
 from merlin.loader.workflow.fit import Fit
 from merlin.loader.workflow.learn import Lesson
 from merlin.loader.workflow.ledger import Ledger
@@ -33,7 +35,7 @@ from merlin.loader.workflow.values import UnsavableError, ValueDecoder, ValueEnc
 Json = dict[str, Any]
 
 FORMAT = "merlin-loader workflow"
-_MANIFEST, _DOCUMENT = "manifest.json", "workflow.json"
+_DOCUMENT = "workflow.json"
 _OUR_FILES = re.compile(r"manifest\.json|workflow\.json|\d{4,}\.(npy|parquet)")
 
 
@@ -48,15 +50,14 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     }
     if fit.counted.groups:
         document["counted"] = encoder.encode(fit.counted.to_arrow())
-    _check_replaceable(folder)
+    check = partial(read_steadily, folder, partial(_check_replaceable, folder))
+    check()
     with atomic_path(folder) as draft:
         draft.mkdir()
         encoder.write(draft)
         (draft / _DOCUMENT).write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
-        files = {name: _checksum(draft / name) for name in [_DOCUMENT, *encoder.files]}
-        manifest = {"format": FORMAT, "version": VERSION, "sha256": files}
-        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-        _check_replaceable(folder)  # Large tables take long, and it may have been put to use since.
+        seal(draft, {"format": FORMAT, "version": VERSION})
+        check()  # Large tables take long, and it may have been put to use since.
 
 
 def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> Fit:
@@ -65,8 +66,18 @@ def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> F
         if not (isinstance(each, type) and issubclass(each, Operator)):
             raise TypeError(f"operators lists the classes of your own operators, got {each!r}.")
         classes[each.__name__] = each
-    version, files = _checked_files(_local(path))
-    document, decoder = json.loads(files[_DOCUMENT].read_bytes()), ValueDecoder(files)
+    folder = _local(path)
+    return read_steadily(folder, partial(_read, folder, classes))
+
+
+def _read(folder: Path, classes: Mapping[str, type[Operator]]) -> Fit:
+    """Every file is checked against one manifest, so a save meanwhile makes this fail."""
+    if not (folder / MANIFEST).is_file():
+        raise FileNotFoundError(f"{folder} is not a saved workflow: it has no {MANIFEST}.")
+    manifest = read_manifest(folder / MANIFEST, FORMAT, VERSION)
+    version, decoder = manifest["version"], ValueDecoder(folder, manifest["files"])
+    with decoder.open(_DOCUMENT) as file:
+        document = json.load(file)
     schema = Schema(decode_columns(document["schema"]))
     inputs = {}
     for name, entry in document["inputs"].items():
@@ -177,38 +188,13 @@ def _decode_node(
         raise
 
 
-def _checked_files(folder: Path) -> tuple[int, dict[str, Path]]:
-    """The format's version, and the files by name."""
-    if not (folder / _MANIFEST).is_file():
-        raise FileNotFoundError(f"{folder} is not a saved workflow: it has no {_MANIFEST}.")
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        is_ours, is_newer = manifest["format"] == FORMAT, manifest["version"] > VERSION
-        checksums = {} if is_newer else {_DOCUMENT: None, **manifest["sha256"]}
-    except (ValueError, TypeError, KeyError):
-        is_ours = False
-    if not is_ours or not all(map(_OUR_FILES.fullmatch, checksums)):
-        raise ValueError(f"{folder / _MANIFEST} is damaged, or is not that of a workflow.")
-    if is_newer:
-        raise ValueError(
-            f"{folder} has format version {manifest['version']}, which needs a newer merlin-loader."
-        )
-    for name, checksum in checksums.items():
-        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-            raise ValueError(
-                f"{folder / name} is missing, or has changed since it was saved. Copy the whole "
-                "folder again."
-            )
-    return manifest["version"], {name: folder / name for name in checksums}
-
-
 def _check_replaceable(folder: Path) -> None:
     """Saving replaces the whole folder, so it must hold nothing but an earlier workflow."""
     if not folder.exists():
         return
     names = [each.name for each in folder.iterdir()] if folder.is_dir() else [folder.name]
     others = [name for name in names if not _OUR_FILES.fullmatch(name)]
-    if names and (others or not folder.is_dir() or not {_MANIFEST, _DOCUMENT} <= set(names)):
+    if names and (others or not folder.is_dir() or not {MANIFEST, _DOCUMENT} <= set(names)):
         raise FileExistsError(
             f"{folder} is not just a saved workflow, and saving there would delete "
             f"{(others or names)[0]!r}. Give the workflow a folder of its own."
@@ -216,11 +202,4 @@ def _check_replaceable(folder: Path) -> None:
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):
-        raise ValueError(f"A workflow is kept in a local folder, not at {path}. Copy the folder.")
-    return Path(path).expanduser().resolve()
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return local_path(path, "A workflow").resolve()

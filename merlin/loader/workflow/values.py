@@ -7,8 +7,9 @@ object with one key, which names its kind.
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,8 @@ from merlin.loader.io.sources.frames import to_arrow
 from merlin.loader.io.types.nested import whole_array
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import Tags
+from merlin.loader.storage.manifest import Record, open_checked
+from merlin.loader.tables.adapters.numpy import NpyFileTable
 from merlin.loader.tables.vocabulary import Vocabulary
 
 _TYPES = {"bool": bool, "int": int, "float": float, "str": str, "bytes": bytes, "object": object}
@@ -36,7 +39,7 @@ class ValueEncoder:
     """Collects the arrays, so that nothing is written until every value has been accepted."""
 
     def __init__(self) -> None:
-        self.files: dict[str, HostArray | pa.Table] = {}
+        self.files: dict[str, HostArray | pa.Table | NpyFileTable] = {}
         self._seen: dict[int, tuple[object, Any]] = {}  # A table that is used twice is saved once.
 
     def encode(self, value: Any) -> Any:
@@ -56,7 +59,7 @@ class ValueEncoder:
             return {"range": [value.start, value.stop, value.step]}
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
-        if isinstance(value, os.PathLike):
+        if isinstance(value, os.PathLike) and not isinstance(value, NpyFileTable):
             return os.fsdecode(value)
         if isinstance(value, Tags):
             return {"tag": value.value}
@@ -81,6 +84,8 @@ class ValueEncoder:
         for name, content in self.files.items():
             if isinstance(content, pa.Table):
                 write_file(folder / name, content.schema, by_decoded_size([content]))
+            elif isinstance(content, NpyFileTable):
+                content.save(folder / name)
             else:
                 np.save(folder / name, content, allow_pickle=False)
 
@@ -93,6 +98,8 @@ class ValueEncoder:
         if isinstance(value, Vocabulary):
             table = pa.table({"id": value.seen, "count": value.seen_counts})
             return {"vocabulary": [self._file(table), len(value)]}
+        if isinstance(value, NpyFileTable):
+            return {"mapped": self._file(value)}
         if isinstance(value, pa.Table):
             return {"table": self._file(value)}
         is_series = any(is_instance(value, name, "Series") for name in ("pandas", "polars"))
@@ -110,17 +117,17 @@ class ValueEncoder:
             raise UnsavableError(f"the function {getattr(value, '__name__', value)!r}")
         raise UnsavableError(f"a {type(value).__name__}")
 
-    def _file(self, content: HostArray | pa.Table) -> str:
+    def _file(self, content: HostArray | pa.Table | NpyFileTable) -> str:
         name = f"{len(self.files):04}.{'parquet' if isinstance(content, pa.Table) else 'npy'}"
         self.files[name] = content
         return name
 
 
 class ValueDecoder:
-    """`files` are those whose checksums have been compared. No other is opened."""
+    """Reads a file of `folder` only if it matches its record in `files`."""
 
-    def __init__(self, files: Mapping[str, Path]) -> None:
-        self._files = files
+    def __init__(self, folder: Path, files: Mapping[str, Record]) -> None:
+        self._folder, self._files = folder, files
         self._read: dict[str, Any] = {}
         self._kinds: dict[str, Callable[[Any], Any]] = {
             "float": float,
@@ -135,6 +142,7 @@ class ValueDecoder:
             "type": _TYPES.__getitem__,
             "dtype": np.dtype,
             "array": self._file,
+            "mapped": lambda name: NpyFileTable(folder / name, True, self._record(name)),
             "table": self._file,
             "arrow": self._column,
             "objects": lambda held: self._column(held[0]).to_numpy(False).reshape(held[1]),
@@ -151,15 +159,22 @@ class ValueDecoder:
         ((kind, held),) = value.items()
         return self._kinds[kind](held)
 
-    def _file(self, name: str) -> Any:
+    def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return open_checked(self._folder / name, self._record(name))
+
+    def _record(self, name: str) -> Record:
         if name not in self._files:
             raise ValueError(f"The workflow's manifest.json is damaged: it does not list {name}.")
+        return self._files[name]
+
+    def _file(self, name: str) -> Any:
         if name not in self._read:
-            if name.endswith(".npy"):
-                self._read[name] = np.load(self._files[name], allow_pickle=False)
-            else:
-                with pq.ParquetFile(self._files[name]) as file:
-                    self._read[name] = file.read().combine_chunks()
+            with self.open(name) as file:
+                if name.endswith(".npy"):
+                    self._read[name] = np.load(file, allow_pickle=False)
+                else:  # Arrow's own threads must not touch a Python file: they can hang at exit.
+                    stored = pq.ParquetFile(file, pre_buffer=False)
+                    self._read[name] = stored.read(use_threads=False).combine_chunks()
         return self._read[name]
 
     def _column(self, name: str, number: int = 0) -> pa.Array:
