@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import pickle
 import shutil
@@ -146,6 +147,7 @@ def test_a_new_version_replaces_all_but_one_earlier_and_those_in_use(tmp_path):
     assert [read(one)["user"] for one in first] == [[0], [0]]
     assert len(entries(tmp_path / "cache")) == 3 * 3
     del first
+    gc.collect()
     day(5)
     assert [len(os.listdir(tmp_path / "cache" / kind)) for kind in ("text", "events")] == [2, 4]
 
@@ -153,14 +155,23 @@ def test_a_new_version_replaces_all_but_one_earlier_and_those_in_use(tmp_path):
 def test_the_whole_cache_keeps_to_its_size_least_recently_used_first(tmp_path):
     small = Cache(tmp_path, 35_000)
     (theirs := tmp_path / "text" / "theirs").mkdir(parents=True)
-    (ranges := RangeCache(tmp_path / "ranges", small.limit)).put(
-        name := f"{'0' * 32}-0-1", bytes(10_000)
-    )
+    (ranges := RangeCache(small)).put(name := f"{'0' * 32}-0-1", bytes(10_000))
     for key in "abacd":
         time.sleep(0.02)  # The clock of a file system ticks slowly.
         once(small, key * 10_000, key)
     assert sorted((path / "result").read_text()[0] for path in entries(tmp_path)) == ["a", "c", "d"]
     assert (ranges.get(name, 10_000), theirs.exists()) == (None, True)
+
+
+def test_cache_size_reaches_text_and_events(tmp_path):
+    pytest.importorskip("duckdb")
+    for name in "abc":
+        (path := tmp_path / f"{name}.csv").write_text("user,time\n1,2\n")
+        Dataset(path, cache_dir=tmp_path / "cache", cache_size=1)
+    assert len(entries(tmp_path / "cache")) == 1
+    log = Dataset({"user": [1, 2]}, cache_dir=tmp_path / "cache", cache_size=1)
+    assert log.filter([("user", "=", 1)]).k_core("user", 1).num_rows == 1
+    assert [path.parent.name for path in entries(tmp_path / "cache")] == ["events"]
 
 
 def test_the_cache_leaves_half_of_the_disks_room(tmp_path, monkeypatch):
@@ -196,7 +207,7 @@ def test_an_entry_stays_while_another_process_uses_it_and_goes_once_that_is_kill
 
 
 def test_a_damaged_range_is_not_served(tmp_path):
-    ranges = RangeCache(tmp_path / "ranges", 1000)
+    ranges = RangeCache(Cache.of(tmp_path))
     ranges.put("range", content := bytes(range(100)))
     assert ranges.get("range", 100) == content
     flip_a_bit(tmp_path / "ranges" / "range")

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from merlin.loader.arrays.device import Device
@@ -18,6 +17,7 @@ from merlin.loader.io.splits import Splits
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Typed
 from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.storage.room import Cache
 
 
 class Fingerprint:
@@ -56,7 +56,7 @@ class Contents:
         fingerprint: Of `source`.
         device: Where its readers leave numbers and lists, or None for the host.
         shared: What its readers have in common, such as the memory cache.
-        cache_dir: Where sorted events go, if not to the user's cache folder.
+        cache_dir: Where sorted events go, if the user chose a folder or a size.
         places: The local paths that it reads, which must not be written over.
         unsorted: The source that the rows' `origins` are positions in, if `with_history` sorted it.
         version: The version of a Delta or Iceberg table.
@@ -72,7 +72,7 @@ class Contents:
     fingerprint: Fingerprint
     device: Device | None = None
     shared: Shared = field(default_factory=Shared)
-    cache_dir: Path | None = None
+    cache_dir: Cache | None = None
     places: Sequence[str] = ()
     unsorted: Source | None = None
     version: int | None = None

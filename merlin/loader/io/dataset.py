@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from merlin.loader.arguments import check_choice, check_integer, parse_bytes
+from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.io import deriving, describe
 from merlin.loader.io.contents import Contents, Fingerprint
@@ -34,10 +34,10 @@ from merlin.loader.io.writing.stored import StoredRows
 from merlin.loader.schema import Schema
 from merlin.loader.schema.merlin import adopt_schema
 from merlin.loader.schema.schema import Names, each_name
-from merlin.loader.storage.cache import cache_folder
 from merlin.loader.storage.formats import CSV, JSONL
 from merlin.loader.storage.listing import Listing
 from merlin.loader.storage.ranges import RangeCache
+from merlin.loader.storage.room import DEFAULT_SIZE, Cache
 
 if TYPE_CHECKING:
     import pandas
@@ -72,7 +72,7 @@ class Dataset:
             the latest when the data set is made.
         cache: "memory" keeps decoded columns for later epochs, with no limit on their size. "disk"
             keeps what is fetched from remote files, in `cache_dir`.
-        cache_size: The most that `cache="disk"` keeps there, in bytes or as text.
+        cache_size: The most that the whole cache folder holds, in bytes or as text.
         cache_dir: Where converted text, sorted events and remote bytes are kept. By default, the
             user's cache folder.
         storage_options: Passed to the fsspec file system, such as `{"profile": "training"}`.
@@ -117,7 +117,7 @@ class Dataset:
         fill_null: Any = None,
         version: int | None = None,
         cache: str | None = None,
-        cache_size: int | str = "100GB",
+        cache_size: int | str = DEFAULT_SIZE,
         cache_dir: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         sep: str | None = None,
@@ -139,8 +139,7 @@ class Dataset:
             self._contents, self._schema = source, Schema(source.schema)
             return
         check_choice("cache", cache, (None, "memory", "disk"))
-        limit = parse_bytes("cache_size", cache_size)
-        ranges = RangeCache(cache_folder(cache_dir) / "ranges", limit) if cache == "disk" else None
+        ranges = RangeCache(Cache.of(cache_dir, cache_size)) if cache == "disk" else None
         if is_instance(source, "merlin.io", "Dataset"):
             source, engine, storage_options, theirs = unpack_merlin(source)
             schema = theirs if schema is None else schema
@@ -166,8 +165,10 @@ class Dataset:
         columns, targets = (None if one is None else each_name(one) for one in (columns, targets))
         chosen = None if columns is None else [*columns, *(targets or ())]
         version = None if version is None else check_integer("version", version, -(2**63))
+        is_chosen = cache_dir is not None or cache_size != DEFAULT_SIZE
+        room = Cache.of(cache_dir, cache_size) if is_chosen else None
         options = Options(
-            engine, storage_options, cache_dir, text, types, conditions, version, ranges, chosen
+            engine, storage_options, room, text, types, conditions, version, ranges, chosen
         )
         rows, listing = open_source(source, options)
         noted, declared, by_file = notes_of(rows, listing), _loaded(schema), None
@@ -193,7 +194,7 @@ class Dataset:
             Fingerprint(rows),
             device=rows.device,
             shared=Shared({} if cache == "memory" else None),
-            cache_dir=None if cache_dir is None else cache_folder(cache_dir),
+            cache_dir=room,
             places=[*places, *(file.name for file in (listing.files if listing else ()))],
             version=listing.version if listing else None,
             chosen_by_file=by_file,

@@ -41,10 +41,6 @@ _BACKDATED_NS = 2 * 10**9  # The coarsest step of a file system's clock.
 _ATTEMPTS = 3
 
 
-def cache_folder(cache_dir: Location | None = None) -> Path:
-    return Cache.of(cache_dir).folder
-
-
 def convert_once(
     kind: str,
     settings: object,

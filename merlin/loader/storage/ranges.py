@@ -5,7 +5,6 @@ import os
 import warnings
 import zlib
 from dataclasses import dataclass
-from pathlib import Path
 
 from merlin.loader.errors import PerformanceWarning
 from merlin.loader.storage.drafts import draft_folder
@@ -18,12 +17,7 @@ _CHECKSUM_BYTES = 4
 class RangeCache:
     """A file for each range, which holds its checksum and then its bytes."""
 
-    folder: Path
-    limit: int
-
-    @property
-    def cache(self) -> Cache:
-        return Cache(self.folder.parent, self.limit)
+    cache: Cache
 
     def get(self, name: str, size: int) -> bytes | None:
         """None if it is missing or damaged."""

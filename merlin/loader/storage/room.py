@@ -29,8 +29,8 @@ class Cache:
 
     @staticmethod
     def of(cache_dir: str | os.PathLike[str] | None, size: int | str = DEFAULT_SIZE) -> "Cache":
-        """By default our folder in the user's cache directory."""
-        if isinstance(cache_dir, Cache):
+        """By default our folder in the user's cache directory. A `Cache` has its own `size`."""
+        if isinstance(cache_dir, Cache) and size == DEFAULT_SIZE:
             return cache_dir
         if cache_dir is None:
             home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
