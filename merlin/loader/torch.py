@@ -167,7 +167,6 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
 
     def _begin(self, *, go_on: bool = False) -> Pass:
         if worker := torch.utils.data.get_worker_info():
-            self._runtime.stop()
             self._log.begin(worker, self._epochs, self._runtime, super().load_state_dict)
             check_worker(worker, self._epochs, self._runtime)
             return super()._begin(go_on=go_on)

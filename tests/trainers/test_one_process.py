@@ -109,6 +109,15 @@ def test_a_copy_counts_its_workers_passes_by_itself(duplicate):
     assert passes == [first, second, second]
 
 
+def test_a_worker_that_peeks_stays_with_the_others():
+    def peek(worker):
+        if worker == 0:
+            torch.utils.data.get_worker_info().dataset.peek()
+
+    wrapped, reference = in_workers(small(), worker_init_fn=peek), small()
+    assert [ids(wrapped), ids(wrapped)] == [ids(reference), ids(reference)]
+
+
 def test_a_table_that_is_being_trained_is_refused_in_a_worker():
     loader = small(transforms=[EmbeddingOperator(torch.nn.Embedding(23, 2), "id")])
     with pytest.raises(ValueError, match=r"being trained.*num_workers=0"):

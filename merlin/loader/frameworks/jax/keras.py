@@ -80,7 +80,8 @@ def stacked(elements: Iterator[Any], super_batch: int | None) -> Iterator[Any]:
     if not super_batch:
         return elements
     stack = sys.modules[f"{_ADAPTERS}.data_adapter_utils"].super_batch_iterator
-    return iter(stack(elements, super_batch, stack_fn=jnp.stack))
+    together: Iterator[Any] = stack(elements, super_batch, stack_fn=jnp.stack)
+    return together
 
 
 def checked(elements: Iterator[Any], program: Program) -> Iterator[Any]:

@@ -77,8 +77,10 @@ class WorkerLog:
         self, worker: Any, epochs: int, runtime: LoaderRuntime, restore: Callable[[Any], None]
     ) -> None:
         """Move `runtime` to where this pass begins, which is the same in all of its workers."""
-        if self._is_detached:
+        current = runtime.own_pass()
+        if self._is_detached or (self._origin and current and not current.started):  # A peek's.
             return
+        runtime.stop()
         self._write(_parent(), "began", _group(worker), worker.id, self.placement, epochs)
         lines = self._read(_parent())
         turn = sum(line[:3] == ["began", _group(worker), worker.id] for line in lines)
