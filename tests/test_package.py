@@ -33,6 +33,11 @@ def test_a_pyarrow_that_refuses_numpy_1_is_answered_with_the_remedy():
     assert "pip install 'pyarrow<26'" in failed.stderr
 
 
+def test_the_changelog_begins_with_this_version():
+    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+    assert changelog.split("\n## ")[1].startswith(f"{merlin.loader.__version__}\n")
+
+
 def test_the_public_names_are_the_documented_ones():
     expected = "BaseOperator Batch ColumnSchema ColumnSelector Dataset LearningOperator"
     assert merlin.loader.__all__ == [

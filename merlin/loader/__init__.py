@@ -14,6 +14,8 @@ from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.tables.vocabulary import Vocabulary
 from merlin.loader.workflow import Workflow
 
+__version__ = "0.2.0"
+
 BaseOperator = Operator
 
 __all__ = [

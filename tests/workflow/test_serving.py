@@ -238,7 +238,10 @@ def test_a_transformed_data_set_is_lazy_and_can_be_written(tmp_path):
     assert (calls, features.num_rows) == ([], 2)
     features.to_parquet(tmp_path / "out")
     written = Dataset(tmp_path / "out")
-    assert written.schema == features.schema == workflow.output_schema
+    assert written.schema == features.schema
+    for column in workflow.output_schema:  # Stored padding is a null that holds its value.
+        fill = -1 if column.name == "seen" else None
+        assert features.schema[column.name] == column.with_facts(fill=fill)
     assert lists(loaded(written, None)) == lists(loaded(data, workflow))
     assert pd.read_parquet(tmp_path / "out")["n"].isna().tolist() == [True, False]
     assert workflow.transform(data, columns="at").compute()["at"][0] == dt.date(2024, 1, 2)
@@ -384,7 +387,11 @@ def test_a_saved_workflow_serves_what_the_loader_gave(tmp_path, name, fill_null)
         assert_same(workflow.transform(records[row]), one)
     for column in expected:
         assert_same(workflow.transform(table, columns=column), {column: expected[column]})
-    np.testing.assert_equal(lists(loaded(workflow.transform(data), None)), lists(expected))
+    if name == "Padding":
+        with pytest.raises(ValueError, match="has nulls"):  # They would be stored as padding.
+            loaded(workflow.transform(data), None)
+    else:
+        np.testing.assert_equal(lists(loaded(workflow.transform(data), None)), lists(expected))
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars"])

@@ -168,7 +168,8 @@ class ColumnSelector(Node):
         return hash((*self.names, *self.tags))
 
     def _label(self) -> str:
-        return str([*self.names, *self.tags])
+        listed = str([*self.names, *self.tags])
+        return f"ColumnSelector({listed}, literal=True)" if self.literal else listed
 
 
 Columns = str | Enum | Sequence[str | Enum] | Node

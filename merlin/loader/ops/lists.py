@@ -8,8 +8,7 @@ import numpy as np
 from merlin.loader.arguments import check_integer
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.backends import HOST
-from merlin.loader.columns.conform import reshape
-from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.conform import cut_lists, reshape
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import ColumnOperator, schema_of
@@ -253,9 +252,5 @@ def _slice(lists: Column, described: ColumnSchema, start: int, end: int) -> Colu
 
 
 def _cut(lists: Column, starts: HostArray, stops: HostArray) -> Column:
-    """Divides each list into what is kept and what is not, and takes every other part."""
-    bounds = np.empty(2 * len(lists) + 1, np.int64)
-    firsts, bounds[-1] = lists.offsets[:-1], lists.offsets[-1]
-    bounds[:-1:2], bounds[1::2] = firsts + starts, firsts + stops
-    parts = nest(leaf(lists), [bounds, *all_offsets(lists)[1:]])
-    return HOST.take(parts, np.arange(0, 2 * len(lists), 2))
+    """`starts` and `stops` count from each list's own first item."""
+    return cut_lists(lists, lists.offsets[:-1] + starts, lists.offsets[:-1] + stops)

@@ -17,7 +17,7 @@ from merlin.loader.graph.builtin import (
     traits_of,
     version_to_save,
 )
-from merlin.loader.graph.migrations import VERSION, explicit_input, explicit_node
+from merlin.loader.graph.migrations import VERSION, explicit_fill, explicit_input, explicit_node
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, all_nodes
 from merlin.loader.graph.operator import FunctionOperator, Operator, as_operator, name_of
 from merlin.loader.io.request import Input
@@ -82,7 +82,9 @@ def _read(folder: Path, classes: Mapping[str, type[Operator]]) -> Fit:
     inputs = {}
     for name, entry in document["inputs"].items():
         record = {key: decoder.decode(value) for key, value in entry.items()}
-        record = explicit_input(record) if version == 1 else record
+        if version == 1:
+            record = explicit_input(record)
+            schema[name] = explicit_fill(schema[name], record["fill_null"])
         inputs[name] = Input.recorded(schema[name], record, record["fill_null"])
     nodes: list[Node] = []
     lessons, tried = {}, {}
