@@ -9,12 +9,15 @@ from functools import partial
 import numpy as np
 import pytest
 
-from merlin.loader import Dataset, LoaderBase
+from merlin.loader import Dataset, LoaderBase, Schema, Workflow
+from merlin.loader.cli import main
 from merlin.loader.errors import PerformanceWarning
 from merlin.loader.io.dataset import contents_of
-from merlin.loader.ops import EmbeddingOperator
+from merlin.loader.ops import EmbeddingOperator, JoinExternal
+from merlin.loader.sharded import ShardedEmbedding
 from merlin.loader.storage import remote
 from tests.io.reading import ids, read, write
+from tests.sharded.cases import one_feature
 from tests.storage.servers import Server
 
 pytestmark = pytest.mark.heavy
@@ -240,6 +243,52 @@ def test_each_signature_does_not_add_a_copy(server, tmp_path, key, copies):
     for number in range(4):
         assert ids(server.dataset("web", f"a.csv?{key}={number}")) == [1]
     assert len(list(tmp_path.rglob("*.parquet"))) == copies
+
+
+USES = {
+    "Dataset": Dataset,
+    "schema=": lambda url: Dataset({"id": [1]}, schema=url),
+    "Schema.load": Schema.load,
+    "table": EmbeddingOperator,
+    "mapped table": partial(EmbeddingOperator, mmap=True),
+    "from_file": EmbeddingOperator.from_file,
+    "ids": lambda url: EmbeddingOperator(np.ones((1, 1)), id_lookup_table=url),
+    "to_parquet": lambda url: Dataset({"id": [1]}).to_parquet(url),
+    "Workflow.load": Workflow.load,
+    "export": lambda url: ShardedEmbedding(one_feature()).export("table", url),
+}
+HIDDEN = "hunter2"
+
+
+def signed(server, name):
+    return f"{server.url.replace('://', f'://bob:{HIDDEN}@')}/web/{name}?token={HIDDEN}"
+
+
+@pytest.mark.parametrize("use", USES)
+def test_no_error_shows_a_password_or_a_query(server, use):
+    for name in "broken.parquet", "broken.npy", "broken.json":
+        server.put(name, b"PAR1{\0")
+    names = ["missing.parquet", "missing.npy", "broken.parquet", "broken.npy", "broken.json"]
+    for url in [*(signed(server, name) for name in names), f"memory://bob:{HIDDEN}@bucket/a.npy"]:
+        with pytest.raises((OSError, ValueError)) as error:
+            USES[use](url)
+        assert HIDDEN not in "".join(traceback.format_exception(error.value))
+
+
+def test_no_repr_file_or_command_shows_a_password_or_a_query(server, tmp_path, capsys, recwarn):
+    server.put("a.csv", b"id,item\n1,2\n")
+    server.has_versions = False
+    assert ids(Dataset(signed(server, "a.csv"), cache_dir=tmp_path)) == [1]
+    Dataset(url := signed(server, "a.parquet"), cache="disk", cache_dir=tmp_path)
+    for table in url, [url]:
+        graph = ["id"] >> JoinExternal(table, "id", columns_ext="a")
+        print(graph, workflow := Workflow(graph).fit({"id": [1]}))
+    workflow.save(tmp_path / "saved")
+    assert main(["inspect", signed(server, "missing.parquet")]) == 1
+    stored = [repr(path.read_bytes()) for path in tmp_path.rglob("*") if path.is_file()]
+    shown = "".join([*capsys.readouterr(), *stored, *(str(each.message) for each in recwarn)])
+    assert f"{server.url}/web/a.parquet" in shown
+    assert HIDDEN not in shown
 
 
 def test_a_list_may_mix_local_and_remote_files(server, tmp_path):

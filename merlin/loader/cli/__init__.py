@@ -10,6 +10,7 @@ from typing import NoReturn
 from merlin.loader.cli import bench, convert, inspect
 from merlin.loader.cli.flags import add_source_flags
 from merlin.loader.cli.messages import describe_error, report, warnings_as_lines
+from merlin.loader.storage.urls import without_secrets
 
 __all__ = ["main"]
 
@@ -42,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = without_secrets(message)
         self.exit(2, f"merlin-loader: error: {message}. See `{self.prog} --help`.\n")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from merlin.loader.cli.flags import SOURCE_FLAGS
 from merlin.loader.progress import print_above_bars
+from merlin.loader.storage.urls import without_secrets
 
 _OPTIONS = "|".join([*SOURCE_FLAGS, "overwrite"])
 # The library names a remedy as a keyword argument, whatever the sentence around it.
@@ -29,7 +30,7 @@ _AS_FLAGS = [
 def report(level: str, message: str) -> None:
     for python, flag in _AS_FLAGS:
         message = python.sub(flag, message)
-    line = printable(re.sub(r"\s*\n\s*", " ", message.strip()))
+    line = printable(re.sub(r"\s*\n\s*", " ", without_secrets(message).strip()))
     print_above_bars(f"merlin-loader: {level}: {line}")
 
 

@@ -15,6 +15,7 @@ from merlin.loader.graph.operator import Operator
 from merlin.loader.kernels.arithmetic import Instruction
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.schema import Schema
+from merlin.loader.storage.urls import without_secrets
 
 _PICKLED, _VERSION = "__arguments__", "__version__"
 """The keys that a pickle has besides the attributes."""
@@ -210,8 +211,11 @@ def _brief(value: Any) -> str:
     if isinstance(value, Mapping):
         entries = [f"{key!r}: {_brief(value[key])}" for key in list(value)[:4]]
         return "{" + ", ".join(entries + ["..."] * (len(value) > 4)) + "}"
-    if isinstance(value, list | tuple | range):
-        return reprlib.repr(value)
+    if isinstance(value, str):
+        return repr(without_secrets(value))
+    if isinstance(value, list | tuple):  # Before it is cut, which could hide that it is a URL.
+        first = [without_secrets(each) if isinstance(each, str) else each for each in value[:8]]
+        return reprlib.repr(first if isinstance(value, list) else tuple(first))
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return f"<{len(value):,} values>"
     if not isinstance(value, type) and len(getattr(value, "shape", ())):

@@ -19,6 +19,7 @@ from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import PARQUET
 from merlin.loader.storage.listing import Listing
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, without_query
+from merlin.loader.storage.urls import without_secrets
 from merlin.loader.threads import map_in_threads
 
 
@@ -130,9 +131,9 @@ def _of_folder(schema: Schema, folder: str, source: Source, has_columns: bool) -
         within = _partitions(source.files()[0].file.path) if source.files() else []
         if lacking := [name for name in schema.column_names if name not in {*fields, *within}]:
             raise ValueError(
-                f"The schema file in {folder} may be for other data: it names {lacking[:5]}, which "
-                f"the data lacks, and leaves out {omitted[:5]}. Choose the columns with columns=, "
-                "or correct or remove that file."
+                f"The schema file in {without_secrets(folder)} may be for other data: it names "
+                f"{lacking[:5]}, which the data lacks, and leaves out {omitted[:5]}. Choose the "
+                "columns with columns=, or correct or remove that file."
             )
     return _Found(Schema([*listed, *each_name(above)]), folder) if listed else None
 

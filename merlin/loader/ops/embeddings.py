@@ -28,7 +28,7 @@ from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
 from merlin.loader.schema.schema import each_name
 from merlin.loader.sharded.live_table import LiveTable
-from merlin.loader.storage.remote import without_query
+from merlin.loader.storage.urls import without_secrets
 from merlin.loader.tables import as_table, load_source
 from merlin.loader.tables.files import TableRequest, load_table
 from merlin.loader.tables.ids import refuse_codes
@@ -197,7 +197,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         try:
             return cls(vectors, mmap=mmap, **for_unknown | options)
         except (TypeError, ValueError) as error:
-            error.add_note(f"The table and its ids were read from {without_query(where)}.")
+            error.add_note(f"The table and its ids were read from {without_secrets(where)}.")
             raise
 
     @property

@@ -13,11 +13,13 @@ from merlin.loader.schema.encode import encode_columns
 from merlin.loader.storage.atomic import write_file
 from merlin.loader.storage.file import File, Location, locate
 from merlin.loader.storage.text import TextFile
+from merlin.loader.storage.urls import secrets_hidden
 
 FILE_NAMES = (".merlin/schema.json", "schema.json", "schema.pbtxt")
 MAX_BYTES = 256 * 2**20
 
 
+@secrets_hidden()
 def load(path: Location, options: Mapping[str, Any] | None) -> list[ColumnSchema]:
     filesystem, place = locate(path, options)
     if filesystem.isfile(place):
@@ -29,6 +31,7 @@ def load(path: Location, options: Mapping[str, Any] | None) -> list[ColumnSchema
     )
 
 
+@secrets_hidden()
 def save(
     columns: Iterable[ColumnSchema], path: Location, options: Mapping[str, Any] | None
 ) -> None:
@@ -47,6 +50,7 @@ def files_in(filesystem: fsspec.AbstractFileSystem, folder: str) -> Iterator[str
     return filter(filesystem.isfile, (posixpath.join(folder, name) for name in FILE_NAMES))
 
 
+@secrets_hidden()
 def read(filesystem: fsspec.AbstractFileSystem, path: str) -> list[ColumnSchema]:
     try:
         return decode_columns(_parse(TextFile(File.at(filesystem, path)).read(MAX_BYTES), path))

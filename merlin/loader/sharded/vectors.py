@@ -17,6 +17,7 @@ from merlin.loader.io.parquet.writer import by_decoded_size, write_file
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.placement import PlacedTable, Rows, RowValues
 from merlin.loader.storage.atomic import atomic_path, naming
+from merlin.loader.storage.urls import without_secrets
 from merlin.loader.tables.files import describe_unknown, read_ids
 from merlin.loader.tables.index import IdIndex
 
@@ -51,7 +52,9 @@ def export(
 ) -> None:
     """Write the `blocks` of `table.stream` as `id` and `vector`, and the unknown row beside."""
     if "://" in os.fspath(path):
-        raise ValueError(f"export writes a local file, not {path}. Upload that afterwards.")
+        raise ValueError(
+            f"export writes a local file, not {without_secrets(path)}. Upload that afterwards."
+        )
     if os.path.isdir(path):
         raise IsADirectoryError(f"export writes one Parquet file, but {path} is a folder.")
     ids = None if table.ids is None else pa.array(table.ids.values)

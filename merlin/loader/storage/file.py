@@ -24,8 +24,9 @@ from merlin.loader.storage.atomic import atomic_path, finish_swap
 from merlin.loader.storage.leases import ENTRY, Lease, lease_on
 from merlin.loader.storage.owners import host
 from merlin.loader.storage.ranges import RangeCache
-from merlin.loader.storage.remote import ByteRange, retry, without_secrets
+from merlin.loader.storage.remote import ByteRange, retry
 from merlin.loader.storage.stores import look_at, reconnected, speaks
+from merlin.loader.storage.urls import without_secrets
 
 Location = str | os.PathLike[str]
 
@@ -37,6 +38,7 @@ _SIGNATURE = re.compile(
     r"(?<=[?&])(x-amz-|x-goog-|(awsaccesskeyid|expires|key-pair-id|policy|sig|signature)=)[^&]*&?",
     re.IGNORECASE,
 )
+_LOGIN = re.compile(r"/?[^/]*:.*@")
 _TAIL_BYTES = 2**16
 _EXTRAS = {"s3": "'merlin-loader[s3]'", "s3a": "'merlin-loader[s3]'", "gs": "gcsfs", "gcs": "gcsfs"}
 
@@ -61,6 +63,11 @@ def locate(
                 f"To use {without_secrets(location)}, run: pip install {package}"
             ) from error
         raise
+    if "://" not in path and _LOGIN.match(path) and without_secrets(location) != location:
+        raise ValueError(  # The store would take it for a name, and repeat it in its errors.
+            f"The store of {without_secrets(location)} takes no password in a URL. Pass it in "
+            "storage_options=."
+        )
     filesystem.invalidate_cache()  # An earlier listing may be out of date.
     return filesystem, path.rstrip("/")
 

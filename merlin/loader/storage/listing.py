@@ -16,6 +16,7 @@ from merlin.loader.storage.file import File, Location, locate
 from merlin.loader.storage.formats import PARQUET, Format, choose_format, is_side_file
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry, without_query
 from merlin.loader.storage.table_logs import TableLogs
+from merlin.loader.storage.urls import secrets_hidden, without_secrets
 from merlin.loader.storage.written import check_complete
 from merlin.loader.threads import map_in_threads
 
@@ -35,6 +36,7 @@ class Listing:
     version: int | None = None
 
 
+@secrets_hidden()
 def list_files(
     locations: Sequence[Location],
     engine: str | None,
@@ -53,7 +55,7 @@ def list_files(
         if not os.fspath(location):
             raise FileNotFoundError("The path of the data is empty.")
         filesystem, path = locate(location, storage_options)
-        shown = without_query(os.fspath(location))
+        shown = without_secrets(location)
         found, folder, named = _expand(filesystem, path, shown, logs)
         if named and engine is None:
             found = logs.live(found)

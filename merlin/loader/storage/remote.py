@@ -2,7 +2,6 @@
 
 import errno
 import io
-import os
 import random
 import re
 import time
@@ -19,6 +18,7 @@ import fsspec
 import pyarrow as pa
 
 from merlin.loader.storage.stores import ask_for
+from merlin.loader.storage.urls import without_secrets
 
 ByteRange = tuple[int, int]
 Result = TypeVar("Result")
@@ -29,9 +29,6 @@ RETRY_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 _GAP = 16 * 2**10  # Bytes between two ranges that cost less than a second request.
 _LONGEST = 16 * 2**20  # One connection is slower than several.
 _QUERY = re.compile(r"""(https?://[^\s'"?]+)\?[^\s'"]*""")
-# A password may hold any character, and keys for S3 often have a "/". But digits are a port.
-_USER = re.compile(r"""(?<=://)(?:[^\s/?:\[]*:(?!\d*/)[^\s]*?@)?(?:[^\s/?]*@)?""")
-_ANY_QUERY = re.compile(r"""(://[^\s'"?]*)\?[^\s'"]*""")
 _PERMANENT = (
     FileNotFoundError,
     PermissionError,
@@ -70,23 +67,18 @@ def retry(request: Callable[[], Result]) -> Result:
 
 
 def without_query(text: str) -> str:
-    """`text` without what follows the "?" in its web addresses, which may be a signature."""
+    """The part of a web address that names the file. To show one, use `without_secrets`."""
     return _QUERY.sub(r"\1", text)
 
 
-def without_secrets(text: str | os.PathLike[str]) -> str:
-    """`text` without the user, password and query of its URLs, for all that is shown or stored."""
-    return _ANY_QUERY.sub(r"\1", _USER.sub("", os.fspath(text)))
-
-
 def _explained(error: Exception) -> Exception:
-    """`error` in the class that says whether to try again, and without any URL's signature."""
+    """`error` in the class that says whether to try again, and without any URL's secrets."""
     if isinstance(error, FileNotFoundError) and _is_from_aiohttp(error.__cause__):
         error = cast(Exception, error.__cause__)  # fsspec calls every failure over HTTP this.
     # aiohttp, gcsfs and the Hub's client each have their own place for the status.
     found = getattr(error, "status", None) or getattr(error, "code", None)
     status = found or getattr(getattr(error, "response", None), "status_code", None)
-    text = without_query(str(error))
+    text = without_secrets(str(error))
     # gcsfs marks a refusal only by this word.
     if status in (401, 403) or (type(error) is OSError and text.startswith("Forbidden")):
         return PermissionError(f"The store refused: {text}. Check the credentials or the link.")

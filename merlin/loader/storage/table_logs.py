@@ -14,8 +14,9 @@ import fsspec
 
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import CSV, JSONL, NPY
-from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry, without_secrets
+from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry
 from merlin.loader.storage.stores import speaks
+from merlin.loader.storage.urls import without_secrets
 from merlin.loader.threads import map_in_threads
 
 _STREAM = "_spark_metadata"

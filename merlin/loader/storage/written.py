@@ -7,7 +7,8 @@ from pathlib import Path
 import fsspec
 
 from merlin.loader.storage.manifest import MANIFEST, seal
-from merlin.loader.storage.remote import retry, without_secrets
+from merlin.loader.storage.remote import retry
+from merlin.loader.storage.urls import without_secrets
 
 _FORMAT, _VERSION = "merlin-loader data set", 1
 _PLACE = f".merlin/{MANIFEST}"  # Hidden, so other readers pass over it.

@@ -9,12 +9,14 @@ from typing import Any
 from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.io.lakehouse.delta import snapshot_at, snapshot_of
 from merlin.loader.io.lakehouse.snapshot import Snapshot
+from merlin.loader.storage.urls import secrets_hidden
 
 __all__ = ["Snapshot", "find_snapshot"]
 
 _ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
 
 
+@secrets_hidden()
 def find_snapshot(
     data: object, version: int | None, storage_options: Mapping[str, Any] | None
 ) -> Snapshot | None:

@@ -31,6 +31,7 @@ from merlin.loader.io.views.hive import folder_values, typed_columns
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import locate
 from merlin.loader.storage.remote import OPENING_CONCURRENCY
+from merlin.loader.storage.urls import without_secrets
 from merlin.loader.threads import map_in_threads
 
 _COMPARISONS = {
@@ -61,6 +62,7 @@ class IcebergSnapshot(Snapshot):
             snapshot and snapshot.snapshot_id,
             locate(table.location(), options)[1],
         )
+        self._name = without_secrets(table.location())
         self.reopen = functools.partial(IcebergSnapshot, table.metadata_location, version, options)
         self._columns = self._scan.projection()
         aliases = dict(_mapped_names(table.name_mapping() or []))
@@ -84,7 +86,7 @@ class IcebergSnapshot(Snapshot):
             if "equality deletes" not in str(error):
                 raise
             raise ValueError(
-                f"The Iceberg table {self._table.location()} has equality deletes, which are not "
+                f"The Iceberg table {self._name} has equality deletes, which are not "
                 "supported. Apply them with rewrite_data_files, or read a snapshot without any."
             ) from None
         identities = {
@@ -159,7 +161,7 @@ class IcebergSnapshot(Snapshot):
     def _check_formats(self, files: Iterable[Any], formats: Sequence[str]) -> None:
         if other := next((file for file in files if file.file_format not in formats), None):
             raise ValueError(
-                f"The Iceberg table {self._table.location()} has files that are not Parquet, such "
+                f"The Iceberg table {self._name} has files that are not Parquet, such "
                 f"as {other.file_path}. Rewrite them with write.format.default=parquet."
             )
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from merlin.loader.storage.atomic import finish_swap
 from merlin.loader.storage.formats import PARQUET, is_side_file
-from merlin.loader.storage.remote import without_secrets
+from merlin.loader.storage.urls import without_secrets
 from merlin.loader.storage.written import seal_data
 
 

@@ -14,6 +14,7 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.pool import gather_vectors, pool_vectors
 from merlin.loader.storage.manifest import Record, open_checked
 from merlin.loader.storage.npy import write_npy
+from merlin.loader.storage.urls import secrets_hidden
 from merlin.loader.tables.table import Bags, Table, describe, pooled_dtype
 
 _COPY_BYTES = 2**24
@@ -102,6 +103,7 @@ class NpyFileTable(NumpyTable):
             self._memory.madvise(getattr(mmap, advice))
 
 
+@secrets_hidden()
 def load_npy(path: str | os.PathLike[str], mapped: bool = False) -> HostArray:
     try:
         array = np.load(

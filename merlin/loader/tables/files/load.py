@@ -16,6 +16,7 @@ from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of
 from merlin.loader.storage.listing import list_files
 from merlin.loader.storage.npy import write_npy
+from merlin.loader.storage.urls import secrets_hidden
 from merlin.loader.tables.files import csv, npz, parquet, tensors, text
 from merlin.loader.tables.files.request import Advance, TableRequest, VectorBlock
 from merlin.loader.tables.files.unknown import read_unknown
@@ -34,6 +35,7 @@ _BY_SUFFIX: dict[str, _ReadVectors] = {
 }
 
 
+@secrets_hidden()
 def load_table(
     request: TableRequest, wants_unknown: bool
 ) -> tuple[HostArray | Path | str, _Ids, dict[str, Any]]:
