@@ -56,11 +56,11 @@ def test_every_parquet_file_has_pyarrows_values(shared_data):
     assert len(paths) > 50
     for path in paths:
         try:
-            expected = expected_of(pq.ParquetFile(path).read())
+            expected = expected_of(pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read())
         except OSError:
             assert int(pa.__version__.split(".")[0]) < 20, path  # The file is newer than pyarrow.
             continue
-        found = read(Dataset(path, schema=Schema(list(expected))), 1000)
+        found = read(Dataset(path, "parquet", schema=Schema(list(expected))), 1000)
         same = repr(found) == repr(expected)
         assert same, path
 
@@ -80,7 +80,9 @@ def test_sparks_folders_are_read_whole(shared_data):
     folders = [mark.parent for mark in shared_data.glob("spark/**/_SUCCESS")]
     assert folders
     for folder in folders:
-        assert read(Dataset(folder)) == expected_of(pq.read_table(folder)), folder
+        assert read(Dataset(folder)) == expected_of(
+            pq.read_table(folder, coerce_int96_timestamp_unit="us")
+        ), folder
 
 
 def test_merlins_folders_bring_their_tags(shared_data):

@@ -42,6 +42,7 @@ def test_a_folder_of_a_day_stands_for_its_midnight(tmp_path):
     for value in datetime(2024, 3, 2), date(2024, 3, 2), "2024-03-02", "2024-03-01T12:00":
         assert chosen(tmp_path, "day", ">=", value) == [2, 3]
     assert chosen(tmp_path, "day", ">=", "2024-03") == [1, 2, 3]
+    assert ids(Dataset(tmp_path).sample({date(2024, 3, 2): 0}, by="day")) == [1, 3]
 
 
 def test_zones_count_and_are_never_guessed(tmp_path):
@@ -73,5 +74,5 @@ def test_stored_text_is_compared_with_a_date_only_if_it_is_iso(tmp_path):
     path = write(tmp_path / "a.parquet", {"id": range(4), "at": texts, "us": ["03/14/2021"] * 4})
     assert chosen(path, "at", "<", HOURS[1]) == [0]
     assert chosen(path, "at", "=", "2024-03-01T10:00") == []  # It is still text.
-    with pytest.raises(TypeError, match=r"'us' compares values of type string.*'03/14/2021'"):
+    with pytest.raises(TypeError, match=r"'us' holds values of type string.*'03/14/2021'"):
         Dataset(path, filters=[("us", ">", date(2020, 1, 1))])

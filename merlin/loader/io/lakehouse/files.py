@@ -140,6 +140,9 @@ class Undeleted(Masked):
     def bounds(self, group: int, name: str) -> ValueRange | None:
         return self._whole.bounds(self._groups[group], name)
 
+    def _kept(self, group: int) -> HostArray:
+        return self._positions(group)  # The bits need no notes, and cannot change.
+
     def _mask(self, number: int) -> HostArray:
         return np.unpackbits(self._bits[number], count=self._whole.group_rows[number]).view(bool)
 

@@ -192,7 +192,9 @@ class _Plan:
         if destination:
             columns["target"] = destination.addresses[self._numbers] * self._is_scalar
             if kept is not None:
-                destination = destination._replace(rows=kept[destination.rows].astype(np.uint32))
+                destination = destination._replace(
+                    rows=kept.astype(np.uint32).take(destination.rows)
+                )
         results = Results(columns, chunks["levels"].sum(axis=0), whole, sum(sizes), kept)
         decode_groups(descriptor, chunks, sizes, columns, destination)
 
@@ -214,8 +216,8 @@ class _Plan:
 
 def _kept_rows(stored: Sequence[_Stored], sizes: list[int]) -> HostArray | None:
     """The rows that count among those of row groups laid end to end, or None for all."""
-    if all(one.kept is None for one in stored):
-        return None
+    if len(stored) == 1 or all(one.kept is None for one in stored):
+        return stored[0].kept
     firsts = accumulate(sizes, initial=0)
     return np.concatenate(
         [

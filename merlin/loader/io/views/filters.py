@@ -130,7 +130,7 @@ class Condition:
             return parse_times(texts, has_zone)
         except ValueError as error:
             raise TypeError(
-                f"The filter on {self.name!r} compares values of type string with the time "
+                f"Column {self.name!r} holds values of type string and is compared with the time "
                 f"{self.values[0]}, but {error}. Compare the column with text, or give a time "
                 "that is written as the column's are."
             ) from None
@@ -161,6 +161,8 @@ def first_equal(name: str, column: pa.ChunkedArray, values: Sequence[Any]) -> Ho
     kind = column.type
     if pa.types.is_decimal(kind):
         column = pa.chunked_array([cast(whole_array(column), kind)])
+    elif (condition := Condition(name, "in", tuple(map(_plain, values))))._reads_times(kind):
+        column = condition._as_times(column)
     elif kind == pa.float16():
         column = column.cast(pa.float32())
     elif kind == pa.bool_():  # So that it equals 0 and 1, as in Python.
