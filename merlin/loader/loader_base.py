@@ -238,7 +238,7 @@ class LoaderBase:
             >>> loader.state_dict()["stages"]  # One rank, batches of two, one step.
             [[1, 2, 1]]
         """
-        fingerprint = contents_of(self.dataset).fingerprint()
+        fingerprint = contents_of(self.dataset).fingerprint
         return save_state(self._runtime.config, self._runtime.shared.position, fingerprint)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -259,7 +259,7 @@ class LoaderBase:
             >>> [features["id"].to_list() for features, _ in resumed]
             [[2], [3]]
         """
-        runtime, fingerprint = self._runtime, contents_of(self.dataset).fingerprint()
+        runtime, fingerprint = self._runtime, contents_of(self.dataset).fingerprint
         plan = restore_state(state_dict, runtime.config, runtime.cursor, fingerprint)
         runtime.restored(plan)
 
@@ -349,13 +349,14 @@ class LoaderBase:
         batch_format = BatchFormat(tuple(target_names(program.output_schema)), tensors, lists)
         batch_format.check(program.output_schema)
         program = with_null_checks(program, batch_format.loses_valid)
-        if self.shuffle:
-            check_groups(reader, self._buffer_bytes, self._parts_per_chunk)
         rows = window_rows(reader, self._buffer_bytes, self.shuffle)
+        plan = Plan(reader.group_rows, self.shuffle, self.drop_last, rows, self._parts_per_chunk)
+        if self.shuffle:
+            check_groups(reader, plan, self._buffer_bytes)
         return LoaderConfig(
             reader=reader,
             program=program,
-            plan=Plan(reader.group_rows, self.shuffle, self.drop_last, rows, self._parts_per_chunk),
+            plan=plan,
             format=batch_format,
             transfer=self._transfer(tensors, program.uses_device),
             batch_size=self.batch_size,

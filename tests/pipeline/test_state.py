@@ -144,3 +144,8 @@ def test_other_columns_do_not_disturb_an_epoch_that_has_begun():
     loader.input_schema = loader.input_schema.select_by_name(["id"])
     loader.load_state_dict(stored(loader))
     assert sorted(first + flat(batches(loader))) == list(range(150_000))
+
+
+def test_a_new_state_has_no_key_that_an_old_one_lacks(loader):
+    """`torch.distributed.checkpoint` refuses a checkpoint that lacks a key of the new loader's."""
+    assert stored(loader).keys() == PINNED["in memory"]["state"].keys()

@@ -32,6 +32,11 @@ class Fingerprint:
             self._digest = self._hash(lambda revised: revised.now)
         return self._digest
 
+    @cached_property
+    def of_values(self) -> str:
+        """A second name, which tells more data apart, and reads a few rows for that."""
+        return hashlib.sha256(json.dumps(self._source.checksums()).encode()).hexdigest()[:16]
+
     def former(self) -> str:
         """What release 0.1 called the same rows. For a table, this reads its log again."""
         return self._hash(lambda revised: revised.former())

@@ -69,12 +69,12 @@ def heaviest_row(reader: Reader) -> int:
     return int((reader.row_bytes_by_group * shares).max(initial=0))
 
 
-def check_groups(reader: Reader, buffer_bytes: int, parts_per_chunk: int) -> None:
+def check_groups(reader: Reader, plan: Plan, buffer_bytes: int) -> None:
     """Refuse what a shuffle cannot hold, and say when it must decode the same bytes many times."""
     remedy = "Rewrite the data in smaller row groups with `merlin-loader convert SRC DST`."
-    window = window_rows(reader, buffer_bytes, True)
-    plan = Plan(reader.group_rows, True, False, window, parts_per_chunk)
-    most = plan.run_rows if plan.run_rows and reader.seeks and parts_per_chunk == 1 else math.inf
+    most = (
+        plan.run_rows if plan.run_rows and reader.seeks and plan.parts_per_chunk == 1 else math.inf
+    )
     held = sorted((min(rows, most) for rows in reader.group_rows), reverse=True)
     together = sum(held[: 2 * plan.parts_per_chunk])
     if together > 2 * _MAX_WINDOW_ROWS or max(held, default=0) > _MAX_WINDOW_ROWS:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from merlin.loader.arguments import check_integer
+from merlin.loader.io.contents import Fingerprint
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.plan import Plan, Stage, derive_key
 
 VERSION = 2
-"""Version 2 cuts large groups into runs. A loader that was given a state of version 1 keeps to it.
+"""Version 2 cuts large groups into runs, and knows the data by its values too. A loader that was
+given a state of version 1 keeps to that.
 
 Both have the same keys, since `torch.distributed.checkpoint` wants all those of a new loader's.
 """
@@ -48,13 +50,15 @@ class Cursor:
         return derive_key(self.drawn_seed, self.epoch)
 
 
-def save_state(config: LoaderConfig, cursor: Cursor, fingerprint: str) -> dict[str, Any]:
+def save_state(config: LoaderConfig, cursor: Cursor, fingerprint: Fingerprint) -> dict[str, Any]:
+    version = VERSION if config.plan.cuts_groups else 1
     stages = list(cursor.earlier)
     if cursor.step:
         stages.append(Stage(config.world_size, config.batch_size, cursor.step))
     state = {
-        "version": VERSION if config.plan.cuts_groups else 1,
-        **_must_match(config.plan, cursor, fingerprint),
+        "version": version,
+        "fingerprint": _name_of_data(fingerprint, version),
+        **_must_match(config.plan, cursor),
         "window_rows": config.plan.window_rows,
         "parts_per_chunk": config.plan.parts_per_chunk,
         "epoch": cursor.epoch,
@@ -64,10 +68,13 @@ def save_state(config: LoaderConfig, cursor: Cursor, fingerprint: str) -> dict[s
     return state | {"checksum": _checksum(state)}
 
 
-def restore_state(state: Any, config: LoaderConfig, cursor: Cursor, fingerprint: str) -> Plan:
+def restore_state(
+    state: Any, config: LoaderConfig, cursor: Cursor, fingerprint: Fingerprint
+) -> Plan:
     """Move `cursor` to `state` and return the plan to go on with. A bad state changes nothing."""
     state = _checked(state)
-    for name, ours in _must_match(config.plan, cursor, fingerprint).items():
+    _check_data(state, fingerprint)
+    for name, ours in _must_match(config.plan, cursor).items():
         if state[name] != ours:
             raise ValueError(_mismatch(name, state[name], ours))
     stages = [Stage(*stage) for stage in state["stages"]]
@@ -83,9 +90,24 @@ def restore_state(state: Any, config: LoaderConfig, cursor: Cursor, fingerprint:
     )
 
 
-def _must_match(plan: Plan, cursor: Cursor, fingerprint: str) -> dict[str, Any]:
+def _name_of_data(fingerprint: Fingerprint, version: int) -> str:
+    return fingerprint() if version == 1 else f"{fingerprint()}-{fingerprint.of_values}"
+
+
+def _check_data(state: dict[str, Any], fingerprint: Fingerprint) -> None:
+    saved, version = state["fingerprint"], state["version"]
+    if saved == _name_of_data(fingerprint, version) or (
+        version == 1 and saved == fingerprint.former()
+    ):
+        return
+    raise ValueError(
+        "This state was saved from other data: the files, their row groups, their values, the "
+        "filters or the split differ. Use the same data, or start an epoch afresh with set_epoch()."
+    )
+
+
+def _must_match(plan: Plan, cursor: Cursor) -> dict[str, Any]:
     return {
-        "fingerprint": fingerprint,
         "seed": None if cursor.seed_fn else cursor.seed,
         "shuffle": plan.shuffle,
         "drop_last": plan.drop_last,
@@ -93,11 +115,6 @@ def _must_match(plan: Plan, cursor: Cursor, fingerprint: str) -> dict[str, Any]:
 
 
 def _mismatch(name: str, saved: Any, ours: Any) -> str:
-    if name == "fingerprint":
-        return (
-            "This state was saved from other data: the files, their row groups, the filters or "
-            "the split differ. Use the same data, or start an epoch afresh with set_epoch()."
-        )
     saved, ours = ("seed_fn" if value is None else f"{name}={value}" for value in (saved, ours))
     return f"This state was saved with {saved}, but the loader has {ours}. Build it the same way."
 
