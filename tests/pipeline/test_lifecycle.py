@@ -203,6 +203,24 @@ def test_a_script_that_takes_one_batch_exits_cleanly(script, ending):
 
 
 @pytest.mark.heavy
+def test_a_script_waits_at_exit_for_an_operator_that_still_computes(script):
+    """One that came back from a framework during the shutdown would abort the process."""
+    process = script(
+        "import merlin.loader.pipeline.workers as workers, threading\n"
+        "workers._PATIENCE_SECONDS, began = 0, threading.Event()\n"
+        "def busy(batch):\n"
+        "    if batch['id'].values[0] == 1000:\n"
+        "        began.set(); start = time.process_time()\n"
+        "        while time.process_time() < start + 1.2: pass\n"
+        "        print('finished', flush=True)\n"
+        "    return batch\n"
+        "loader = LoaderBase(sys.argv[1], 1000, transforms=[busy])\n"
+        "next(loader); began.wait(); sys.exit(3)"
+    )
+    assert (process.communicate(timeout=120), process.returncode) == (("finished\n", ""), 3)
+
+
+@pytest.mark.heavy
 def test_ctrl_c_ends_a_loop_whose_operator_is_stuck(script):
     handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     process = script(handler + "for _ in loader: print('waiting', flush=True)", "stuck")

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import LoaderBase
+from merlin.loader import LoaderBase, ops
+from merlin.loader.pipeline import bundles
 from tests.pipeline.support import ROW_BYTES, grouped, write_files
 
 
@@ -29,3 +30,30 @@ def test_aligning_large_rows_takes_no_room(tmp_path):
     loader = LoaderBase(write_files(tmp_path, [[2] * 30], rows), 2, True, buffer_size=2**19)
     before = pa.total_allocated_bytes()
     assert max(pa.total_allocated_bytes() - before for _ in loader) < 12 * 2**19
+
+
+def joined(values):
+    return ["id"] >> ops.JoinExternal(pa.table({"id": range(10), "added": [values] * 10}), "id")
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        lambda: joined("x" * 4000),
+        lambda: joined(list(range(500))),
+        lambda: ["ids"] >> ops.EmbeddingOperator(np.ones((10, 200), "f4"), "ids", "added"),
+    ],
+    ids=["text", "lists", "vectors"],
+)
+def test_what_operators_add_counts_against_the_buffer(graph, monkeypatch):
+    """Each row grows to 4 kB, and so each batch to 256 kB."""
+    make, made = bundles._BundleMaker.make, []
+    monkeypatch.setattr(
+        bundles._BundleMaker, "make", lambda *given: made.extend(given[1]) or make(*given)
+    )
+    ids = np.arange(64 * 200) % 10
+    data = {"id": ids, "ids": pa.ListArray.from_arrays(np.arange(len(ids) + 1) * 5, ids.repeat(5))}
+    loader = LoaderBase(data, 64, transforms=graph(), buffer_size="16MB", num_threads=2)
+    ahead = [len(made) - step for step, _ in enumerate(loader)]
+    assert len(ahead) == 200
+    assert max(ahead) * 256_000 < 16e6 / 2

@@ -14,6 +14,7 @@ import pytest
 from merlin.loader import Dataset, LoaderBase
 from merlin.loader.io.parquet import pages
 from merlin.loader.io.parquet.source import ParquetSource
+from merlin.loader.kernels.parquet.codecs import zstd
 from merlin.loader.pipeline import feed
 from tests.io.parquet.files import Readings, contents, pick, random_column, write_random
 from tests.io.reading import notes, read, write
@@ -108,6 +109,22 @@ def test_groups_are_bunched_by_the_rows_that_are_decoded_not_by_those_kept(tmp_p
     (batch, _), *_ = LoaderBase(Dataset(tmp_path, filters=[("key", "==", 5)]), 10)
     assert batch["key"].to_list() == [5] * 10
     assert decoded == [200] * 5
+
+
+def test_without_zstandards_cffi_part_pyarrow_reads_those_columns(tmp_path, monkeypatch):
+    columns = {"zstd": list(range(500)), "snappy": list(range(500))}
+    pq.write_table(
+        pa.table(columns), tmp_path / "a.parquet", compression={one: one for one in columns}
+    )
+    assert left_to_pyarrow(Dataset(tmp_path)) == set()
+    monkeypatch.setitem(sys.modules, "zstandard.backend_cffi", None)
+    zstd.cache_clear()
+    try:
+        assert left_to_pyarrow(Dataset(tmp_path)) == {"zstd"}
+        shuffled = LoaderBase(tmp_path, 500, shuffle=True, buffer_size=4000)
+        assert sorted(next(iter(shuffled))[0]["zstd"].to_list()) == columns["zstd"]
+    finally:
+        zstd.cache_clear()
 
 
 def test_a_ragged_column_does_not_keep_a_dense_one_alive(tmp_path):

@@ -24,9 +24,9 @@ def advice(dataset: Dataset, row_bytes: int) -> Iterator[str]:
     if not fits and largest * row_bytes * _FEWEST_MIXED > _BUFFER_BYTES:
         yield (
             f"The largest row group has {counted(largest, 'row')}, about "
-            f"{size_text(largest * row_bytes)} once decoded. A shuffling loader holds groups "
-            f"whole, and mixes only as many as fit its buffer_size ({DEFAULT_BUFFER_SIZE} by "
-            "default). "
+            f"{size_text(largest * row_bytes)} once decoded. To mix such groups within its "
+            f"buffer_size ({DEFAULT_BUFFER_SIZE} by default), a shuffling loader reads them in "
+            "parts, which is slower. "
             "`merlin-loader convert SRC DST` writes smaller ones."
         )
     if len(sizes) >= _MANY_GROUPS and mean < _SMALL_ROWS and mean * row_bytes < _SMALL_BYTES:

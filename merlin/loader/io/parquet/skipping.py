@@ -97,7 +97,7 @@ class Skipper:
         together = [at for parts in stored.values() if len(parts) > 1 for at in parts]
         starts = start * ~np.isin(positions, together)
         # The last batch can go on by a row for each batch, and every column must have those.
-        most = max((stop - start) // 4, _LEAST_BATCH_ROWS)
+        most = max((stop - start) * 3 // 2, _LEAST_BATCH_ROWS)
         pages = self.pages(
             group, positions, starts, min(stop + stop // most, self._group_rows[group])
         )
@@ -156,8 +156,10 @@ def _rows_of(
         if seen + len(batch) > start:
             kept.append(batch[max(start - seen, 0) : stop - seen])
         if (seen := seen + len(batch)) >= stop:
-            copied = [pa.concat_arrays([column]) for column in kept[0].columns]  # To drop the rest.
-            return pa.Table.from_batches([pa.record_batch(copied, schema=batch.schema), *kept[1:]])
+            if 3 * start > stop:  # A slice would keep too many other rows alive.
+                copied = [pa.concat_arrays([column]) for column in kept[0].columns]
+                kept[0] = pa.record_batch(copied, schema=batch.schema)
+            return pa.Table.from_batches(kept)
     raise OSError("The row group ends before the footer says it does.")
 
 
