@@ -19,6 +19,12 @@ SHOP = {
 VECTORS = np.arange(4 * 256, dtype=np.float32).reshape(4, 256)
 
 
+@pytest.fixture(params=["repeated first", "computed once"])
+def either_way(request, monkeypatch):
+    if request.param == "computed once":
+        monkeypatch.setattr("merlin.loader.graph.repeating._CHEAP_COPIES", 0)
+
+
 def peak(function):
     """The most bytes that Python and NumPy held, not counting the first call's compiling."""
     function()
@@ -99,7 +105,7 @@ OTHER_GRAPHS = {
 
 
 @pytest.mark.parametrize("name", SMALL_ANSWERS | OTHER_GRAPHS)
-def test_single_rows_give_what_their_copies_give(name):
+def test_single_rows_give_what_their_copies_give(name, either_way):
     workflow = Workflow((SMALL_ANSWERS | OTHER_GRAPHS)[name]()).fit(Dataset(SHOP, targets="y"))
     record = {"item": 2, "history": [3, 9, 1], "query": "a", "age": None, "y": 1}
     copies = {key: [value] * 3 for key, value in record.items()}
@@ -108,14 +114,14 @@ def test_single_rows_give_what_their_copies_give(name):
         assert_same(workflow.transform(record | column), workflow.transform(copies | column))
 
 
-def test_each_copy_of_a_row_draws_its_own_example():
+def test_each_copy_of_a_row_draws_its_own_example(either_way):
     graph = (["history"] >> ops.RandomCrop(1)) + "item"
     request = {"history": list(range(50)), "item": [1] * 50}
     drawn = Workflow(graph).fit(SHOP).transform(request, training=True)["history"].values
     assert len(set(drawn.tolist())) > 10
 
 
-def test_ids_that_a_join_lacks_are_still_refused_as_plain_arrays():
+def test_ids_that_a_join_lacks_are_still_refused_as_plain_arrays(either_way):
     graph = ["history", "item"] >> ops.JoinExternal({"history": [1], "year": [1999]}, "history")
     workflow = Workflow(graph).fit(SHOP)
     assert "year__values" in workflow.transform({"history": [1], "item": [1, 2]}).to_dict()
@@ -153,3 +159,12 @@ def test_an_answer_that_is_mostly_copies_or_padding_has_a_limit(graph, request_,
 def test_so_has_the_padding_of_deep_lists_without_a_schema(after):
     with pytest.raises(ValueError, match=r"Padding column 'x'.*limit is 2 GB"):
         (ColumnSelector("x") >> ops.Padding(3) >> after).transform({"x": [nested(20)]})
+
+
+@pytest.mark.heavy
+def test_a_table_that_is_being_trained_is_read_once_too(either_way):
+    table = pytest.importorskip("torch").nn.Embedding(4, 2)
+    graph = (["history"] >> ops.EmbeddingOperator(table, combiner="sum")) + "item"
+    answer = Workflow(graph).fit(SHOP).transform({"history": [1, 3], "item": [1, 2, 3]})
+    answer["embeddings"].values.sum().backward()
+    assert table.weight.grad[:, 0].tolist() == [0, 3, 0, 3]

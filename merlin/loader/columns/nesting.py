@@ -1,6 +1,7 @@
 """How deeply Python values are nested. Arrow follows them by recursion, and can crash on it."""
 
 from itertools import chain, compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +17,22 @@ class Nesting(NamedTuple):
 
 def nesting_of(values: Any, most: int) -> Nesting:
     """That of a sequence, which is one level itself. Nothing below `most` levels is looked at."""
-    items, levels, has_dicts = values, 1, False
+    holders, levels, has_dicts = [values], 1, False
     while levels <= most:
-        kinds = {kind for kind in set(map(type, items)) if issubclass(kind, _CONTAINERS)}
-        if not kinds:
+        found = set(map(type, chain.from_iterable(holders)))
+        if not (kinds := {kind for kind in found if issubclass(kind, _CONTAINERS)}):
             break
-        inner = list(compress(items, map(kinds.__contains__, map(type, items))))
-        inner = list(dict(zip(map(id, inner), inner, strict=True)).values())  # It may hold itself.
+        holders = list(chain.from_iterable(holders))
+        if kinds != found:
+            holders = list(compress(holders, map(kinds.__contains__, map(type, holders))))
+        if levels > 1:  # A list that holds itself twice would double at each level.
+            holders = list(dict(zip(map(id, holders), holders, strict=True)).values())
+        if kinds == {np.ndarray}:
+            holders = list(compress(holders, map(attrgetter("dtype.hasobject"), holders)))
+        if not kinds <= {list, tuple}:
+            holders = list(map(_items, holders))
         has_dicts |= any(issubclass(kind, dict) for kind in kinds)
-        parts = inner if kinds <= {list, tuple} else map(_items, inner)
-        items, levels = list(chain.from_iterable(parts)), levels + 1
+        levels += 1
     return Nesting(levels, has_dicts)
 
 
@@ -39,5 +46,5 @@ def check_nesting(values: Any) -> None:
 
 def _items(container: Any) -> Any:
     if isinstance(container, np.ndarray):
-        return container.flat if container.dtype == object else ()
+        return container.ravel() if container.dtype == object else ()
     return container.values() if isinstance(container, dict) else container

@@ -14,25 +14,27 @@ from merlin.loader.arrays import Strings
 from merlin.loader.arrays.deferred import resolved
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.batch import Randomness
-from merlin.loader.columns.leaves import leaf, map_arrays
+from merlin.loader.columns.leaves import innermost, map_arrays
 from merlin.loader.graph.builtin import BuiltinOperator, traits_of
 from merlin.loader.graph.narrowing import Lineage, Value, dependencies_of, lineage_of
 from merlin.loader.graph.node import BoundSelector, ColumnSelector
 from merlin.loader.graph.nulls import with_problems, with_request_checks
 from merlin.loader.graph.program import Program
-from merlin.loader.graph.steps import MergeStep, NullCheck, OperatorStep, Sources, Step
+from merlin.loader.graph.steps import Evaluation, MergeStep, NullCheck, OperatorStep, Sources, Step
 from merlin.loader.io.request import Rows
 from merlin.loader.schema import ColumnSchema, Schema
 
 MOST_ADDED = 2 * 10**9
 """The bytes that repeating, or padding, may add to an answer."""
+_CHEAP_COPIES = 2**18
+"""Up to so many bytes, repeating the request costs less than running a second program."""
 
 
 @dataclass(frozen=True)
 class Split:
     """`once` runs on the single rows. `rest` runs on its results, repeated, and on all others."""
 
-    given: Program  # It only looks for nulls in the request.
+    input_checks: Sequence[NullCheck]
     once: Program | None
     rest: Program
     once_padded: Mapping[str, int]
@@ -42,23 +44,21 @@ class Split:
     def of(cls, program: Program, singles: Set[str]) -> Self:
         once, rest = _split(program, singles)
         checks = with_request_checks(program).null_checks
-        of_inputs = tuple(check for check in checks if not check.column[1])
-        given = Program(program.input_schema, Schema(), (), {}, of_inputs)
+        given = [check for check in checks if not check.column[1]]
         once, rest = once and _checking(once, program, checks), _checking(rest, program, checks)
         return cls(given, once, rest, _padded_in(once) if once else {}, _padded_in(rest))
 
     def run(self, rows: Rows, randomness: Randomness | None = None) -> Batch:
         columns, count = rows.columns, rows.num_rows
         check_added(self.rest_padded, count, "Padding")
-        problems: list[str] = []
-        if self.given.null_checks:
-            self.given.run(Batch.unchecked(columns, count), on_nulls=problems.append)
+        request = Evaluation(Batch.unchecked({}, count), [columns])
+        problems = [check.message for check in self.input_checks if check.fails(request)]
         if rows.singles:
             singles = {name: columns[name] for name in rows.singles}
             if self.once:
                 check_added(self.once_padded, 1, "Padding")
                 made = self.once.run(Batch.unchecked(singles, 1), on_nulls=problems.append)
-                singles = singles | made.by_name
+                singles = singles | {name: map_arrays(one, resolved) for name, one in made.items()}
             wanted = {name: one for name, one in singles.items() if name in self.rest.input_schema}
             others = {name: one for name, one in columns.items() if name not in singles}
             columns = others | repeated(wanted, count)
@@ -66,11 +66,16 @@ class Split:
         return with_problems(self.rest.run(batch, on_nulls=problems.append), problems)
 
 
+def worth_sparing(rows: Rows) -> frozenset[str]:
+    """The single rows to compute once."""
+    copies = rows.num_rows * sum(_bytes(rows.columns[name]) for name in rows.singles)
+    return rows.singles if copies > _CHEAP_COPIES else frozenset()
+
+
 def repeated(singles: Mapping[str, Column], count: int) -> dict[str, Column]:
-    ready = {name: _resolved(one) for name, one in singles.items()}
-    check_added({name: _bytes(one) for name, one in ready.items()}, count - 1, "Repeating")
+    check_added({name: _bytes(one) for name, one in singles.items()}, count - 1, "Repeating")
     first = np.zeros(count, np.int64)
-    return {name: one.take(first) for name, one in ready.items()}
+    return {name: one.take(first) for name, one in singles.items()}
 
 
 def padded_bytes(columns: Schema) -> dict[str, int]:
@@ -214,12 +219,8 @@ def _dense_bytes(column: ColumnSchema) -> int:
     return width * math.prod(size or 1 for size in column.shape)
 
 
-def _resolved(column: Column) -> Column:
-    return column if type(column.stored) is np.ndarray else map_arrays(column, resolved)
-
-
 def _bytes(column: Column) -> int:
-    values = leaf(column).stored
+    values = innermost(column)
     if isinstance(values, Strings):
         return int(values.offsets[-1] - values.offsets[0]) + values.offsets.nbytes
     return int(getattr(values, "nbytes", 0) or 4 * math.prod(values.shape))

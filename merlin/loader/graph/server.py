@@ -9,7 +9,7 @@ from merlin.loader.columns import Batch
 from merlin.loader.columns.leaves import map_arrays
 from merlin.loader.graph.narrowing import Lineage, Purpose
 from merlin.loader.graph.program import Program
-from merlin.loader.graph.repeating import Split
+from merlin.loader.graph.repeating import Split, worth_sparing
 from merlin.loader.io.request import Input, Request
 from merlin.loader.schema import Tags
 from merlin.loader.schema.schema import UnknownColumnError
@@ -42,8 +42,8 @@ class Server:
         request = Request(data, self._plan(columns, purpose, None).inputs)
         plan = self._plan(columns, purpose, tuple(request.values))
         rows = request.rows(plan.inputs)
-        if (split := plan.splits.get(rows.singles)) is None:
-            split = _kept(plan.splits, rows.singles, Split.of(plan.program, rows.singles))
+        if (split := plan.splits.get(singles := worth_sparing(rows))) is None:
+            split = _kept(plan.splits, singles, Split.of(plan.program, singles))
         batch = split.run(rows, data.randomness if isinstance(data, Batch) else None)
         if not plan.defers:
             return batch
