@@ -69,6 +69,12 @@ def test_a_sequence_is_cut_too_after_it_was_written(server, tmp_path):
     assert lists(answer) == {"user": [1, 2], "item": [["b", "c"], ["d"]], "time": [[2, 3], [4]]}
 
 
+def test_a_history_that_was_padded_in_training_keeps_its_size(server):
+    rows = Dataset(LOG).with_history("item", "user", "time", 3)
+    padded = Workflow(["item_history"] >> ops.Padding(5)).fit_transform(rows)
+    assert lists(server(padded)({"item_history": LONG})) == {"item_history": [LONG]}
+
+
 def test_other_lists_stay_whole(server):
     assert lists(server({"seen": [[1], [2]]})({"seen": LONG})) == {"seen": [LONG]}
 
@@ -126,6 +132,7 @@ def test_an_empty_cell_is_a_null(server, tmp_path):
     ("data", "value", "message"),
     [
         ({"at": [1]}, float(2**53 + 1), "rounded"),
+        ({"at": [1]}, 2**63, "9223372036854775808"),
         ({"at": [1]}, TEN, "got times"),
         (times(), dt.timedelta(1), "duration"),
         ({"at": [dt.timedelta(1)]}, TEN, "timestamp"),
@@ -236,6 +243,7 @@ def test_strings_for_a_split_column_are_never_guessed_at(server, tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_tracing_is_refused():
     torch = pytest.importorskip("torch")
     graph = ["i"] >> ops.Categorify([5, 6])

@@ -81,4 +81,4 @@ class DeviceReader(Reader):
 def _is_plain(spec: ColumnSpec) -> bool:
     kind = spec.stored.arrow_type
     number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-    return bool(number and spec.stored.plain and kind == spec.kind)
+    return bool(number and spec.stored.plain and kind == spec.kind and spec.length is None)

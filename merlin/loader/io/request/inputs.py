@@ -67,6 +67,7 @@ class Input:
         spec = ColumnSpec.of(column, Field(kind, tuple(shape), tuple(path)), fill, cells)
         history, times = column.facts.history, record.get("times")
         zone = record.get("zone", getattr(kind, "tz", None))
+        history = None if column.facts.is_padded else history  # Its size is fixed already.
         spec = replace(spec, zone=zone, length=history.length if history else None)
         return cls(column, spec, record.get("nan_is_null", False), times and tuple(times))
 
@@ -125,7 +126,10 @@ class Input:
         return {int, NoneType} if pa.types.is_integer(spec.kind) else set()
 
     @cached_property
-    def number_range(self) -> tuple[float, float]:
+    def number_range(self) -> tuple[float, float] | None:
+        """None where NumPy itself refuses a Python number that does not fit."""
+        if self.spec.dtype in (np.int64, np.float64):
+            return None
         if self.spec.dtype.kind != "f":
             return integer_range(self.spec.dtype)
         largest = float(np.finfo(self.spec.dtype).max)

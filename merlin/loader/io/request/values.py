@@ -37,12 +37,14 @@ def from_python(each: Input, values: list[Any]) -> ScalarColumn | None:
     if NoneType in types:
         valid = np.array([value is not None for value in values])
         values = [0 if value is None else value for value in values]
-    low, high = each.number_range
-    if not (low <= min(values) and max(values) <= high):
+    if (ends := each.number_range) and not (ends[0] <= min(values) and max(values) <= ends[1]):
         return None
-    if each.nan_is_null and (total := sum(values)) != total:
+    try:
+        if each.nan_is_null and (total := sum(values)) != total:
+            return None
+        data = np.array(values, spec.dtype)
+    except OverflowError:
         return None
-    data = np.array(values, spec.dtype)
     if valid is not None and (spec.fill is not None or spec.dtype.kind == "f"):
         data[~valid] = np.nan if spec.fill is None else spec.fill
     return ScalarColumn.unchecked(data, valid)
