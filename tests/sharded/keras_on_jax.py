@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from merlin.loader import Dataset
-from merlin.loader.errors import PerformanceWarning, SkippedStepWarning, UsageWarning
+from merlin.loader.errors import PerformanceWarning, SkippedStepWarning
 from merlin.loader.jax import Loader
 from merlin.loader.ops import Preprocess
 from merlin.loader.sharded import SGD, Adagrad, Adam, FeatureConfig, ShardedEmbedding, TableConfig
@@ -80,8 +80,7 @@ def test_a_compiled_step_routes_plain_ids_as_the_host_does():
     )
     eager = to_numpy(layer(inputs, weights=weights))
     model = Model(layer, lambda layer, x: squares(layer(x, weights=weights)))
-    with pytest.warns(UsageWarning, match="32 bits"):
-        model.train_on_batch(inputs, np.zeros(6))
+    model.train_on_batch(inputs, np.zeros(6))
     assert_close(eager, step_of(reference, inputs, weights))
     tables = ["rows", "raw", "known", "few"]
     assert_close(table_state(layer, tables), state(reference, tables))
@@ -107,10 +106,10 @@ def test_a_step_makes_nothing_the_size_of_a_shard(ahead):
     assert all(each.shape == () for each in model.optimizer.variables)
 
 
-def test_towers_train_in_turn_under_a_distribution_and_unused_tables_stay():
+def test_towers_make_one_update_under_a_distribution_and_unused_tables_stay():
     shared, other = TableConfig("shared", 9, 2), TableConfig("other", 5, 2)
     features = list(map(FeatureConfig, "abc", [shared, shared, other]))
-    x = {"a": np.arange(8) % 4, "b": np.arange(8) % 3 + 4, "c": np.arange(8) % 5}
+    x = {"a": np.arange(8) % 4, "b": np.arange(8) % 3 + 2, "c": np.arange(8) % 5}
 
     def towers(layer, x):
         layer(x["routed"], features=["c"])  # The loss does not reach this call.
@@ -123,8 +122,7 @@ def test_towers_train_in_turn_under_a_distribution_and_unused_tables_stay():
         dataset = Dataset(x | {"y": np.zeros(8)}, targets="y")
         model.fit(Loader(dataset, 8, transforms=[Preprocess(layer)]), verbose=0)
     reference = ShardedEmbedding(features, Adam(0.1))
-    for name in "ba":
-        step_of(reference, x, features=[name])
+    step_of(reference, x, features=["a", "b"])
     assert_close(table_state(layer, ["shared", "other"]), state(reference, ["shared", "other"]))
     assert_close(table_state(model.spare), {"step": 0, "table": {"weights": VIDEO}}, 0)
 
@@ -166,7 +164,7 @@ def test_bad_plain_ids_are_refused():
 def test_a_wide_id_is_not_cut_to_a_known_one_in_silence():
     layer, wide = DistributedEmbedding(with_ids([5, 7]), shards=2), np.array([2**32 + 5])
     for inputs in {"ids": wide}, {"ids__values": wide, "ids__offsets": np.arange(2)}:
-        with pytest.raises(OverflowError, match=r"'ids'.*4294967301.*preprocess"):
+        with pytest.raises(OverflowError, match=r"'ids.*4294967301.*preprocess"):
             layer(inputs)
     with pytest.raises(OverflowError, match="4294967301"):
         DistributedEmbedding(one_feature(), shards=2)(inputs={"ids": wide})
@@ -175,13 +173,58 @@ def test_a_wide_id_is_not_cut_to_a_known_one_in_silence():
     model = Model(layer, lambda layer, x: squares(layer(x)))
     with pytest.raises(OverflowError, match="4294967301"):
         model.predict(Loader({"ids": wide}, 1), verbose=0)
-    with pytest.warns(UsageWarning, match="32 bits") as caught:
-        [model({"ids": wide}) for _ in range(2)]
-    assert sum(each.category is UsageWarning for each in caught) == 1
 
 
-@pytest.mark.parametrize(("calls", "steps"), [(["ab"], 0), (["a", "b"], 1)])
-def test_a_gradient_that_is_not_finite_skips_the_whole_of_its_call(calls, steps):
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_model_refuses_wide_ids_however_they_come(functional):
+    layer, y = DistributedEmbedding(with_ids([5, 7]), SGD(), 2), np.zeros(1)
+    model = Model(layer, lambda layer, x: squares(layer({"ids": x["item"]})))
+    if functional:
+        item = keras.Input((), dtype="int64", name="item")
+        model = keras.Model({"item": item}, layer({"ids": item})["ids"])
+        model.compile("sgd", "mse")
+    fits, wide = {"item": np.array([5])}, {"item": np.array([2**32 + 5])}
+
+    class Batches(keras.utils.PyDataset):
+        num_batches = 1
+
+        def __getitem__(self, index):
+            return (fits,)
+
+    assert_close(model.predict(fits, verbose=0), np.asarray(model(fits)))  # Now it is compiled.
+    for call in [
+        lambda: model(wide),
+        lambda: model.predict(x=wide, verbose=0),
+        lambda: model.predict(((each,) for each in (fits, wide)), verbose=0),
+        lambda: model.train_on_batch(wide, y),
+        lambda: model.fit(fits, y, validation_data=(wide, y), verbose=0),
+    ]:
+        with pytest.raises(OverflowError, match=r"'item'.*4294967301"):
+            call()
+    with pytest.raises(OverflowError, match="int64 ids"):
+        model.predict(Batches(), verbose=0)
+    assert layer.step == 0
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_towers_on_plain_ids_make_one_update_in_which_filler_touches_no_row(eagerly):
+    table = TableConfig("table", 4, 1, initializer=1)
+    layer = DistributedEmbedding(
+        [FeatureConfig(name, table) for name in "ab"], Adam(0.1, weight_decay=1), 2
+    )
+
+    def towers(layer, x):
+        return sum(squares(layer(x, features=[name])) for name in "ab")
+
+    rows = Dataset({"a": [1], "b": [1], "y": [0.0]}, targets="y")
+    model = Model(layer, towers, run_eagerly=eagerly)
+    model.fit(Loader(rows, 4, pad_last=True), verbose=0)
+    assert layer.step == 1
+    assert_close(layer.table_weights("table")[:, 0], [1, 0.8, 1, 1])
+
+
+@pytest.mark.parametrize("calls", [["ab"], ["a", "b"]])
+def test_a_gradient_that_is_not_finite_skips_the_whole_step(calls):
     features = [FeatureConfig(name, TableConfig(name, 2, 1, initializer=1)) for name in "ab"]
     layer = DistributedEmbedding(features, SGD(0.5), 2)
 
@@ -191,8 +234,8 @@ def test_a_gradient_that_is_not_finite_skips_the_whole_of_its_call(calls, steps)
 
     with pytest.warns(SkippedStepWarning):
         Model(layer, towers).fit(dict.fromkeys("ab", np.arange(1)), np.zeros(1), verbose=0)
-    assert (layer.step, layer.skipped_steps) == (steps, 1)
-    assert [layer.table_weights(name)[0, 0] for name in "ab"] == [1 - steps / 2, 1]
+    assert (layer.step, layer.skipped_steps) == (0, 1)
+    assert [layer.table_weights(name)[0, 0] for name in "ab"] == [1, 1]
 
 
 def test_a_functional_model_is_saved_and_exported(tmp_path):

@@ -213,6 +213,56 @@ def test_a_scaled_loss_is_refused():
         ours.apply_gradients({"ids": [1]}, {"ids": np.ones((1, 4))})
 
 
+@pytest.mark.parametrize("loop", ["fit", "eager fit", "eager tape"])
+@pytest.mark.parametrize(
+    "setting", ["LossScale", "loss_scale_factor", "gradient_accumulation_steps"]
+)
+def test_optimizers_that_would_spoil_the_tables_are_refused(tf, keras, loop, setting):
+    layer, x = KerasEngine(one_feature(), SGD(), 2).layer, {"ids": np.arange(2)}
+    ids = {"ids": keras.Input((), dtype="int64", name="ids")}
+    model = keras.Model(ids, layer(ids)["ids"])
+    if setting == "LossScale":
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
+    else:
+        optimizer = keras.optimizers.SGD(**{setting: 2})
+
+    def train():
+        if loop != "eager tape":
+            model.compile(optimizer, "mse", run_eagerly=loop == "eager fit")
+            return model.fit(x, np.zeros((2, 4)), verbose=0)
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(model(x))
+        return tape.gradient(loss, model.trainable_weights)
+
+    with pytest.raises(ValueError, match=setting):
+        train()
+    assert_close(layer.table_weights("table"), VIDEO, 0)
+
+
+@pytest.mark.parametrize("loop", ["fit", "eager fit", "a function under a tape"])
+def test_towers_make_one_update_in_which_filler_touches_no_row(tf, keras, loop):
+    table = TableConfig("table", 4, 1, initializer=1)
+    features = [FeatureConfig(name, table) for name in "ab"]
+    layer = KerasEngine(features, Adam(0.1, weight_decay=1), 2).layer
+    ids = {name: keras.Input((), dtype="int64", name=name) for name in "ab"}
+    model = keras.Model(ids, sum(layer(ids, features=[name])[name] for name in "ab"))
+    model.compile("sgd", "mse", run_eagerly=loop == "eager fit")
+    rows, call = Dataset({"a": [1], "b": [1], "y": [0.0]}, targets="y"), tf.function(model)
+    for _ in range(2):
+        if "fit" in loop:
+            model.fit(loader(rows, 4, pad_last=True), verbose=0)
+            continue
+        with tf.GradientTape() as tape:
+            loss = call(dict.fromkeys("ab", np.array([1, 0])))[0] ** 2
+        tape.gradient(loss, model.trainable_weights)
+    reference = ShardedEmbedding(features, Adam(0.1, weight_decay=1))
+    for _ in range(2):
+        slope = 2 * sum(reference.lookup({"a": [1], "b": [1]}).values())
+        reference.apply_gradients({"a": [1], "b": [1]}, {"a": slope, "b": slope})
+    assert layer.step == 2
+    assert_close(layer.table_weights("table"), reference.weights("table"))
+
+
 def test_ftrl_with_a_warm_up_from_zero_is_refused(tf):
     ours = KerasEngine(one_feature(), FTRL(lambda step: 0.1 * step), 2)
     with pytest.raises(tf.errors.InvalidArgumentError, match="FTRL's learning_rate"):

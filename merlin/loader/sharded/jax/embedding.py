@@ -164,10 +164,14 @@ class ShardedEmbedding:
         """
         routed = self._routed(inputs, weights, features)
         updates = [
-            training.Update(table, self._arrays(table, state), routed.tables[table.name])
+            training.Update(
+                table,
+                self._arrays(table, state),
+                [training.gradient_of(routed.tables[table.name], gradients)],
+            )
             for table in self._placement.check_gradients(routed, gradients)
         ]
-        tables, taken = training.apply(self.mesh, updates, gradients, state.step, self._skipped)
+        tables, taken = training.apply(self.mesh, updates, state.step, self._skipped)
         return State(state.step + taken, state.tables | tables)
 
     def table(self, name: str, state: State | Callable[[], State]) -> StackedTable:
@@ -225,7 +229,7 @@ class ShardedEmbedding:
         return State(state.step, state.tables | {name: old | {WEIGHTS: new}})
 
     def export(self, name: str, path: Folder, state: State) -> None:
-        """Write a table to Parquet as the columns `id` and `vector`, without its unknown row.
+        """Write a table to Parquet as the columns `id` and `vector`, for `from_file` to serve.
 
         Args:
             name: the table's name.

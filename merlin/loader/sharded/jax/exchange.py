@@ -7,6 +7,7 @@ size of the routed buffers, and none that of the table.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from merlin.loader.arrays import Tensor
 from merlin.loader.kernels.update import Rule
 from merlin.loader.sharded.routing.partitions import Routes
+
+Gradient = tuple[Routes, Sequence[Tensor]]
+"""What a lookup read of a table, and a gradient for each of its `spans`."""
 
 
 def by_rows(mesh: Any) -> Any:
@@ -68,26 +72,38 @@ def update(
     rule: Rule,
     constants: Sequence[Tensor],
     arrays: Sequence[Tensor],
-    routes: Routes,
-    gradients: Sequence[Tensor],
+    lookups: Sequence[Gradient],
     applies: Tensor,
 ) -> list[Tensor]:
-    """The weights and slots after one update, given a gradient for each of `routes.spans`."""
-    slice_rows = -(-len(gradients[0]) // mesh.size)
-    if not slice_rows * routes.width:
-        return list(arrays)
+    """The weights and slots after one update, from the gradients of all `lookups`."""
 
-    def on_device(shards: Any, gradients: Any, entries: Any, scalars: Any) -> list[Tensor]:
-        (rows, bags, weights), (constants, applies) = entries, scalars
+    def received(gradients: Any, rows: Tensor, bags: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         terms = by_bag(gradients).at[bags[0]].get(mode="clip") * weights[0, ..., None]
-        received = _exchange(mesh, rows[0]), _exchange(mesh, terms)
-        return update_rows(rule, constants, shards, *received, applies)
+        return _exchange(mesh, rows[0]), _exchange(mesh, terms)
 
-    gradients = [_with_rows(mesh, each, slice_rows * mesh.size) for each in gradients]
-    entries = routes.rows, routes.bags, routes.weights
-    return _on_each_device(
-        mesh, on_device, arrays, gradients, entries, whole=[(constants, applies)]
-    )
+    def on_device(shards: Any, parts: Any, scalars: Any) -> list[Tensor]:
+        fields = zip(*(received(*part) for part in parts), strict=True)
+        (rows, terms), (constants, applies) = (jnp.concatenate(f, 1) for f in fields), scalars
+        return update_rows(rule, constants, shards, rows, terms, applies)
+
+    def padded(gradient: Tensor) -> Tensor:
+        return _with_rows(mesh, gradient, -(-len(gradient) // mesh.size) * mesh.size)
+
+    parts = [
+        (list(map(padded, gradients)), routes.rows, routes.bags, routes.weights)
+        for routes, gradients in lookups
+        if len(gradients[0]) * routes.width
+    ]
+    if not parts:
+        return list(arrays)
+    return _on_each_device(mesh, on_device, arrays, parts, whole=[(constants, applies)])
+
+
+def only(mesh: Any, routes: Routes, samples: Tensor, height: int) -> Routes:
+    """Without the rows that other samples read. `height` is that of a shard."""
+    starts = jnp.arange(mesh.size)[:, None, None] * -(-len(samples) // mesh.size)
+    kept = samples.at[starts + routes.bags // routes.width].get(mode="fill", fill_value=False)
+    return replace(routes, rows=jnp.where(kept, routes.rows, height))
 
 
 def update_rows(

@@ -6,6 +6,7 @@ work on those that it holds, so the cost follows the batch, but does not fall wi
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 
 from merlin.loader.arrays import Tensor
 from merlin.loader.kernels.update import Rule
-from merlin.loader.sharded.jax.exchange import by_bag, by_rows, pooled, update_rows
+from merlin.loader.sharded.jax.exchange import Gradient, by_bag, by_rows, pooled, update_rows
 from merlin.loader.sharded.routing.partitions import Routes
 
 
@@ -32,12 +33,20 @@ def update(
     rule: Rule,
     constants: Sequence[Tensor],
     arrays: Sequence[Tensor],
-    routes: Routes,
-    gradients: Sequence[Tensor],
+    lookups: Sequence[Gradient],
     applies: Tensor,
 ) -> list[Tensor]:
-    if not routes.rows.size:
+    if not (lookups := [each for each in lookups if each[0].rows.size]):
         return list(arrays)
-    terms = by_bag(gradients).at[routes.bags].get(mode="clip") * routes.weights[:, None]
-    updated = update_rows(rule, constants, arrays, routes.rows, terms, applies)
+    rows = jnp.concatenate([routes.rows for routes, _ in lookups])
+    terms = [
+        by_bag(gradients).at[routes.bags].get(mode="clip") * routes.weights[:, None]
+        for routes, gradients in lookups
+    ]
+    updated = update_rows(rule, constants, arrays, rows, jnp.concatenate(terms), applies)
     return list(jax.lax.with_sharding_constraint(updated, by_rows(mesh)))
+
+
+def only(mesh: Any, routes: Routes, samples: Tensor, height: int) -> Routes:
+    kept = samples.at[routes.bags // routes.width].get(mode="fill", fill_value=False)
+    return replace(routes, rows=jnp.where(kept, routes.rows, mesh.size * height))

@@ -12,6 +12,7 @@ from merlin.loader.sharded.checkpoint import Folder
 from merlin.loader.sharded.configs import FeatureConfig
 from merlin.loader.sharded.keras import saving
 from merlin.loader.sharded.keras.inputs import bag_shape, checked_features, is_placeholder
+from merlin.loader.sharded.keras.optimizers import Anchor
 from merlin.loader.sharded.keras.tables import Tables
 from merlin.loader.sharded.live_table import StackedTable
 from merlin.loader.sharded.matching import LoadCounts
@@ -25,7 +26,7 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
     """Embedding tables, split into shards, with sparse training on TensorFlow or JAX.
 
     A call maps plain or preprocessed ids to a dict of activations. Unless `training=False`, the
-    backward pass through it updates the rows that it read, with the tables' own optimizers.
+    backward pass updates the rows that its calls read, once, with the tables' own optimizers.
 
     Args:
         features: what is looked up. Features may share a table.
@@ -71,13 +72,9 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         self._router = cast(ArrayRouter, self._placement.router)
         # A tape goes back only through what leads to a trainable variable. This one stays 0. JAX
         # needs none, but has it so that the saved slots of Keras' optimizer fit both backends.
-        self.anchor = self.add_weight(
-            name="anchor",
-            initializer="zeros",
-            dtype="float32",
-            trainable=any(table.optimizer for table in stored.tables.values()),
-            autocast=False,
-        )
+        with keras.name_scope(self.name):
+            self.anchor = Anchor(any(table.optimizer for table in stored.tables.values()))
+        self.trainable = self.trainable  # Passes a false one on to the new variables.
         self.built = True
 
     @property
@@ -109,10 +106,10 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Only here are the inputs as the caller gave them: `call` gets Keras' tensors."""
-        if isinstance(kwargs.get("features"), Iterator):  # They are read twice.
+        if isinstance(kwargs.get("features"), Iterator):  # Keras may call more than once.
             kwargs["features"] = list(kwargs["features"])
         if isinstance(inputs := args[0] if args else kwargs.get("inputs"), Mapping):
-            self._tables.check_unconverted(inputs, kwargs.get("features"))
+            self._tables.check_unconverted(inputs)
         return super().__call__(*args, **kwargs)
 
     def call(
@@ -202,7 +199,7 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         self._tables.fill(table, WEIGHTS, vectors.given_weights(table, values, ids), partly=True)
 
     def export_table(self, name: str, path: Folder) -> None:
-        """Write a table to Parquet as the columns `id` and `vector`, without its unknown row.
+        """Write a table to Parquet as the columns `id` and `vector`, for `from_file` to serve.
 
         Args:
             name: the table's name.

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from merlin.loader.columns.flat import flat_names
+from merlin.loader.columns.flat import ROW_MASK, flat_names
 from merlin.loader.sharded.keras.tables import is_exporting
 from merlin.loader.sharded.routing.array_router import KEY_PREFIX, ArrayRouter
 from merlin.loader.sharded.routing.router import Features, Weights, check_routed_for, routed_twice
@@ -13,6 +13,11 @@ from merlin.loader.sharded.routing.router import Features, Weights, check_routed
 
 def is_routed(inputs: Mapping[str, Any]) -> bool:
     return any(key.startswith(KEY_PREFIX) for key in inputs)
+
+
+def may_hold_filler(inputs: Mapping[str, Any]) -> bool:
+    """`fit` keeps the mask of `pad_last` from the model. Only a gradient of 0 shows filler."""
+    return not is_routed(inputs) and ROW_MASK not in inputs
 
 
 def is_placeholder(inputs: Mapping[str, Any]) -> bool:

@@ -1,53 +1,40 @@
-"""Guards plain ids against JAX's 32-bit mode, in which a wider id can become another's."""
+"""Guards plain ids against JAX's 32-bit mode, in which a wider id can become another's.
 
-import warnings
-from collections.abc import Mapping
+Keras cuts a model's inputs before any layer sees them, and a compiled step calls no layer at all.
+So the methods that take data are wrapped, once the first layer is made. They check the data of a
+model that has such a layer, and do as they did for any other.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, wraps
+from traceback import walk_stack
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 
-from merlin.loader.errors import UsageWarning
-from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.keras.inputs import is_routed
-from merlin.loader.sharded.routing.router import Features, Router, TableRouting
+from merlin.loader.sharded.routing.router import Router, TableRouting
 
+_METHODS = "fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"
 _REMEDY = (
-    "Pass the layer the result of preprocess, use the Preprocess operator, or call "
+    "Feed it from one of our loaders, pass the layer the result of preprocess, or call "
     "jax.config.update('jax_enable_x64', True)."
 )
 
 
-class NarrowingCheck:
-    """Refuses wide ids that are still on the host, and warns once if it is too late to tell."""
-
-    def __init__(self, router: Router) -> None:
-        self._router, self._may_warn = router, True
-
-    def check(self, inputs: Mapping[str, Any], features: Features) -> None:
-        if is_routed(inputs) or jax.dtypes.canonicalize_dtype(np.int64) == np.int64:
-            return
-        names = self._router.select(features)
-        for table in self._router.tables:
-            for name in (name for name, _ in table.features if name in names):
-                for ids in jax.tree.leaves(inputs.get(f"{name}__values", inputs.get(name))):
-                    if isinstance(ids, jax.Array):
-                        self._warn(table, name)
-                    elif hasattr(ids, "__array__") and not isinstance(ids, keras.KerasTensor):
-                        _check_values_fit(table, name, np.asarray(ids))
-
-    def _warn(self, table: TableRouting, name: str) -> None:
-        if self._may_warn and table.ids is not None:
-            check_table_fits(table)
-            self._may_warn = False
-            warnings.warn(
-                f"Feature {name!r} reaches the layer in 32 bits. If it held a wider id, JAX has "
-                f"cut that, and it may read another id's row of table {table.name!r}. {_REMEDY} "
-                "Ids from merlin.loader.jax.Loader are safe, since it refuses wider ones.",
-                UsageWarning,
-                stacklevel=1,
-            )
+def check_call(router: Router, inputs: Mapping[str, Any]) -> None:
+    """Refuse wide ids that were given to the layer, or to a layer or model that is calling it."""
+    if is_routed(inputs) or not _is_narrow():
+        return
+    _check_batch([router], inputs)
+    for frame, _ in walk_stack(None):
+        if frame.f_code.co_name == "__call__" and "original_args" in frame.f_code.co_varnames:
+            given = frame.f_locals
+            for each in (*given.get("original_args", ()), given["original_kwargs"].get("inputs")):
+                _check_batch([router], each)
 
 
 def check_table_fits(table: TableRouting) -> None:
@@ -63,11 +50,88 @@ def check_table_fits(table: TableRouting) -> None:
         )
 
 
-def _check_values_fit(table: TableRouting, name: str, ids: HostArray) -> None:
-    narrow = jax.dtypes.canonicalize_dtype(ids.dtype) if ids.dtype.kind in "iu" else ids.dtype
-    if narrow != ids.dtype and (lost := ids.astype(narrow) != ids).any():
-        check_table_fits(table)
+@cache
+def guard_models() -> None:
+    for name in _METHODS:
+        setattr(keras.Model, name, _guarded(getattr(keras.Model, name)))
+
+
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(method)
+
+    @wraps(method)
+    def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
+        held = (getattr(layer, "_router", None) for layer in model._flatten_layers())
+        if not _is_narrow() or not (routers := [one for one in held if isinstance(one, Router)]):
+            return method(model, *args, **kwargs)
+        call = signature.bind(model, *args, **kwargs)
+        for name in call.arguments.keys() & {"x", "validation_data"}:
+            data = call.arguments[name]
+            if name == "validation_data" and isinstance(data, tuple | list):
+                _check_batch(routers, data[0])
+            else:
+                call.arguments[name] = _checked(routers, data)
+        return method(*call.args, **call.kwargs)
+
+    return guarded
+
+
+def _checked(routers: list[Router], data: Any) -> Any:
+    """Any form of `x`. Of what Keras reads by itself, only the types can be checked."""
+    if any(kind.__module__.startswith("merlin.loader.") for kind in type(data).__mro__):
+        return data
+    if isinstance(data, Iterator):
+        return _checked_steps(routers, data)
+    if isinstance(data, keras.utils.PyDataset):
+        _check_batch(routers, _inputs_of(data[0]), by_type=True)
+    elif hasattr(data, "__iter__") and not (hasattr(data, "shape") or keras.tree.is_nested(data)):
+        _check_batch(routers, _inputs_of(next(iter(data), None)), by_type=True)
+    else:
+        _check_batch(routers, data)
+    return data
+
+
+def _checked_steps(routers: list[Router], steps: Iterator[Any]) -> Iterator[Any]:
+    for step in steps:
+        _check_batch(routers, _inputs_of(step))
+        yield step
+
+
+def _inputs_of(step: Any) -> Any:
+    return step[0] if isinstance(step, tuple | list) else step
+
+
+def _check_batch(routers: list[Router], inputs: Any, by_type: bool = False) -> None:
+    """The inputs that are named like features. If there are none, any may become one."""
+    entries = dict(inputs) if isinstance(inputs, Mapping) else {"inputs": inputs}
+    if any(isinstance(each, Mapping) and is_routed(each) for each in (entries, *entries.values())):
+        return
+    tables = {
+        key: table
+        for router in routers
+        for table in router.tables
+        for name, _ in table.features
+        for key in (name, f"{name}__values")
+    }
+    for name in [key for key in entries if key in tables] or entries:
+        for ids in keras.tree.flatten(entries[name]):
+            if hasattr(ids, "__array__") and not isinstance(ids, jax.Array | keras.KerasTensor):
+                _check_ids(name, np.asarray(ids), tables.get(name), by_type)
+
+
+def _check_ids(name: str, ids: Any, table: TableRouting | None, by_type: bool) -> None:
+    if ids.dtype.kind not in "iu" or ids.itemsize < 8:
+        return
+    narrow = jax.dtypes.canonicalize_dtype(ids.dtype)
+    if (lost := ids.astype(narrow) != ids).any() or by_type:
+        if table is not None:
+            check_table_fits(table)
+        found = f"{ids[lost][0]}, which does" if lost.any() else f"{ids.dtype} ids, which may"
         raise OverflowError(
-            f"Feature {name!r} of table {table.name!r} holds {ids[lost][0]}, which does not fit "
-            f"{narrow}, and JAX is in 32-bit mode. {_REMEDY}"
+            f"Input {name!r} of a DistributedEmbedding holds {found} not fit {narrow}, and JAX is "
+            f"in 32-bit mode. {_REMEDY}"
         )
+
+
+def _is_narrow() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(np.int64) != np.int64)

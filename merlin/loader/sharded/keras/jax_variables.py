@@ -7,7 +7,6 @@ Its step is pure, and keeps only what the optimizer returns. So these variables 
 import inspect
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 import keras
 
 from merlin.loader.arrays import Tensor
+from merlin.loader.sharded.keras.optimizers import check_calling_optimizers
 
 
 class Overwritten(keras.Variable):  # type: ignore[misc]
@@ -56,7 +56,7 @@ class Overwritten(keras.Variable):  # type: ignore[misc]
         frame = inspect.currentframe()
         caller = frame and frame.f_back
         if caller and isinstance(caller.f_locals.get("self"), keras.optimizers.Optimizer):
-            _check_optimizers(caller)
+            check_calling_optimizers()
             if value is not self._expected():
                 # If the loss does not reach the layer, JAX gives zeros, which are no new value.
                 value = jnp.where(jnp.any(value != 0), self.check(value), self.value)
@@ -64,24 +64,3 @@ class Overwritten(keras.Variable):  # type: ignore[misc]
 
     def _initialize_with_initializer(self, initializer: Callable[[], Tensor]) -> None:
         self._initialize(initializer())  # Keras would compile the whole table in as a constant.
-
-
-def _check_optimizers(frame: FrameType | None) -> None:
-    """The update is made before Keras would unscale a gradient, or add several up."""
-    while frame:
-        optimizer, frame = frame.f_locals.get("self"), frame.f_back
-        if not isinstance(optimizer, keras.optimizers.Optimizer):
-            continue
-        if (
-            isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-            or optimizer.loss_scale_factor
-        ):
-            raise ValueError(
-                "DistributedEmbedding cannot train on a scaled loss, as under mixed_float16. Use "
-                "mixed_bfloat16 or float32."
-            )
-        if optimizer.gradient_accumulation_steps:
-            raise ValueError(
-                "On JAX, DistributedEmbedding cannot train with gradient_accumulation_steps. Use "
-                "a larger batch."
-            )

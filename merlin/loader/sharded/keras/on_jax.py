@@ -1,10 +1,11 @@
 """The layer's tables on JAX: each array is one variable, with a shard on each device."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +14,15 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from merlin.loader.arrays import Array, Tensor
-from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.checkpoint import Checkpoint, Folder
 from merlin.loader.sharded.configs import FeatureConfig
 from merlin.loader.sharded.jax import arrays, exchange, hosts, training, unsorted
-from merlin.loader.sharded.jax.callbacks import SkippedSteps, tell_host
+from merlin.loader.sharded.jax.callbacks import SkippedSteps
 from merlin.loader.sharded.keras import graph_routing
-from merlin.loader.sharded.keras.graph_routing import Fault, Items
-from merlin.loader.sharded.keras.inputs import is_routed
-from merlin.loader.sharded.keras.jax_ids import NarrowingCheck, check_table_fits
+from merlin.loader.sharded.keras.graph_routing import Fault
+from merlin.loader.sharded.keras.inputs import is_routed, may_hold_filler
+from merlin.loader.sharded.keras.jax_graph import JaxGraph
+from merlin.loader.sharded.keras.jax_ids import check_call, check_table_fits, guard_models
 from merlin.loader.sharded.keras.jax_variables import Overwritten
 from merlin.loader.sharded.keras.tables import is_exporting
 from merlin.loader.sharded.live_table import StackedTable
@@ -30,12 +31,21 @@ from merlin.loader.sharded.optimizers import Optimizer
 from merlin.loader.sharded.placement import WEIGHTS, PlacedTable, RowValues, initial_values
 from merlin.loader.sharded.routing.array_router import ArrayRouter
 from merlin.loader.sharded.routing.partitions import FeatureSpan, Routes, side_by_side
-from merlin.loader.sharded.routing.router import Features, TableRouting, Weights
+from merlin.loader.sharded.routing.router import TableRouting, Weights
 
 _HALF = 2**16
 
 Values = tuple[Tensor, arrays.TableArrays]
 """The counter, and the arrays of the tables that have an optimizer."""
+
+_Found = dict[str, list[tuple[ModuleType, exchange.Gradient]]]
+"""By table, the gradients of a step's calls so far, each with the module that works on it."""
+
+
+class _Call(NamedTuple):
+    method: ModuleType
+    routes: dict[str, Routes]
+    may_hold_filler: bool
 
 
 class JaxTables:
@@ -60,8 +70,10 @@ class JaxTables:
         self.placement = arrays.place(
             mesh, features, optimizer, seed, allow_id_dropping, ArrayRouter
         )
-        self._router, self._graph = cast(ArrayRouter, self.placement.router), _JaxGraph(mesh)
-        self._narrowing = NarrowingCheck(self._router)
+        self._router, self._graph = cast(ArrayRouter, self.placement.router), JaxGraph(mesh)
+        self._node: Callable[[], Tensor] = lambda: None
+        self._gradients: _Found = {}  # Those that are left with `_node`.
+        guard_models()
         self._skipped, tables = SkippedSteps(), self.placement.tables.values()
         with keras.name_scope(layer.name):
             self._variables = {
@@ -72,7 +84,6 @@ class JaxTables:
             self._counter = Overwritten("step", (3,), whole, partial(_counter, 0), trains)
         self._counter.check = self._checked_counter
         layer.arrays = [*jax.tree.leaves(self._variables), self._counter]
-        layer.trainable = layer.trainable  # Passes a false one on to the new variables.
 
     @property
     def step(self) -> int:
@@ -86,8 +97,8 @@ class JaxTables:
     def skipped_steps(self) -> int:
         return self._skipped.count
 
-    def check_unconverted(self, inputs: Mapping[str, Any], features: Features) -> None:
-        self._narrowing.check(inputs, features)
+    def check_unconverted(self, inputs: Mapping[str, Any]) -> None:
+        check_call(self._router, inputs)
 
     def look_up(
         self, inputs: Mapping[str, Any], weights: Weights, names: Sequence[str], trains: bool
@@ -99,7 +110,9 @@ class JaxTables:
             pooled = method.look_up(self._mesh, num_rows, array, own)
             activations.update(zip([span.feature for span in own.spans], pooled, strict=True))
         if trains and arrays.is_traced(self._counter.current()) and not is_exporting():
-            return self._updating_on_backward(activations, routes, method)
+            return self._updating_on_backward(
+                activations, _Call(method, routes, may_hold_filler(inputs))
+            )
         return activations
 
     def shards(self, table: PlacedTable, array_name: str) -> Mapping[int, Array]:
@@ -170,56 +183,83 @@ class JaxTables:
         return unsorted, num_rows, routes
 
     def _updating_on_backward(
-        self, activations: dict[str, Tensor], routes: dict[str, Routes], method: ModuleType
+        self, activations: dict[str, Tensor], call: _Call
     ) -> dict[str, Tensor]:
-        """The activations, whose gradient becomes the new values of the variables.
+        """The activations, whose gradient becomes a part of the variables' new values.
 
-        The variables pass through too, and a later call reads them from this one. So the backward
-        pass hands their new values from call to call, where it would otherwise add them up.
+        The first call of a step passes the counter through a node on which all calls depend. The
+        backward pass comes to that last, and makes one update from what the calls have left there.
         """
-        trained = {t.name: self._variables[t.name] for t in self.placement.trained_tables()}
-        variables = self._counter, trained
+        if self._node() is not self._counter.current():
+            self._begin_step()
+        found = self._gradients
 
         def forward(*arguments: Any) -> Any:
-            values, routes, activations = custom_vjp_primal_tree_values(arguments)
-            return (values, activations), (values, routes)
+            counter, routes, activations = custom_vjp_primal_tree_values(arguments)
+            return activations, (counter, routes)
 
-        def backward(kept: Any, received: Any) -> Any:
-            (values, routes), (newer, gradients) = kept, received
-            values = values if isinstance(newer[0], SymbolicZero) else newer
-            values = self._updated(values, routes, gradients, method)
-            jax.tree.map(Overwritten.expect, variables, values)
-            return values, None, None
+        def backward(kept: Any, gradients: dict[str, Any]) -> Any:
+            counter, routes = kept
+            for name, gradient in self._by_table(call._replace(routes=routes), gradients).items():
+                found[name].append((call.method, gradient))
+            return counter, None, None  # Any value that is not a symbolic zero leads to the node.
 
-        tie = jax.custom_vjp(lambda values, routes, activations: (values, activations))
+        tie = jax.custom_vjp(lambda counter, routes, activations: activations)
         tie.defvjp(forward, backward, symbolic_zeros=True)
-        values, tied = tie(jax.tree.map(Overwritten.current, variables), routes, activations)
-        jax.tree.map(Overwritten.assign, variables, values)
-        return dict(tied)
+        return dict(tie(self._counter.current(), call.routes, activations))
 
-    def _updated(
-        self,
-        values: Values,
-        routes: dict[str, Routes],
-        gradients: dict[str, Any],
-        method: ModuleType,
-    ) -> Values:
-        (counter, tables), zeros = values, {}
-        updates = [
-            training.Update(table, {n: tables[table.name][n] for n in table.array_names}, own)
-            for table in self.placement.trained_tables()
-            if (own := routes.get(table.name))
-        ]
-        names = [span.feature for update in updates for span in update.routes.spans]
-        for name in names:
-            if isinstance(gradient := gradients[name], SymbolicZero):
-                zeros[name] = jnp.zeros(gradient.shape, gradient.dtype)
-        if len(zeros) == len(names):  # The loss does not reach this call.
+    def _begin_step(self) -> None:
+        trained = {t.name: self._variables[t.name] for t in self.placement.trained_tables()}
+        variables = self._counter, trained
+        found = self._gradients = defaultdict(list)
+
+        def forward(values: Any) -> tuple[Tensor, Values]:
+            values = custom_vjp_primal_tree_values(values)
+            return values[0], values
+
+        def backward(values: Values, _: Any) -> tuple[Values]:
+            values = self._updated(values, found)
+            found.clear()
+            jax.tree.map(Overwritten.expect, variables, values)
+            return (values,)
+
+        node = jax.custom_vjp(lambda values: values[0])
+        node.defvjp(forward, backward, symbolic_zeros=True)
+        self._counter.assign(node(jax.tree.map(Overwritten.current, variables)))
+        self._node = weakref.ref(self._counter.current())
+
+    def _by_table(self, call: _Call, gradients: dict[str, Any]) -> dict[str, exchange.Gradient]:
+        tables = [one for one in self.placement.trained_tables() if one.name in call.routes]
+        names = [span.feature for table in tables for span in call.routes[table.name].spans]
+        unused = [name for name in names if isinstance(gradients[name], SymbolicZero)]
+        if len(unused) == len(names):  # The loss does not reach this call.
+            return {}
+        gradients = gradients | {name: jnp.zeros(gradients[name].shape) for name in unused}
+        routes = dict(call.routes)
+        if call.may_hold_filler and len(gradients[names[0]]):
+            own = (gradients[name] for name in names)
+            has_loss = reduce(jnp.logical_or, (one.any(range(1, one.ndim)) for one in own))
+            for table in tables:
+                height = table.layout.height
+                routes[table.name] = call.method.only(
+                    self._mesh, routes[table.name], has_loss, height
+                )
+        return {table.name: training.gradient_of(routes[table.name], gradients) for table in tables}
+
+    def _updated(self, values: Values, found: _Found) -> Values:
+        (counter, tables), updates = values, []
+        for name, own in found.items():
+            table, (methods, lookups) = self.placement.table(name), zip(*own, strict=True)
+            if len(set(methods)) > 1:
+                raise ValueError(
+                    f"One step reads table {name!r} with both plain and routed ids. Route all its "
+                    "features with Preprocess, or none."
+                )
+            held = {array_name: tables[name][array_name] for array_name in table.array_names}
+            updates.append(training.Update(table, held, lookups, methods[0]))
+        if not updates:
             return values
-        step = _step(counter)
-        new, taken = training.apply(
-            self._mesh, updates, gradients | zeros, step, self._skipped, method
-        )
+        new, taken = training.apply(self._mesh, updates, step := _step(counter), self._skipped)
         return _counter(step + taken), tables | new
 
     def _checked_counter(self, counter: Tensor) -> Tensor:
@@ -228,59 +268,6 @@ class JaxTables:
             "were scaled. On JAX they are its new tables: make all its calls in one stateless_call."
         )
         return self._graph.checked(counter, [Fault((counter[0] != 0) & (counter[0] != 1), message)])
-
-
-@dataclass(frozen=True)
-class _JaxGraph:
-    """See `Graph`."""
-
-    mesh: Any
-
-    @property
-    def integer(self) -> str:
-        return str(jax.dtypes.canonicalize_dtype(np.int64))
-
-    def unpack(self, value: Any) -> Items | tuple[Tensor, list[Tensor]]:
-        if not isinstance(value, jax.Array):
-            raise TypeError(
-                f"In a compiled step, ids and weights must be dense arrays or flat lists, got "
-                f"{value!r}. Route others with Preprocess."
-            )
-        return value, []
-
-    def search(self, table: TableRouting, ids: Tensor) -> Tensor:
-        assert table.ids is not None
-        own = table.ids.values.astype(ids.dtype)
-        if not len(own):
-            return jnp.full_like(ids, -1)
-        order = np.argsort(own).astype(ids.dtype)
-        known = jnp.asarray(own[order])
-        places = jnp.searchsorted(known, ids).clip(max=len(own) - 1)
-        return jnp.where(known[places] == ids, jnp.asarray(order)[places], -1)
-
-    def checked(self, weights: Tensor, faults: Sequence[Fault]) -> Tensor:
-        if not faults:
-            return weights
-        found = jnp.array([each.found for each in faults])
-        if is_exporting():  # An exported program cannot raise.
-            return jnp.where(found.any(), jnp.nan, weights)
-        examples = jnp.array([0 if each.example is None else each.example for each in faults])
-        refusal = _Refusal(
-            tuple(f.before + ("" if f.example is None else "\0") + f.after for f in faults)
-        )
-        details = jnp.array([found.argmax(), examples[found.argmax()]])
-        return weights + tell_host(self.mesh, refusal, found.any(), details)
-
-
-@dataclass(frozen=True)
-class _Refusal:
-    """Equal ones share their compiled code. A null character stands for a message's example."""
-
-    messages: tuple[str, ...]
-
-    def __call__(self, details: HostArray, device: int) -> None:
-        number, example = details
-        raise ValueError(self.messages[number].replace("\0", str(example)))
 
 
 def _mesh_of(shards: int) -> Any:

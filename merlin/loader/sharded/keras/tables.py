@@ -1,7 +1,7 @@
 """What the layer needs from a backend of Keras: variables for its tables, and their arithmetic."""
 
-import inspect
 from collections.abc import Mapping, Sequence
+from traceback import walk_stack
 from typing import Any, Protocol
 
 from merlin.loader.arrays import Array, Tensor
@@ -9,7 +9,7 @@ from merlin.loader.sharded.checkpoint import Checkpoint, Folder
 from merlin.loader.sharded.live_table import StackedTable
 from merlin.loader.sharded.matching import LoadCounts
 from merlin.loader.sharded.placement import PlacedTable, Placement, RowValues
-from merlin.loader.sharded.routing.router import Features, Weights
+from merlin.loader.sharded.routing.router import Weights
 
 _EXPORTERS = ("keras.src.export.", "tensorflow.python.saved_model.save")
 
@@ -24,7 +24,7 @@ class Tables(Protocol):
     @property
     def skipped_steps(self) -> int: ...
 
-    def check_unconverted(self, inputs: Mapping[str, Any], features: Features) -> None:
+    def check_unconverted(self, inputs: Mapping[str, Any]) -> None:
         """Refuse ids that Keras would change as it makes tensors of them."""
 
     def look_up(
@@ -49,8 +49,5 @@ class Tables(Protocol):
 
 def is_exporting() -> bool:
     """Whether a SavedModel is being traced. Neither Keras nor TensorFlow tells a layer so."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith(_EXPORTERS):
-            return True
-    return False
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(None))
+    return any(name.startswith(_EXPORTERS) for name in modules)

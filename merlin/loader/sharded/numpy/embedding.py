@@ -188,7 +188,7 @@ class ShardedEmbedding:
             table.fill(array, WEIGHTS, shard, source)
 
     def export(self, name: str, path: Folder) -> None:
-        """Write a table to Parquet as the columns `id` and `vector`, without its unknown row.
+        """Write a table to Parquet as the columns `id` and `vector`, for `from_file` to serve.
 
         Args:
             name: the table's name.

@@ -209,7 +209,7 @@ class ShardedEmbedding(ShardModule):
         self._group.shard.write(table, WEIGHTS, source)
 
     def export(self, name: str, path: Folder) -> None:
-        """Write a table to Parquet as the columns `id` and `vector`, without its unknown row.
+        """Write a table to Parquet as the columns `id` and `vector`, for `from_file` to serve.
 
         Args:
             name: the table's name.
