@@ -23,7 +23,7 @@ def prepare(folder):
 
     sequences = train.sequences("userId", "timestamp", min_length=2)
     examples = ["movieId"] >> ops.Categorify() >> ops.RandomCrop(LENGTH + 1) >> ops.NextItem("next")
-    workflow = Workflow(examples >> ops.Padding(LENGTH, side="left", keep="last"))
+    workflow = Workflow(examples >> ops.Padding(LENGTH, side="left"))
     return sequences, test, workflow.fit(sequences)
 
 

@@ -27,7 +27,7 @@ def prepare(folder):
     genres = (["movieId"] >> ops.JoinExternal(movies, "movieId"))["genres"] >> ops.Categorify()
     codes = ["movieId", "movieId_history"] >> ops.Categorify()
     examples = codes["movieId"] >> ops.NegativeSampler(k=64, name="negatives", log_q=True)
-    history = codes["movieId_history"] >> ops.Padding(LENGTH, side="left", keep="last")
+    history = codes["movieId_history"] >> ops.Padding(LENGTH, side="left")
     return train, test, Workflow(examples + history + genres).fit(train)
 
 

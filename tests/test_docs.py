@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\n+)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -45,3 +45,5 @@ def test_the_readme_example_runs_on_the_files_that_it_names(tmp_path, monkeypatc
     exec(BLOCK.search(PAGES[0].read_text())[2], names := {})
     assert capsys.readouterr().out == "torch.Size([2, 20]) torch.Size([2])\n"
     assert names["batch"]["item_history"].values[:, :3].tolist() == [[1, 2, 0]] * 3
+    served = names["workflow"].transform({"item_history": [7] * 5 + [9] * 20, "item": 3})
+    assert served["item_history"].to_list() == [[2] * 20]
