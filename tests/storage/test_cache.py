@@ -1,5 +1,6 @@
 import errno
 import gc
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -204,6 +205,16 @@ def test_an_entry_stays_while_another_process_uses_it_and_goes_once_that_is_kill
     assert entries(tmp_path) == [last.parent]
     for descriptor in ready, wait, release:
         os.close(descriptor)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_process_ends_its_own_use_and_not_its_parents(tmp_path):
+    entry = convert_once("text", None, lambda folder: None, tmp_path)
+    before = os.listdir(entry / ".users")
+    worker = multiprocessing.get_context("fork").Process(target=lambda: entry / "read")
+    worker.start()
+    worker.join()
+    assert os.listdir(entry / ".users") == before != []
 
 
 def test_a_damaged_range_is_not_served(tmp_path):

@@ -103,8 +103,8 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[bool]:
-    """Keeps out other threads and processes. False on a file system that has no locks."""
+def locked(path: Path) -> Iterator[None]:
+    """Keeps out other threads and processes, where the file system has locks that they share."""
     import filelock  # Late, because it adds an audit hook to the whole process.
 
     # The system releases its own lock when the holder dies. A soft one could be left for ever.
@@ -112,7 +112,7 @@ def locked(path: Path) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             stack.enter_context(lock)
-        yield lock.is_locked
+        yield
 
 
 def write_file(filesystem: fsspec.AbstractFileSystem, path: str, content: bytes) -> None:

@@ -9,6 +9,7 @@ import os
 import re
 import time
 import weakref
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,12 @@ class Lease:
 
     def _begin(self) -> None:
         self.owner, self._process, self._taken = new_owner(), os.getpid(), 0.0
-        weakref.finalize(self, _end, self.entry / USERS / self.owner, self._process)
+        # Unlike `weakref.finalize`, this also runs when a worker process ends, and never in a fork.
+        Finalize(self, _end, [self.entry / USERS / self.owner], exitpriority=0)
+        with contextlib.suppress(OSError):
+            for user in (self.entry / USERS).iterdir():
+                if is_running(user.name) is False:
+                    _end(user)
 
 
 class HeldPath(type(Path())):  # type: ignore[misc]
@@ -96,7 +102,7 @@ def remove_if_unused(entry: Path) -> bool:
     try:
         with contextlib.suppress(FileNotFoundError):
             for user in filter(_has_ended, list((entry / USERS).iterdir())):
-                user.unlink(missing_ok=True)
+                _end(user)
             (entry / USERS).rmdir()
         discard(entry)
     except OSError:  # It is in use, or another user's.
@@ -112,7 +118,6 @@ def _has_ended(user: Path) -> bool:
     return age > _LAPSE_SECONDS if running is None else not running
 
 
-def _end(user: Path, process: int) -> None:
-    if process == os.getpid():
-        with contextlib.suppress(OSError):
-            user.unlink()
+def _end(user: Path) -> None:
+    with contextlib.suppress(OSError):
+        user.unlink()
