@@ -25,6 +25,11 @@ TABLE = pa.table(
 CHEAP = [("city", "!=", "3")]
 
 
+@pytest.fixture(autouse=True)
+def large_groups(monkeypatch):
+    monkeypatch.setattr("merlin.loader.io.views.subsets._LARGE_GROUP_ROWS", 1000)
+
+
 def parquet(folder, name="rows.parquet", table=TABLE, **options):
     (path := folder / name).parent.mkdir(exist_ok=True)
     pq.write_table(table, path, ROWS // 2, **{"data_page_size": 500} | options, write_batch_size=90)
@@ -35,8 +40,9 @@ def files(folder, **options):
     return Dataset(parquet(folder), cache_dir=folder / "cache", **options)
 
 
-def remote(folder):
-    fsspec.filesystem("memory").pipe(f"/{folder.name}.parquet", parquet(folder).read_bytes())
+def remote(folder, **options):
+    content = parquet(folder, **options).read_bytes()
+    fsspec.filesystem("memory").pipe(f"/{folder.name}.parquet", content)
     return Dataset(f"memory://{folder.name}.parquet")
 
 
@@ -83,6 +89,7 @@ SOURCES = {
     "parquet in one page": lambda tmp: Dataset(parquet(tmp, data_page_size=2**20)),
     "gzip": lambda tmp: Dataset(parquet(tmp, compression="gzip")),
     "remote": remote,
+    "remote with an index": lambda tmp: remote(tmp, write_page_index=True),
     "hive": hive,
     "cached": lambda tmp: files(tmp, cache="memory"),
     "converted": lambda tmp: files(tmp, dtypes={"id": "int32", "seen": "float32"}),

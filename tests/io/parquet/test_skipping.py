@@ -3,6 +3,7 @@
 import datetime
 import decimal
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,9 +11,15 @@ import pytest
 
 from merlin.loader import Dataset
 from merlin.loader.io.dataset import contents_of
+from merlin.loader.storage.file import File
 from tests.io.parquet.files import Readings, contents, pick, write_random
 
 ROWS = 20_000
+
+
+def uploaded(path):
+    fsspec.filesystem("memory").pipe(str(path), path.read_bytes())
+    return f"memory://{path}"
 
 
 def some_span(rng, rows):
@@ -23,7 +30,8 @@ def some_span(rng, rows):
 @pytest.mark.parametrize("seed", range(25))
 def test_our_decoder_gives_the_rows_that_pyarrow_finds_in_the_whole_group(seed, tmp_path):
     rng = np.random.default_rng(seed)
-    readings = Readings(Dataset(write_random(rng, tmp_path / "a.parquet", 1500, 6)))
+    path = write_random(rng, tmp_path / "a.parquet", 1500, 6)
+    readings = Readings(Dataset(uploaded(path) if seed % 2 else path))
     for group in readings.groups * 3:
         span = some_span(rng, readings.source.group_rows[group])
         found = readings.ours([group], None, span)
@@ -89,6 +97,21 @@ def test_only_the_pages_of_the_rows_are_read(version, tmp_path):
     assert pages.first_row.min() > 11_000
     assert pages.stop_row.max() < 14_000
     assert pages.head[0] == 0  # The ids outgrew their dictionary long before.
+
+
+def test_with_an_offset_index_a_remote_run_fetches_only_its_pages(tmp_path, monkeypatch):
+    ids, path = np.random.default_rng(0).integers(2**62, size=200_000), tmp_path / "a.parquet"
+    lists = pa.ListArray.from_arrays(np.arange(len(ids) + 1), ids)
+    table = pa.table({"id": ids, "word": pa.array(ids).cast(pa.string()), "list": lists})
+    pq.write_table(table, path, use_dictionary=False, data_page_size=9000, write_page_index=True)
+    dataset = Dataset(uploaded(path))
+    reader, fetched, fetch = contents_of(dataset).reader(dataset.schema), [], File._fetch
+    monkeypatch.setattr(
+        File, "_fetch", lambda file, some: fetched.extend(some) or fetch(file, some)
+    )
+    batch, _ = reader.read_run(0, range(90_000, 100_000), None)
+    assert {name: batch[name].to_list() for name in batch} == table[90_000:100_000].to_pydict()
+    assert 0 < sum(stop - start for start, stop in fetched) < path.stat().st_size / 10
 
 
 def test_damage_in_other_pages_does_not_reach_a_run(tmp_path):

@@ -22,6 +22,7 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet import DECLINED
 from merlin.loader.kernels.parquet.format import CHUNK
 from merlin.loader.kernels.parquet.group import IN_MEMORY, READS_FILES, Destination, decode_groups
+from merlin.loader.kernels.parquet.marks import count_levels
 from merlin.loader.kernels.parquet.records import COLUMN
 
 _VARIABLE = "MERLIN_LOADER_DECODER"
@@ -159,17 +160,19 @@ class _Plan:
         pages = file.skipper.pages(number, self.positions, start, stop)
         columns["before"], columns["after"] = start - pages.first_row, pages.stop_row - stop
         heads, sizes = pages.head * is_readable, (pages.stop - pages.start) * is_readable
-        chunks["stored_size"], chunks["levels"] = heads + sizes, pages.levels * is_readable
         with contextlib.ExitStack() as stack:
-            places = np.append(pages.origin, pages.start)
             if file.file.is_local and READS_FILES:
                 descriptor = stack.enter_context(file.descriptor())
+                origins, starts, levels = pages.origin, pages.start, pages.levels * is_readable
             else:
-                descriptor = IN_MEMORY
+                places = np.append(pages.origin, pages.start)
                 places, blocks = fetch(file.file, places, np.append(heads, sizes))
                 if not blocks:
                     return self._declined()
-            origins, starts = places.reshape(2, -1)
+                descriptor, (origins, starts) = IN_MEMORY, places.reshape(2, -1)
+                chunks["start"], chunks["stored_size"] = starts, sizes
+                levels = count_levels(chunks[0])
+            chunks["stored_size"], chunks["levels"] = heads + sizes, levels
             chunks["start"] = np.where(heads > 0, origins, starts)
             columns["head"], columns["gap"] = heads, starts - chunks["start"][0] - heads
             return self._decode(descriptor, chunks, columns, [stop - start], kept, destination)

@@ -7,6 +7,7 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.format import UNCOMPRESSED
 from merlin.loader.kernels.parquet.group import IN_MEMORY, READS_FILES
 from merlin.loader.kernels.parquet.marks import find_marks
+from merlin.loader.kernels.parquet.offsets import find_indexes, read_marks
 from merlin.loader.storage.file import File
 from merlin.loader.storage.remote import ByteRange
 
@@ -34,7 +36,7 @@ class Pages(NamedTuple):
     head: HostArray  # The size of its dictionary, which comes first, or 0 if these need none.
     start: HostArray  # Where the pages are in the file.
     stop: HostArray
-    levels: HostArray
+    levels: HostArray  # Known only for a file that is read in place.
     first_row: HostArray
     stop_row: HostArray
 
@@ -73,6 +75,7 @@ class Skipper:
     ) -> None:
         self._file, self._footers, self._columns = file, footers, columns
         self._group_rows = group_rows
+        self._places: HostArray | None = None  # Of the file's own indexes.
         self._indexes: dict[object, _Index] = {}
         self._locks: dict[object, threading.Lock] = {}
 
@@ -126,6 +129,8 @@ class Skipper:
                 marks = find_marks(opened.fileno(), chunks, depths, rows)
             self._file.check_unchanged()
             return _Index(chunks["start"], marks, rows)
+        if stored := self._stored_marks(group, positions, chunks):
+            return _Index(chunks["start"], stored, rows)
         # A request for each header would take longer than the chunks do.
         marks, turns = [], chunks["stored_size"].cumsum() // MOST_HELD
         for turn in np.unique(turns):
@@ -134,6 +139,23 @@ class Skipper:
             some["levels"] *= bool(blocks)
             marks += find_marks(IN_MEMORY, some, depths[turns == turn], rows)
         return _Index(chunks["start"], marks, rows)
+
+    def _stored_marks(self, group: int, positions: HostArray, chunks: HostArray) -> list[HostArray]:
+        """From the file's own indexes, if every chunk has one. That spares fetching them whole."""
+        if self._places is None:
+            shape = len(self._group_rows), len(self._columns.stored)
+            footer = self._footers.get(self._file)
+            self._places = find_indexes(footer._stored, *shape, self._file.size)
+        places = self._places[group, positions]
+        if not places["size"].all():
+            return []
+        ranges = [(start, start + size) for start, size, _ in places.tolist()]
+        with self._file.open(ranges) as file:
+            indexes = [file.read_at(stop - start, start) for start, stop in ranges]
+        self._file.check_unchanged()
+        found = map(read_marks, indexes, chunks, repeat(self._group_rows[group]))
+        marks = [one for one in found if one is not None]
+        return marks if len(marks) == len(chunks) else []
 
     def _chunks(self, group: int, positions: HostArray) -> HostArray:
         """A `CHUNK` for each column, also for those whose pages our decoder cannot open."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -13,30 +13,12 @@ from merlin.loader.io.source import Group, Leaf, Source, check_rows, located, ma
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.sizes import MISJUDGED, decoded_bytes, spread
 from merlin.loader.io.views.filters import Filters
+from merlin.loader.io.views.notes import Notes
 from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
 
 _SAMPLE_ROWS = 1024
 _LARGE_GROUP_ROWS = 2**16
-_NOTED_BYTES = 2**25
-
-
-class Notes:
-    """What was worked out for large groups, of which a shuffle reads each in many runs."""
-
-    def __init__(self) -> None:
-        self._arrays: dict[object, HostArray] = {}
-        self._bytes = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Notes, ()
-
-    def get(self, key: object, make: Callable[[], HostArray]) -> HostArray:
-        if (found := self._arrays.get(key)) is None:
-            found = make()
-            if self._bytes + found.nbytes <= _NOTED_BYTES:
-                self._arrays[key], self._bytes = found, self._bytes + found.nbytes
-        return found
 
 
 class Subset(Source):

@@ -16,7 +16,7 @@ from merlin.loader.kernels.parquet.format import (
     PLAIN_DICTIONARY,
     RLE_DICTIONARY,
 )
-from merlin.loader.kernels.parquet.group import read_bytes, workspace
+from merlin.loader.kernels.parquet.group import IN_MEMORY, read_bytes, workspace
 from merlin.loader.kernels.parquet.pages import count_from, section
 from merlin.loader.kernels.parquet.runs import decode_bytes
 from merlin.loader.kernels.parquet.thrift import read_struct
@@ -84,6 +84,30 @@ def _find_marks(
             count, at = first + 1, chunk["stored_size"]
         _put(marks[count], rows, chunk["levels"], at, coded)
         ends[number] = count = count + 1
+
+
+def count_levels(chunks: HostArray) -> HostArray:
+    """Of consecutive data pages in memory, which each of `chunks` describes. 0 if they are odd."""
+    _memory, work = workspace(chunks, 0)
+    levels = np.zeros(len(chunks), np.int64)
+    _count_levels(IN_MEMORY, chunks, levels, np.empty(1, PAGE), work)
+    return np.where(levels <= chunks["levels"], levels, 0)
+
+
+@kernel
+def _count_levels(
+    descriptor: int, chunks: HostArray, levels: HostArray, pages: HostArray, works: HostArray
+) -> None:
+    page, work = pages[0], works[0]
+    work["header"] = pages.ctypes.data
+    for number in range(len(chunks)):
+        chunk, at = chunks[number], variable(0)
+        while at < chunk["stored_size"]:
+            body = _header(descriptor, chunk, at, page, work)
+            if body == DECLINED or page["levels"] < 0:
+                levels[number] = 0
+                break
+            levels[number], at = levels[number] + page["levels"], body + page["stored_size"]
 
 
 @inline

@@ -1,0 +1,26 @@
+"""Keeps what was worked out for large groups, of which a shuffle reads each in many runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from merlin.loader.kernels.memory import HostArray
+
+_NOTED_BYTES = 2**25
+
+
+class Notes:
+    """Past a budget, and in another process, arrays are made again when they are needed."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[object, HostArray] = {}
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Notes, ()
+
+    def get(self, key: object, make: Callable[[], HostArray]) -> HostArray:
+        if (found := self._arrays.get(key)) is None:
+            found = make()
+            if self._bytes + found.nbytes <= _NOTED_BYTES:
+                self._arrays[key], self._bytes = found, self._bytes + found.nbytes
+        return found
