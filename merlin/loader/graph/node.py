@@ -69,7 +69,7 @@ class Node:
         return Select(self, as_selector(columns))
 
     def transform(
-        self, batch: Any, schema: Schema | None = None, training: bool | None = None
+        self, batch: Any, schema: Schema | None = None, *, training: bool | None = None
     ) -> Batch:
         """Run the graph on one batch without a loader.
 

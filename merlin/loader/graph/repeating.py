@@ -80,7 +80,8 @@ def repeated(singles: Mapping[str, Column], count: int) -> dict[str, Column]:
 
 def padded_bytes(columns: Schema) -> dict[str, int]:
     """The bytes of one row, for each column that is padded."""
-    return {each.name: _dense_bytes(each) for each in columns if each.facts.is_padded}
+    lists = (each for each in columns if each.is_list)
+    return {each.name: _dense_bytes(each) for each in lists if each.facts.is_padded}
 
 
 def check_added(row_bytes: Mapping[str, int], rows: int, action: str) -> None:
@@ -123,7 +124,7 @@ def _split(program: Program, singles: Set[str]) -> tuple[Program | None, Program
     passed = Schema(one.with_name(key) for each in sent.values() for key, one in each.items())
     rest = _after(program, makers, sent, passed)
 
-    steps, outputs = list(program.steps), {}
+    steps, outputs = list(program.steps), dict[str, int]()
     for at, columns in sent.items():
         sources = {key: one.name for key, one in columns.items()}
         steps.append(_alias(sources, at, made[at], passed))

@@ -122,7 +122,7 @@ def _completed(node: Node, schema: Schema, request: Any) -> Schema:
     for name in [*(each.name for each in schema if each.dtype is None), *others]:
         if name in entries:
             found = _describe(name, Batch({name: entries[name]})[name], entries[name])
-            stated = schema.get(name, found).with_shape(found.shape)
+            stated = (schema.get(name) or found).with_shape(found.shape)
             schema[name] = stated.with_dtype(np.int64 if found.dtype is None else found.dtype)
         elif name in schema:
             schema[name] = schema[name].with_dtype(np.int64)
