@@ -199,7 +199,7 @@ class Checkpoint:
         try:
             np.lib.format.read_magic(start)
             found, is_by_column, dtype = np.lib.format.read_array_header_1_0(start)
-            if (found, is_by_column, dtype) == (shape, False, "<f4"):
+            if found == shape and dtype == "<f4" and not is_by_column:
                 count = shape[0] * width
                 return np.frombuffer(file.buffer, dtype, count, start.tell()).reshape(shape)
         except (EOFError, ValueError) as error:
