@@ -12,6 +12,7 @@ from merlin.loader.io.describe import complete_schema, expand
 from merlin.loader.io.device_reader import DeviceReader
 from merlin.loader.io.reader import Reader, Shared
 from merlin.loader.io.source import Revised, Source
+from merlin.loader.io.sparse import refuse_bare_values
 from merlin.loader.io.specs import ColumnSpec, complete_field, known_field
 from merlin.loader.io.splits import Splits
 from merlin.loader.io.types.fields import Field
@@ -122,6 +123,7 @@ class Contents:
     def reader(self, schema: Schema) -> Reader:
         """A reader of a schema's columns, with the types and shapes that they declare."""
         specs = self.readable(schema)
+        refuse_bare_values(self.source, schema.column_names)
         for spec in specs:
             if spec.fill_is_named:
                 spec.check_fill()

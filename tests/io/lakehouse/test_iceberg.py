@@ -8,7 +8,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, LoaderBase
+from merlin.loader import Dataset
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.storage.listing import natural_key
 from tests.io.lakehouse import tables
@@ -70,18 +70,14 @@ def test_a_data_set_keeps_its_snapshot(table):
     assert sorted(ids(dataset)) == list(range(18))
 
 
-def test_states_of_the_last_release_name_the_files_that_a_filter_now_skips(table):
-    """It knew a table without removed files as it knew their folder."""
+def test_the_former_fingerprint_names_the_files_that_a_filter_now_skips(table):
+    """Release 0.1 knew a table without removed files as it knew their folder."""
     filters = [("id", ">=", 12)]
     dataset = pickle.loads(pickle.dumps(Dataset(table, filters=filters)))
     files = [file.file_path for file in data_files(table)]
     folder = Dataset(sorted(files, key=natural_key), "parquet", filters=filters)
     assert len(contents_of(dataset).source.files()) < len(files)
-    saved, resumed = (LoaderBase(one, 2, shuffle=True) for one in (folder, dataset))
-    next(saved)
-    resumed.load_state_dict(saved.state_dict())
-    rest = [batch["id"].to_list() for batch, _ in resumed]
-    assert rest == [next(saved)[0]["id"].to_list() for _ in range(2)]
+    assert contents_of(dataset).fingerprint.former() == contents_of(folder).fingerprint.former()
 
 
 def test_filters_see_partition_values_and_not_the_names_of_folders(table):

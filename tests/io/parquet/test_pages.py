@@ -223,7 +223,6 @@ def test_what_duckdb_and_polars_write_is_decoded(tmp_path, compression):
         assert not left_to_pyarrow(Dataset(path))
 
 
-@pytest.mark.filterwarnings("ignore::merlin.loader.errors.TimeOverflowWarning")
 def test_every_public_file_is_decoded_as_pyarrow_decodes_it(shared_data):
     decoded = 0
     for path in sorted(shared_data.rglob("*.parquet")):
@@ -231,6 +230,6 @@ def test_every_public_file_is_decoded_as_pyarrow_decodes_it(shared_data):
             pq.ParquetFile(path).read()
         except OSError:  # There is nothing to compare with.
             continue
-        dataset = Dataset(path)
+        dataset = Dataset(path, "parquet")
         decoded += len(dataset.schema) - len(left_to_pyarrow(dataset))
     assert decoded > 150

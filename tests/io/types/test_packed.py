@@ -48,10 +48,14 @@ def test_lists_of_vectors_are_filled_in_too(tmp_path):
     assert read(Dataset(path, columns="x.values")) == {"x.values": [[[4, 0], [5, 6]], []]}
 
 
-def test_a_long_sparse_vector_stays_sparse_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"\.indices"):
-        found = read(Dataset(vectors(tmp_path, [sparse(2**30, [7], [9])])))
-    assert (found["x.indices"], found["x.values"]) == ([[7]], [[9]])
+def test_a_long_sparse_vector_stays_sparse_and_needs_its_indices(tmp_path):
+    path = vectors(tmp_path, [dense(1)] * 4 + [sparse(2**30, [7], [9])])
+    found = read(Dataset(path))
+    assert (found["x.indices"][4], found["x.values"][4]) == ([7], [9])
+    alone = Dataset(path, columns="x.values")
+    for use in lambda: LoaderBase(alone, 1), lambda: alone.to_parquet(tmp_path / "copy"):
+        with pytest.raises(ValueError, match=r"'x\.indices'\. Read that column too"):
+            use()
 
 
 @pytest.mark.parametrize("row", [sparse(3, [3], [9]), sparse(3, [-1], [9]), sparse(3, [1], [])])

@@ -1,36 +1,29 @@
-"""One file of a table: with the table's columns, and without the rows that were deleted."""
+"""One file of a table, with the table's columns."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns import Column
 from merlin.loader.io.lakehouse.members import Projection, Values
-from merlin.loader.io.source import FileSource, Group, Source, ValueRange
+from merlin.loader.io.source import FileSource, Group, ValueRange
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.types.nested import conform, whole_array
 from merlin.loader.io.types.sizes import decoded_bytes
 from merlin.loader.io.views.projected import Projected
-from merlin.loader.io.views.subsets import Masked
 from merlin.loader.kernels.memory import HostArray
 
 
 class TableFile(Projected):
-    """`file` through `projection`. What it lacks comes from `partition`, or else `defaults`."""
+    """`file` through `projection`. What it lacks comes from `values`, or is null."""
 
     whole: FileSource
 
-    def __init__(
-        self, file: FileSource, projection: Projection, partition: Values, defaults: Values
-    ) -> None:
+    def __init__(self, file: FileSource, projection: Projection, values: Values) -> None:
         super().__init__(file, projection.unchanged)
         self.fields, self.stored_schema = projection.table.fields, projection.table.arrow
-        self.device, self._projection = file.device, projection
-        self._partition, self._values = partition, {**defaults, **partition}
+        self.device, self._projection, self._values = file.device, projection, values
         self._constants = {
             path[0]: value
             for path, value in self._values.items()
@@ -91,10 +84,6 @@ class TableFile(Projected):
         is_wider = all(map(pa.types.is_integer, kinds)) or kinds == (pa.float64(), pa.float32())
         return self.whole.bounds(group, stored) if is_wider else super().bounds(group, name)
 
-    def identity(self) -> Any:
-        """Nothing of the schema, so that changing it leaves saved states valid."""
-        return [self.whole.identity(), [value.as_py() for value in self._partition.values()]]
-
     def version(self, names: Sequence[str]) -> Any:
         fields = [self.fields[name] for name in names]
         sources = [self._projection.stored.get(name) for name in names]
@@ -117,34 +106,3 @@ class TableFile(Projected):
         rows, columns = rows if stored is None else stored.num_rows, self.stored_names(names)
         arrays = [self._projection.column(name, stored, rows, self._values) for name in columns]
         return pa.Table.from_arrays(arrays, columns)
-
-
-class Undeleted(Masked):
-    """The rows of a file other than those at the positions `deleted`, which may repeat."""
-
-    def __init__(self, file: Source, deleted: HostArray) -> None:
-        starts = list(accumulate(file.group_rows, initial=0))
-        if not 0 <= deleted.min() <= deleted.max() < starts[-1]:
-            raise ValueError(
-                f"The table deletes rows {deleted.min()} to {deleted.max()} of "
-                f"{file.files()[0].file.name}, which has {starts[-1]} rows. The table is damaged: "
-                "read another version of it."
-            )
-        kept = np.ones(starts[-1], bool)
-        kept[deleted] = False
-        masks = [kept[start:stop] for start, stop in pairwise(starts)]
-        super().__init__(file, [int(np.count_nonzero(mask)) for mask in masks])
-        self._bits = [np.packbits(mask) for mask in masks]
-        self._digest = hashlib.sha256(b"".join(bits.tobytes() for bits in self._bits)).hexdigest()
-
-    def bounds(self, group: int, name: str) -> ValueRange | None:
-        return self._whole.bounds(self._groups[group], name)
-
-    def _kept(self, group: int) -> HostArray:
-        return self._positions(group)  # The bits need no notes, and cannot change.
-
-    def _mask(self, number: int) -> HostArray:
-        return np.unpackbits(self._bits[number], count=self._whole.group_rows[number]).view(bool)
-
-    def _rule(self) -> Any:
-        return ["undeleted", self._digest]

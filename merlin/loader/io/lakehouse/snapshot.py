@@ -2,21 +2,23 @@
 
 import posixpath
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
 import fsspec
 import pyarrow as pa
 
-from merlin.loader.io.lakehouse.files import TableFile, Undeleted
+from merlin.loader.io.lakehouse.files import TableFile
 from merlin.loader.io.lakehouse.members import Projection, TableSchema, Values
-from merlin.loader.io.source import FileSource, Source
+from merlin.loader.io.source import FileSource, Revised, Source
 from merlin.loader.io.sources.memory import MemorySource
 from merlin.loader.io.types.cast import cast, declared_kind
 from merlin.loader.io.views.chain import Chain
+from merlin.loader.io.views.deleted import Undeleted
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
@@ -86,11 +88,12 @@ class Snapshot(ABC):
         for one, file in zip(live, open_files(files), strict=True):
             if (key := id(file.fields)) not in projections:  # Files of one schema share them.
                 projections[key] = Projection(self.schema, file)
-            part = TableFile(file, projections[key], one.partition, self.defaults)
+            part = TableFile(file, projections[key], {**self.defaults, **one.partition})
             rows = deleted.pop(one.path, None)
             parts.append(part if rows is None or not len(rows) else Undeleted(part, rows))
         former = _FormerTable(self.reopen, filters, dtypes, open_files)
-        return _Table(parts, [file.name for file in files], former), listing
+        partitions = [one.partition for one in live]
+        return _Table(parts, [file.name for file in files], partitions, former), listing
 
     def possible(
         self,
@@ -159,14 +162,27 @@ class _FormerTable:
 
 
 class _Table(Chain):
-    def __init__(self, parts: Sequence[Source], names: Sequence[str], former: _FormerTable) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Source],
+        names: Sequence[str],
+        partitions: Sequence[Values],
+        former: _FormerTable,
+    ) -> None:
         super().__init__(parts, names)
-        self._former = former
+        self._names, self._partitions, self._former = names, partitions, former
 
     def identity(self) -> Any:
-        is_new = any(isinstance(part, Undeleted) for part in self.parts)
-        return super().identity() if is_new else self._former.identity()
+        """Of the schema it has only the partitions, so other changes leave saved states valid."""
+        values = defaultdict(list)
+        for partition in self._partitions:
+            for path, value in partition.items():
+                values[".".join(path)].append(value.as_py())
+        files = [part.identity() for part in self.parts if any(part.group_rows)]
+        return Revised([files, values], self._former.identity)
 
     def group_ids(self, groups: Sequence[int]) -> Any:
-        places = [(self._labels[part], number) for part, number in map(self._find, groups)]
-        return self._former.group_ids(places)
+        parts = zip(self._names, self.parts, strict=True)
+        every = [(name, number) for name, part in parts for number in range(len(part.group_rows))]
+        places = [every[group] for group in groups]
+        return Revised(groups, partial(self._former.group_ids, places))

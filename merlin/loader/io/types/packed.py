@@ -29,13 +29,6 @@ def spark_lists(vectors: pa.StructArray, member: str) -> pa.Array:
     kinds, sizes, indices, values = vectors.flatten()
     sparse, sizes = kinds.fill_null(1).to_numpy() == 0, sizes.fill_null(0).to_numpy()
     stored = values if member == "values" else indices
-    if member == "values" and (sizes[sparse] > MAX_EXPANDED).any():
-        warnings.warn(
-            f"Spark's sparse vectors of more than {MAX_EXPANDED:,} numbers are not filled with "
-            "zeros. Their .values are only those at their .indices, so read both.",
-            AmbiguousDataWarning,
-            stacklevel=2,
-        )
     if not (sparse := sparse & (sizes <= MAX_EXPANDED)).any():
         return stored
     offsets = np.concatenate([[0], np.cumsum(sizes[sparse], dtype=np.int64)])

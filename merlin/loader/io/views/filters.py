@@ -2,9 +2,7 @@
 
 import contextlib
 import datetime
-import decimal
 import functools
-import math
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,27 +12,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin.loader.columns.convert import holds
 from merlin.loader.io.source import ValueRange
 from merlin.loader.io.types.cast import cast
-from merlin.loader.io.types.fields import is_text, numpy_dtype
+from merlin.loader.io.types.fields import is_text
 from merlin.loader.io.types.nested import whole_array
 from merlin.loader.io.types.times import is_iso_time, parse_times
+from merlin.loader.io.views.comparing import COMPARISONS, adapt, compare, members_of, plain_value
 from merlin.loader.kernels.memory import HostArray
 
 _FORM = (
     "filters is a list of (column, operator, value) that must all hold, such as "
     "[('day', '>=', 3)], or a list of such lists of which one must hold"
 )
-_FUNCTIONS = {
-    "==": "equal",
-    "!=": "not_equal",
-    "<": "less",
-    "<=": "less_equal",
-    ">": "greater",
-    ">=": "greater_equal",
-}
-_OPERATORS = [*_FUNCTIONS, "in", "not in", "is", "is not"]
+_OPERATORS = [*COMPARISONS, "in", "not in", "is", "is not"]
 _OPPOSITES = {"!=": "==", "not in": "in"}
 
 
@@ -60,7 +50,9 @@ class Condition:
         if several != (operator in ("in", "not in")):
             takes = "one value" if several else "a list of values"
             raise TypeError(f"The filter {operator!r} on {name!r} takes {takes}, got {value!r}.")
-        return cls(name, operator, tuple(map(_plain, value)) if several else _plain(value))
+        return cls(
+            name, operator, tuple(map(plain_value, value)) if several else plain_value(value)
+        )
 
     @property
     def values(self) -> tuple[Any, ...]:
@@ -71,7 +63,7 @@ class Condition:
     def exact_values(self, kind: pa.DataType) -> list[pa.Scalar] | None:
         """`values` in the type `kind`, if it holds every one of them."""
         with contextlib.suppress(pa.ArrowException, TypeError, OverflowError):
-            held = [pa.scalar(_adapt(one, kind), kind) for one in self.values]
+            held = [pa.scalar(adapt(one, kind), kind) for one in self.values]
             pairs = zip(self.values, held, strict=True)
             if all(Condition(self.name, "==", one).mask(pa.repeat(own, 1)) for one, own in pairs):
                 return held
@@ -143,10 +135,10 @@ class Condition:
         try:
             if self.value is None:
                 passed = array.is_null() if operator == "is" else array.is_valid()
-            elif operator in _FUNCTIONS:
-                passed = _compare(array, operator, _adapt(self.value, array.type))
+            elif operator in COMPARISONS:
+                passed = compare(array, operator, adapt(self.value, array.type))
             else:
-                passed = pc.is_in(array, _members(self.value, array.type))
+                passed = pc.is_in(array, members_of(self.value, array.type))
                 passed = passed if operator == "in" else pc.invert(passed)
         except (pa.ArrowException, TypeError, OverflowError) as error:
             raise TypeError(
@@ -161,14 +153,14 @@ def first_equal(name: str, column: pa.ChunkedArray, values: Sequence[Any]) -> Ho
     kind = column.type
     if pa.types.is_decimal(kind):
         column = pa.chunked_array([cast(whole_array(column), kind)])
-    elif (condition := Condition(name, "in", tuple(map(_plain, values))))._reads_times(kind):
+    elif (condition := Condition(name, "in", tuple(map(plain_value, values))))._reads_times(kind):
         column = condition._as_times(column)
     elif kind == pa.float16():
         column = column.cast(pa.float32())
     elif kind == pa.bool_():  # So that it equals 0 and 1, as in Python.
         column = column.cast(pa.int8())
     try:
-        each = [_members([_plain(value)], column.type) for value in values]
+        each = [members_of([plain_value(value)], column.type) for value in values]
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise TypeError(
             f"Column {name!r} holds values of type {kind}, which cannot equal {list(values)[:8]}. "
@@ -177,72 +169,6 @@ def first_equal(name: str, column: pa.ChunkedArray, values: Sequence[Any]) -> Ho
     members = pa.concat_arrays([*each, pa.nulls(0, column.type)])
     positions = np.repeat(np.arange(len(each) + 1), [*map(len, each), 1])
     return np.asarray(positions[pc.index_in(column, members).fill_null(len(members)).to_numpy()])
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.datetime64) and value.dtype != "M8[D]":
-        return pa.scalar(value.astype("M8[ns]" if value.dtype == "M8[ns]" else "M8[us]")).as_py()
-    if isinstance(value, pa.Scalar):
-        return value.as_py()
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _compare(array: pa.Array | pa.ChunkedArray, operator: str, value: Any) -> pa.Array:
-    if pa.types.is_integer(array.type) and isinstance(value, int | float):
-        # Arrow would bring both to a common type, and fail on the ids that do not fit it.
-        if math.isfinite(value) and operator not in ("==", "!="):
-            value = math.ceil(value) if operator in ("<", ">=") else math.floor(value)
-        if not holds(numpy_dtype(array.type), value):
-            passes = pc.call_function(_FUNCTIONS[operator], [0.0, float(value)]).as_py()
-            return pc.and_(array.is_valid(), passes)
-        value = pa.scalar(int(value), array.type)
-    return pc.call_function(_FUNCTIONS[operator], [array, value])
-
-
-def _members(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    adapted = [_adapt(value, kind) for value in values]
-    if pa.types.is_integer(kind):
-        numbers = [one for one in adapted if isinstance(one, int | float)]
-        others = [one for one in adapted if not isinstance(one, int | float)]
-        adapted = [int(one) for one in numbers if holds(numpy_dtype(kind), one)] + others
-    elif pa.types.is_floating(kind) and 0 in adapted:
-        adapted += [0.0, -0.0]  # Arrow looks members up by their bits.
-    plain = [one.as_py() if isinstance(one, pa.Scalar) else one for one in adapted]
-    members = pa.array(plain, kind)
-    if pa.types.is_temporal(kind):
-        return members.filter(pa.array(map(_is_uncut, members.to_pylist(), plain), pa.bool_()))
-    return members
-
-
-def _is_uncut(held: Any, given: Any) -> bool:
-    """Arrow cuts a time that is finer than the column's unit, though no row equals it."""
-    if isinstance(given, datetime.datetime) and not isinstance(held, datetime.datetime):
-        held = datetime.datetime.combine(held, datetime.time(), given.tzinfo)
-    return given is None or bool(held <= given <= held)  # Unlike ==, it refuses mixed time zones.
-
-
-def _adapt(value: Any, kind: pa.DataType) -> Any:
-    """Times may be given as text or as the integers that batches hold, and the reverse."""
-    if isinstance(value, decimal.Decimal):
-        return int(value) if value == int(value) else float(value)
-    if pa.types.is_floating(kind) and isinstance(value, int | float):
-        with np.errstate(over="ignore"):  # So that 0.1 equals the float32 that stands for it.
-            return float(np.float32(value)) if kind == pa.float32() else float(value)
-    if not pa.types.is_temporal(kind):
-        return value
-    if isinstance(value, int):
-        return pa.scalar(value, kind)
-    if isinstance(value, str):
-        parse = datetime.date if pa.types.is_date(kind) else datetime.datetime
-        try:
-            value = parse.fromisoformat(value)
-        except ValueError as error:
-            raise TypeError(error) from None
-    if pa.types.is_timestamp(kind) and type(value) is datetime.date:
-        value = datetime.datetime.combine(value, datetime.time())
-    if getattr(kind, "tz", None) and isinstance(value, datetime.datetime) and not value.tzinfo:
-        value = value.replace(tzinfo=pa.lib.string_to_tzinfo(kind.tz))
-    return value
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from merlin.loader.io.contents import Contents
 from merlin.loader.io.source import Group, check_rows, located
+from merlin.loader.io.sparse import refuse_bare_values
 from merlin.loader.io.types.fields import Field, pandas_notes
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.types.nested import conform, retyped, take
@@ -27,6 +28,7 @@ class StoredRows:
         source, fields = rows.source, rows.fields
         self._source, self.count = source, sum(source.group_rows)
         self.fields = {spec.name: spec.final for spec in rows.readable(columns)}
+        refuse_bare_values(source, self.fields)
         leaves = [leaf for leaf in source.leaves() if any(leaf.group_rows)] or source.leaves()[:1]
         leaves = list({id(leaf.fields): leaf for leaf in leaves}.values())
         # One part may store "user.age" as a struct's member, and another under that whole name.
