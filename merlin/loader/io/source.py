@@ -15,7 +15,7 @@ from merlin.loader.arrays.device import Device
 from merlin.loader.columns import Column
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.types.flatten import flat_table
-from merlin.loader.io.types.nested import conform, retyped
+from merlin.loader.io.types.nested import conform, is_matrix, retyped, safe_to_take
 from merlin.loader.io.types.sizes import spread
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
@@ -269,11 +269,10 @@ class FileSource(Leaf, Protocol):
 
 
 def unsliced(table: pa.Table) -> pa.Table:
-    """Before a `take` or `filter`: from a slice of fixed-size lists of them, Arrow gives zeros."""
-    is_fixed = pa.types.is_fixed_size_list
+    """For a `take` or a `filter`: every chunk as `safe_to_take` gives it."""
     for at, kind in enumerate(table.schema.types):
-        if is_fixed(kind) and is_fixed(kind.value_type):
-            chunks = [pa.concat_arrays([chunk]) for chunk in table.column(at).chunks]
+        if is_matrix(kind):
+            chunks = list(map(safe_to_take, table.column(at).chunks))
             table = table.set_column(at, table.field(at), pa.chunked_array(chunks, kind))
     return table
 

@@ -29,12 +29,22 @@ def unwrapped(array: pa.Array) -> pa.Array:
 
 def take(array: pa.Array, rows: pa.Array | HostArray) -> pa.Array:
     """Arrow's `take`, for the encodings that it lacks too."""
-    return conform(array, retyped(array.type)).take(rows)
+    return safe_to_take(conform(array, retyped(array.type))).take(rows)
 
 
 def whole_array(column: pa.ChunkedArray) -> pa.Array:
-    """The chunks as one array, with no copy if there is only one."""
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    """The chunks as one array, as a rule with no copy if there is only one."""
+    return safe_to_take(column.chunk(0)) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def safe_to_take(array: pa.Array) -> pa.Array:
+    """From a slice of fixed-size lists of them, Arrow's `take` and `filter` give zeros."""
+    return pa.concat_arrays([array]) if is_matrix(array.type) else array
+
+
+def is_matrix(kind: pa.DataType) -> bool:
+    is_fixed = pa.types.is_fixed_size_list
+    return bool(is_fixed(kind) and is_fixed(kind.value_type))
 
 
 def ragged(lists: pa.Array) -> pa.Array:

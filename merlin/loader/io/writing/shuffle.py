@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from merlin.loader.io.source import unsliced
 from merlin.loader.kernels.hashing import hash_integers
 from merlin.loader.kernels.memory import HostArray
 
@@ -81,7 +82,7 @@ def _take_some(tables: Iterator[pa.Table]) -> list[pa.Table]:
 
 def _sort(held: list[pa.Table]) -> pa.Table:
     """Empties `held`, so that its rows are in memory twice at most."""
-    table = pa.concat_tables(held)
+    table = unsliced(pa.concat_tables(held))
     held.clear()
     return table.take(np.argsort(_keys(table)))
 
