@@ -1,5 +1,8 @@
+import multiprocessing
+import os
 import pickle
 import threading
+import time
 from collections import Counter
 from functools import partial
 
@@ -312,6 +315,17 @@ def test_operators_can_follow_a_workflow_in_a_list():
         loaded(data, [*after, workflow])
 
 
+def end_a_worker(folder, column):
+    """Ends the first worker process that calls it, which its nanny then starts again."""
+    if (
+        multiprocessing.current_process().name.startswith("Dask")
+        and not (folder / "ended").exists()
+    ):
+        (folder / "ended").touch()
+        os._exit(1)
+    return column
+
+
 @pytest.mark.heavy
 def test_a_cluster_gives_the_same_bits(tmp_path, passes):
     distributed, dask = map(pytest.importorskip, ["distributed", "dask.dataframe"])
@@ -331,6 +345,16 @@ def test_a_cluster_gives_the_same_bits(tmp_path, passes):
         assert not passes
         frame = dask.from_pandas(pd.DataFrame({"id": [4, 5, 5, 6]}), npartitions=3)
         counted = Workflow(["id"] >> ops.Categorify()).fit(frame, client=client).vocabulary("id")
+        dying = Workflow(["x"] >> ops.LambdaOp(partial(end_a_worker, tmp_path)) >> ops.Normalize())
+        cluster.scale(1)
+        while len(client.nthreads()) > 1:
+            time.sleep(0.01)
+        survived = dying.fit(tmp_path / "a.parquet", client=client).transform(table[:99])
+    assert (tmp_path / "ended").exists()
+    assert_same(
+        survived,
+        Workflow(["x"] >> ops.Normalize()).fit(tmp_path / "a.parquet").transform(table[:99]),
+    )
     assert pairs(counted) == [(5, 2), (4, 1), (6, 1)]
     local = Workflow(graph).fit(tmp_path / "a.parquet")
     assert all(remote.vocabulary(name) == local.vocabulary(name) for name in ("id", "word"))

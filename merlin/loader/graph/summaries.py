@@ -4,14 +4,13 @@ The rows are cut into tasks by the data alone, and the tasks' summaries are merg
 floats come out the same to the last bit on any number of threads, and on a cluster.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.columns import Batch
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.leaves import read_only
@@ -19,9 +18,10 @@ from merlin.loader.graph.learning import LearningOperator
 from merlin.loader.graph.node import BoundSelector
 from merlin.loader.graph.operator import name_of
 from merlin.loader.graph.program import Program
+from merlin.loader.io.cluster import check_client, map_on_cluster
 from merlin.loader.io.reader import Reader
 from merlin.loader.progress import Bar
-from merlin.loader.threads import in_order, map_in_threads, stream_in_threads
+from merlin.loader.threads import map_in_threads, stream_in_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -109,7 +109,9 @@ def summarize(
     if client is None:
         results = stream_in_threads(job.run, tasks, max(_threads(), reader.concurrency))
     else:
-        results = _on_cluster(job, tasks, client)
+        check_client(client)
+        ahead = 2 * max(1, sum(client.nthreads().values()))
+        results = map_on_cluster(client, job.run, tasks, ahead)
     rows = reader.group_rows
     bar = Bar(label, sum(rows), "row", unit_scale=True, leave=False)
 
@@ -129,13 +131,3 @@ def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
 
 def _threads() -> int:
     return int(min(pa.cpu_count(), 8))
-
-
-def _on_cluster(
-    job: _Pass, tasks: list[list[int]], client: Any
-) -> Generator[list[Any], None, None]:
-    if not is_instance(client, "distributed", "Client"):
-        raise TypeError(f"client must be a dask.distributed.Client, got {client!r}.")
-    (shared,) = client.scatter([job], hash=False)  # Sent once, not with each task.
-    futures = (client.submit(_Pass.run, shared, groups, pure=False) for groups in tasks)
-    yield from in_order(futures, 2 * max(1, sum(client.nthreads().values())))

@@ -1,6 +1,8 @@
 """What is kept in the cache, when it is used again, and that its layout never varies."""
 
 import shutil
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 
 from merlin.loader import Dataset
 from merlin.loader.io.dataset import contents_of
-from merlin.loader.io.events import files, sorting
+from merlin.loader.io.events import files, sorting, stopping
 from tests.io.events.logs import in_files, random_log
 from tests.io.reading import read, write
 
@@ -179,12 +181,12 @@ def test_a_dask_cluster_gives_the_same_result(tmp_path):
         found = []
         for source in tmp_path / "log", frame:
             log = Dataset(source, cache_dir=tmp_path / cache_dir).k_core("item", 12, **options)
-            rows = histories(log, **options).split_last(1, "name", "time", **options)[0]
+            rows = histories(log.split_last(1, "name", "time", **options)[0], **options)
             found += [rows, log.sequences("name", "time", **options)]
         return [(read(one, 50), contents_of(one).fingerprint()) for one in found]
 
     cluster = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with distributed.Client(host="127.0.0.1", **cluster) as client:
+    with distributed.Client(host="127.0.0.1", set_as_default=False, **cluster) as client:
         on_cluster = results("shared", client=client)
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
         nulls = write(tmp_path / "nulls.parquet", {"user": [1, None]})
@@ -207,3 +209,36 @@ def test_events_that_are_redrawn_are_refused():
     log = Dataset(random_log(0))
     with pytest.raises(ValueError, match="cannot follow sample"):
         histories(log, events=log.sample(0.5, redraw=True))
+
+
+def test_slices_of_matrices_keep_their_values(tmp_path):
+    rows = np.arange(12)
+    pairs = pa.FixedSizeListArray.from_arrays(pa.array(rows.repeat(4) + 1), 2)
+    table = pa.table(
+        {"user": rows % 2, "time": rows, "v": pa.FixedSizeListArray.from_arrays(pairs, 2)}
+    )
+    log = Dataset(table[4:])
+    lists = log.with_history("v", "user", "time", 1).filter([("time", ">", 7)])
+    part = log.split([0.5, 0.5])[0].to_parquet(tmp_path / "part")
+    for found in map(read, [lists, part, log.to_parquet(tmp_path / "all", shuffle=True)]):
+        assert found["v"] == [[[time + 1] * 2] * 2 for time in found["time"]]
+    found = read(lists)
+    assert found["v_history"] == [[[[time - 1] * 2] * 2] for time in found["time"]]
+
+
+@pytest.mark.usefixtures("tiny_groups", "either_sort")
+def test_ctrl_c_ends_a_sort_as_an_interrupt_and_leaves_nothing(cache, monkeypatch):
+    prepare, calls = sorting._Layout._prepared, []
+
+    def interrupted(layout, table):
+        calls.append(len(table))
+        if len(calls) == 2:  # DuckDB is running by now.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert stopping._STOP.get().wait(60)
+        return prepare(layout, table)
+
+    monkeypatch.setattr(sorting._Layout, "_prepared", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        histories(Dataset(random_log(0, 400)), memory_limit="64MB")
+    assert len(calls) < 9
+    assert not list(cache.rglob("*.parquet")) + list(cache.rglob("*.arrow"))

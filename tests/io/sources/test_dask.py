@@ -81,7 +81,7 @@ def test_an_epoch_survives_the_death_of_a_worker(frame, client, monkeypatch):
     assert sorted(np.concatenate([batch["id"] for batch in batches])) == list(range(1003))
     assert os.getpid() not in np.concatenate([batch["pid"] for batch in batches])
 
-    monkeypatch.setattr("merlin.loader.io.sources.dask.WORKERLESS_SECONDS", 0.1)
+    monkeypatch.setattr("merlin.loader.io.cluster.WORKERLESS_SECONDS", 0.1)
     client.wait_for_workers(2)
     client.cluster.scale(0)
     client.retire_workers(list(client.nthreads()))

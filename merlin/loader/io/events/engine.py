@@ -2,10 +2,10 @@
 
 import importlib.util
 import json
-import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,11 @@ from typing import Any, Self, TypeVar
 import pyarrow as pa
 
 from merlin.loader.arguments import parse_bytes
-from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.io.cluster import check_client, map_on_cluster
+from merlin.loader.io.events.stopping import interruptible, map_until_stopped
 from merlin.loader.progress import Bar
 from merlin.loader.storage.cache import convert_once
 from merlin.loader.storage.file import Location
-from merlin.loader.threads import map_in_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,8 +50,7 @@ class EventEngine:
         if client is None:
             threads = max(1, min(pa.cpu_count(), limit // _THREAD_BYTES))
             return cls(cache_dir, None, threads, limit // threads)
-        if not is_instance(client, "distributed", "Client"):
-            raise TypeError(f"client must be a dask.distributed.Client, got {client!r}.")
+        check_client(client)
         return cls(cache_dir, client, 1, limit)
 
     def once(self, settings: Sequence[object], build: Callable[[Path], object]) -> Path:
@@ -79,19 +78,12 @@ class EventEngine:
                     bar.update()
                 return result
 
-            return map_in_threads(run, items, self.threads)
-        from merlin.loader.io.sources.dask import result_of
-
-        # A task can hold a long list of files, so it is sent once and not with every item.
-        shared = self.client.submit(pickle.loads, pickle.dumps(task), pure=False)
-        run_there = partial(self.client.submit, _on_worker, shared, folder, pure=False)
-        futures, results = [run_there(item) for item in items], []
-        try:
-            for future in futures:
-                results.append(result_of(self.client, future))
+            return map_until_stopped(run, items, self.threads)
+        results, there = [], partial(_on_worker, task, folder)
+        with closing(map_on_cluster(self.client, there, items, len(items))) as done:
+            for result in done:
+                results.append(result)
                 bar.update()
-        finally:
-            self.client.cancel([*futures, shared])
         return results
 
 
@@ -135,7 +127,7 @@ def sort_batches(
             "autoload_known_extensions": False,
             "arrow_large_buffer_size": True,
         }
-        with duckdb.connect(config=config) as connection:
+        with duckdb.connect(config=config) as connection, interruptible(connection.interrupt):
             connection.execute("SET enable_progress_bar = false")
             # Given the reader itself, DuckDB would have pyarrow.dataset read ahead without limit.
             relation = connection.from_arrow(batches.__arrow_c_stream__())

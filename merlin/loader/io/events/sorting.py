@@ -29,6 +29,7 @@ from merlin.loader.io.events.files import (
     open_groups,
     write_groups,
 )
+from merlin.loader.io.events.stopping import check_not_stopped, until_stopped
 from merlin.loader.io.parquet.writer import by_text_size
 from merlin.loader.io.source import FileSource, Source, check_rows, located
 from merlin.loader.io.types.nested import whole_array
@@ -172,7 +173,7 @@ class _Layout:
         missing = np.zeros(len(self.keys.names) + 1, np.int64)
         sizes, held, files = np.zeros(len(self.names), np.int64), [], 0
         held_bytes = 0
-        for table in self._numbered(log, groups):
+        for table in until_stopped(self._numbered(log, groups)):
             missing += self.keys.count_missing(table.select(range(len(self.names))))
             if missing.any():
                 continue  # The rest is only counted, for the error.
@@ -196,7 +197,9 @@ class _Layout:
         pieces = (
             (batch.rename_columns(stored).cast(schema), 0) for batch in self._sorted(part, step)
         )
-        write_groups(folder / f"part-{part:04}.parquet", schema, by_text_size(pieces, step))
+        write_groups(
+            folder / f"part-{part:04}.parquet", schema, until_stopped(by_text_size(pieces, step))
+        )
 
     def _numbered(self, log: Typed, groups: Sequence[tuple[int, int]]) -> Iterator[pa.Table]:
         """The rows' columns, then their origins, and then the number to store if that differs."""
@@ -230,7 +233,7 @@ class _Layout:
 
     def _sorted(self, part: int, step: int) -> Iterator[pa.RecordBatch]:
         """What to store of a part's rows, in order."""
-        batches, held, size = self._batches(part), [], 0
+        batches, held, size = until_stopped(self._batches(part)), [], 0
         for batch in batches:
             held.append(batch)
             size += _COPIES * (batch.nbytes + _PLACE_BYTES * len(batch))
@@ -239,7 +242,10 @@ class _Layout:
         else:
             if size:
                 places, batch = self._prepared(pa.Table.from_batches(held))
-                yield pc.take(batch, sort_places(places), boundscheck=False)
+                check_not_stopped()
+                order = sort_places(places)
+                check_not_stopped()
+                yield pc.take(batch, order, boundscheck=False)
             return
         pieces = (
             self._with_places(batch[at : at + step])

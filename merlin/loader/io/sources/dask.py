@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import dask
 import dask.base
 import pyarrow as pa
 
+from merlin.loader.io.cluster import making_room, result_of
 from merlin.loader.io.source import Leaf, Source
 from merlin.loader.io.sources.frames import from_pandas
 from merlin.loader.io.sources.memory import MemorySource
@@ -19,7 +19,6 @@ from merlin.loader.io.types.fields import Field, fields_of
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.views.chain import Chain
 
-WORKERLESS_SECONDS = 600.0
 _MOST_IN_FLIGHT = 16
 _forked = False
 
@@ -115,31 +114,14 @@ def _compute(tasks: list[Any]) -> list[Any]:
     if client := _client():
         futures = client.compute(tasks)
         try:
-            return [result_of(client, future) for future in futures]
+            with making_room():
+                return [result_of(client, future) for future in futures]
         finally:
             for future in futures:
                 future.release()
     # A single task is being read by one of the loader's threads, and needs no pool of its own.
     alone = _forked or (len(tasks) == 1 and dask.base.get_scheduler() is None)
     return list(dask.compute(*tasks, scheduler="synchronous" if alone else None))
-
-
-def result_of(client: Any, future: Any) -> Any:
-    """Dask recomputes what a dead worker held, but would wait for ever if none were left."""
-    staffed = time.monotonic()
-    while True:
-        try:
-            sys.modules["distributed"].wait(future, timeout=1)
-            return future.result(timeout=WORKERLESS_SECONDS)
-        except TimeoutError:
-            if future.status == "error":
-                raise
-        if client.nthreads():
-            staffed = time.monotonic()
-        elif time.monotonic() - staffed > WORKERLESS_SECONDS:
-            raise TimeoutError(
-                f"The Dask cluster has had no workers for {WORKERLESS_SECONDS:.0f} s."
-            )
 
 
 def _note_fork() -> None:
