@@ -20,10 +20,6 @@ class IgnoredDataWarning(LoaderWarning):
     """A file, a column or a schema is left out."""
 
 
-class PandasIndexWarning(IgnoredDataWarning):
-    """pandas stored an index as a range and not as a column, so it is left out."""
-
-
 class AmbiguousDataWarning(LoaderWarning):
     """The data could be meant in more than one way. The message says which was taken."""
 

@@ -221,5 +221,5 @@ def test_pandas_gets_its_types_back_and_no_false_index(run):
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"x": pd.array([2**60 + 1, None], "Int64")})
     frame.set_axis(pd.RangeIndex(1, 3, name="user")).to_parquet("in.parquet")
-    run("convert", "in.parquet", "out.parquet", "--columns", "x")
-    pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), frame)
+    run("convert", "in.parquet", "out.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), frame.assign(user=[1, 2]))

@@ -25,6 +25,7 @@ from merlin.loader.io.text import TextOptions, convert_text, text_checksums
 from merlin.loader.io.views.chain import Chain
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.hive import partition_columns, possible_files
+from merlin.loader.io.views.indexed import with_range_index
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import ARROW, CSV, JSONL, ORC, PARQUET, Format
 from merlin.loader.storage.listing import Listing, list_files, natural_key
@@ -196,7 +197,8 @@ def _open_files(listing: Listing, options: Options) -> Source:
             one.copy_with(text_checksum=checksums[at])
             for one, at in zip(parts, wanted, strict=True)
         ]
-    return Chain(parts, [files[number].name for number in wanted], constants)
+    labels = [files[number].name for number in wanted]
+    return Chain(list(map(with_range_index, parts)), labels, constants)
 
 
 def _open_table_files(options: Options, files: list[File]) -> list[FileSource]:

@@ -161,8 +161,25 @@ def test_a_group_that_ends_early_is_named(tmp_path):
     assert "a.parquet" in notes(error)
 
 
-def test_a_named_pandas_index_is_a_column(tmp_path):
+def test_each_file_has_its_own_range_index(tmp_path):
+    pd = pytest.importorskip("pandas")
+    for name, index in ("a", range(10, 15)), ("b", range(9, -1, -2)):
+        frame = pd.DataFrame({"x": [2 * one for one in index]}, pd.RangeIndex(index, name="user"))
+        write(tmp_path / "in" / f"{name}.parquet", frame, row_group_size=2)
+    users, dataset = [10, 11, 12, 13, 14, 9, 7, 5, 3, 1], Dataset(tmp_path / "in")
+    expected = {"x": [2 * one for one in users], "user": users}
+    assert read(dataset, 1) == read(dataset.to_parquet(tmp_path / "out")) == expected
+    assert read(Dataset(tmp_path / "in", columns="user")) == {"user": users}
+    assert read(dataset.filter([("user", ">=", 7), ("user", "<", 11)]))["x"] == [20, 18, 14]
+    features, _ = next(iter(LoaderBase(dataset, 10, shuffle=True)))
+    assert (features["x"].values == 2 * features["user"].values).all()
+    stale = pq.read_table(tmp_path / "in" / "a.parquet")[1:]
+    assert list(read(Dataset(write(tmp_path / "stale.parquet", stale)))) == ["x"]
+
+
+@pytest.mark.parametrize("as_column", [True, None])
+def test_a_named_pandas_index_is_a_column(as_column, tmp_path):
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"x": [7, 8]}, pd.RangeIndex(1, 3, name="user"))
-    frame.to_parquet(tmp_path / "a.parquet", index=True)
+    frame.to_parquet(tmp_path / "a.parquet", index=as_column)
     assert read(Dataset(tmp_path / "a.parquet")) == {"x": [7, 8], "user": [1, 2]}

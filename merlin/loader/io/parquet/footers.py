@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from merlin.loader.io.notes import NOTES_KEY
 from merlin.loader.io.parquet.handles import open_reader
 from merlin.loader.io.source import ValueRange
-from merlin.loader.io.types.fields import fields_of, leaves
+from merlin.loader.io.types.fields import fields_of, leaves, named_range
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.format import read_chunks, read_extremes
 from merlin.loader.storage.file import File
@@ -216,7 +216,7 @@ class Footers:
         stored = repr(footer.schema).partition("\n")[2]  # The first line is an address.
         schema = open_reader(None, footer).schema_arrow
         # Of the metadata, we read only these, so files that differ in the rest can share a map.
-        notes = (schema.metadata or {}).get(NOTES_KEY)
+        notes = (schema.metadata or {}).get(NOTES_KEY), named_range(schema)
         key = (stored, schema.remove_metadata().serialize().to_pybytes(), notes)
         if key not in self._maps:
             self._maps.setdefault(key, ColumnMap(footer, self._dtypes))

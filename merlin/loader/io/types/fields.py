@@ -1,5 +1,6 @@
 """The columns that an Arrow schema stands for, once structs and maps are flattened."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -98,6 +99,15 @@ def pandas_notes(schema: pa.Schema) -> dict[str, Any]:
         return dict(json.loads((schema.metadata or {}).get(b"pandas", b"{}")))
     except (TypeError, ValueError):
         return {}
+
+
+def named_range(schema: pa.Schema) -> tuple[str, range] | None:
+    """The name and values of an index that pandas stored as its ends, and not as a column."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        [index] = pandas_notes(schema)["index_columns"]
+        if index["name"] is not None:
+            return str(index["name"]), range(index["start"], index["stop"], index["step"])
+    return None
 
 
 def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from merlin.loader.errors import TextError
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.lakehouse import find_snapshot
+from merlin.loader.io.types.fields import named_range
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of
@@ -49,7 +50,9 @@ def read_ids(source: Ids) -> Ids | HostArray | pa.Array | pa.ChunkedArray:
 
 def _read_parquet(path: str) -> pa.ChunkedArray:
     source = contents_of(open_parquet(path)).source
-    if len(names := list(source.fields)) != 1:
+    index = next((named_range(file.stored_schema) for file in source.files()), None)
+    names = [name for name in source.fields if not index or name != index[0]] or list(source.fields)
+    if len(names) != 1:
         raise ValueError(
             f"A file of ids has one column, but {path} has {names}. Read the one that you mean "
             "and pass it as an array."

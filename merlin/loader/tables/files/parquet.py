@@ -1,6 +1,5 @@
 """Vectors in Parquet: one column of lists, or a column for each dimension."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ import pyarrow.parquet as pq
 from merlin.loader.arrays.strings import Strings
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import leaf
-from merlin.loader.errors import PandasIndexWarning
 from merlin.loader.io import Dataset
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.kernels.memory import HostArray
@@ -52,9 +50,7 @@ def blocks_of(
 def open_parquet(
     path: str, storage_options: Mapping[str, Any] | None = None, columns: list[str] | None = None
 ) -> Dataset:
-    with warnings.catch_warnings():  # A table's index is read in `_find_ids`.
-        warnings.simplefilter("ignore", PandasIndexWarning)
-        return Dataset(path, "parquet", columns=columns, storage_options=storage_options)
+    return Dataset(path, "parquet", columns=columns, storage_options=storage_options)
 
 
 def _vector_names(request: TableRequest, schema: Schema) -> list[str]:

@@ -1,0 +1,80 @@
+"""A file with the index that pandas stored as a range, and not as a column."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.io.source import FileSource, Source, ValueRange
+from merlin.loader.io.types.fields import Field, named_range
+from merlin.loader.io.types.flatten import flat_table
+from merlin.loader.io.views.projected import Projected
+from merlin.loader.kernels.memory import HostArray
+
+
+def with_range_index(file: FileSource) -> Source:
+    """Like pandas, this passes over a range of another length, which was left by other rows."""
+    index = named_range(file.stored_schema)
+    if index is None or index[0] in file.fields or len(index[1]) != sum(file.group_rows):
+        return file
+    return Indexed(file, *index)
+
+
+class Indexed(Projected):
+    whole: FileSource
+
+    def __init__(self, file: FileSource, name: str, values: range) -> None:
+        super().__init__(file, {one: one for one in file.fields})
+        self.fields = {**file.fields, name: Field(pa.int64(), path=(name,))}
+        self.stored_schema = file.stored_schema.append(pa.field(name, pa.int64()))
+        self.device, self._name, self._values = file.device, name, values
+        self._starts = list(accumulate(file.group_rows, initial=0))
+
+    def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
+        stored = self._stored(names)
+        table = self.whole.read_stored(group, stored) if stored else None
+        return self._with_index(table, self._of_group(group))
+
+    def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        tables = self.stream_stored(group, names, rows)
+        return (flat_table(table, self.fields, names) for table in tables)
+
+    def stream_stored(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        if not (stored := self._stored(names)):
+            yield from super().stream_stored(group, names, rows)
+            return
+        left = self._of_group(group)
+        for table in self.whole.stream_stored(group, stored, rows):
+            yield self._with_index(table, left[: len(table)])
+            left = left[len(table) :]
+
+    def row_bytes(self, names: Sequence[str]) -> float:
+        stored = self._stored(names)
+        return (self.whole.row_bytes(stored) if stored else 0) + 8 * (self._name in names)
+
+    def row_bytes_by_group(self, names: Sequence[str]) -> HostArray:
+        return self.whole.row_bytes_by_group(self._stored(names))
+
+    def bounds(self, group: int, name: str) -> ValueRange | None:
+        if name == self._name and (values := self._of_group(group)):
+            return ValueRange(*sorted([values[0], values[-1]]), False)
+        return super().bounds(group, name)
+
+    def version(self, names: Sequence[str]) -> Any:
+        return [self.whole.version(self._stored(names)), list(names)]
+
+    def _stored(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name != self._name]
+
+    def _of_group(self, group: int) -> range:
+        return self._values[self._starts[group] : self._starts[group + 1]]
+
+    def _with_index(self, table: pa.Table | None, values: range) -> pa.Table:
+        index = pa.array(np.arange(values.start, values.stop, values.step, np.int64))
+        return (
+            pa.table({self._name: index})
+            if table is None
+            else table.append_column(self._name, index)
+        )
