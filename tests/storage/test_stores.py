@@ -268,7 +268,8 @@ def signed(server, name):
 def test_no_error_shows_a_password_or_a_query(server, use):
     for name in "broken.parquet", "broken.npy", "broken.json":
         server.put(name, b"PAR1{\0")
-    names = ["missing.parquet", "missing.npy", "broken.parquet", "broken.npy", "broken.json"]
+    server.put("other.bin", bytes(range(256)))
+    names = ["missing.parquet", "missing.npy", *(server.files.keys() - {"a.parquet"})]
     for url in [*(signed(server, name) for name in names), f"memory://bob:{HIDDEN}@bucket/a.npy"]:
         with pytest.raises((OSError, ValueError)) as error:
             USES[use](url)

@@ -15,6 +15,7 @@ from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of
 from merlin.loader.storage.listing import list_files
 from merlin.loader.storage.text import TextFile, split_lines
+from merlin.loader.storage.urls import secrets_hidden
 from merlin.loader.tables.adapters.numpy import load_npy
 from merlin.loader.tables.files.parquet import open_parquet
 from merlin.loader.tables.vocabulary import Vocabulary
@@ -22,6 +23,7 @@ from merlin.loader.tables.vocabulary import Vocabulary
 Ids = TypeVar("Ids")
 
 
+@secrets_hidden()
 def read_ids(source: Ids) -> Ids | HostArray | pa.Array | pa.ChunkedArray:
     """The ids in `.npy`, Parquet or `.txt` files, or in a `Vocabulary`. Others stay as they are."""
     if isinstance(source, Vocabulary):
