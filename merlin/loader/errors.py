@@ -24,10 +24,6 @@ class AmbiguousDataWarning(LoaderWarning):
     """The data could be meant in more than one way. The message says which was taken."""
 
 
-class TimeOverflowWarning(LoaderWarning):
-    """Stored times do not fit in nanoseconds, and are read wrongly."""
-
-
 class PerformanceWarning(LoaderWarning):
     """The job takes more time or memory, or is shuffled less well, than it need be."""
 
