@@ -11,6 +11,8 @@ import pytest
 
 from merlin.loader import Dataset
 from merlin.loader.io.dataset import contents_of
+from merlin.loader.io.parquet.footers import Footers
+from merlin.loader.io.parquet.source import ParquetSource
 from merlin.loader.storage.file import File
 from tests.io.parquet.files import Readings, contents, pick, write_random
 
@@ -130,3 +132,26 @@ def test_damage_in_other_pages_does_not_reach_a_run(tmp_path):
     assert batch["word"].to_list() == words[9_000:9_500]
     with pytest.raises(OSError, match="CRC"):
         reader.read_run(0, range(500), None)
+
+
+def test_the_second_half_of_every_public_file_is_what_pyarrow_reads(shared_data):
+    """Other writers cut pages otherwise, and some have no sound headers or sizes."""
+    checked = 0
+    for path in sorted(shared_data.rglob("*.parquet")):
+        try:
+            source = ParquetSource(File.at(fsspec.filesystem("file"), str(path)), Footers({}))
+            names = [name for name, field in source.fields.items() if not field.problem]
+            whole = source.read(0, names)
+        except (OSError, ValueError, IndexError, pa.ArrowException):  # Nothing to compare with.
+            continue
+        if (half := len(whole) // 2) and names:
+            found = source.take(0, names, np.arange(half, min(half + 500, len(whole))))
+            for name in names:
+                assert plain(found[name]) == plain(whole[name][half : half + 500]), (path, name)
+            checked += 1
+    assert checked > 20
+
+
+def plain(column):
+    """NaN equals itself here, and times need not fit Python's."""
+    return pa.concat_arrays(column.chunks).to_string(window=1000, container_window=1000)

@@ -22,7 +22,7 @@ def file_checksums(
 ) -> list[int]:
     """Of the columns' names and all their statistics; if it `reads`, also of a few first pages."""
     extremes = footer.extremes(len(group_rows) * len(columns.stored))
-    found = [zlib.crc32(extremes.astype("<i8"), zlib.crc32(" ".join(columns.positions).encode()))]
+    found = [zlib.crc32(" ".join(columns.positions).encode() + extremes.astype("<i8").tobytes())]
     if reads:
         groups = [group for group, rows in enumerate(group_rows) if rows]
         # The unit of an int96 depends on `dtypes`, and a sparse vector may be huge once filled in.

@@ -108,7 +108,7 @@ class Skipper:
         by_first_row = defaultdict(list)
         for name in names:
             by_first_row[first_rows[stored[name][0]]].append(name)
-        footer, found = self._footers.get(self._file), {}
+        footer, found = self._footers.get(self._file), dict[str, pa.ChunkedArray]()
         with self._file.open(worth_holding(pages.ranges())) as file:
             spliced = pa.PythonFile(_Spliced(file, pages), "r")
             reader = open_reader(spliced, footer.parsed, columns.int96_unit, STREAM_BUFFER)
@@ -160,7 +160,8 @@ class Skipper:
     def _chunks(self, group: int, positions: HostArray) -> HostArray:
         """A `CHUNK` for each column, also for those whose pages our decoder cannot open."""
         footer = self._footers.get(self._file)
-        chunks = footer.chunks(len(self._group_rows), len(self._columns.stored))[group, positions]
+        every = footer.chunks(len(self._group_rows), len(self._columns.stored))
+        chunks: HostArray = every[group, positions]
         for number in np.flatnonzero(chunks["levels"] == 0).tolist():
             for chunk in self._footers.chunks.sound(footer.parsed, [group], [positions[number]]):
                 start, stop = chunk_range(chunk)

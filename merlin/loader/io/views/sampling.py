@@ -128,7 +128,7 @@ class Sample(Masked):
         number = self._groups[group]
         if self._is_large(group):
             kept, kind = self._kept(group), np.min_scalar_type(len(self.shares))
-            classes = self._notes.get(
+            classes = self._memo.get(
                 ("classes", group), lambda: self._classes_in(number)[kept].astype(kind)
             )
             return self._whole.resolve(number).take(kept), classes

@@ -13,7 +13,7 @@ from merlin.loader.io.source import Group, Leaf, Source, check_rows, located, ma
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.sizes import MISJUDGED, decoded_bytes, spread
 from merlin.loader.io.views.filters import Filters
-from merlin.loader.io.views.notes import Notes
+from merlin.loader.io.views.memo import Memo
 from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
 
@@ -24,7 +24,7 @@ _LARGE_GROUP_ROWS = 2**16
 class Subset(Source):
     """`counts[i]` rows of each group `i` of `whole`. Groups with none left are dropped.
 
-    A subclass says which rows. That is worked out at each read, but for a bounded number of notes.
+    A subclass says which rows. That is worked out at each read, or kept in a bounded `Memo`.
     """
 
     _looks_at: Sequence[str] = ()
@@ -34,7 +34,7 @@ class Subset(Source):
         self._groups = [group for group, count in enumerate(counts) if count]
         self.group_rows = [int(count) for count in counts if count]
         self.fields, self.later_names = whole.fields, whole.later_names
-        self.device, self._notes = whole.device, Notes()
+        self.device, self._memo = whole.device, Memo()
         self.inherit(whole)
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
@@ -83,7 +83,7 @@ class Subset(Source):
         return self._whole.locate(self._groups[group])
 
     def copy_with(self, **attributes: object) -> Self:
-        return super().copy_with(_notes=Notes(), **attributes)
+        return super().copy_with(_memo=Memo(), **attributes)
 
     def _is_large(self, group: int) -> bool:
         return self._whole.group_rows[self._groups[group]] > _LARGE_GROUP_ROWS
@@ -95,7 +95,7 @@ class Subset(Source):
         if self._keeps_all(group):
             return np.arange(self.group_rows[group])
         if self._is_large(group):
-            bits = self._notes.get(group, lambda: _as_bits(self._positions(group)))
+            bits = self._memo.get(group, lambda: _as_bits(self._positions(group)))
             rows = np.flatnonzero(np.unpackbits(bits).view(bool))
         else:
             rows = self._positions(group)

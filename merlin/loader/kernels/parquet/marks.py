@@ -130,7 +130,8 @@ def _header(descriptor: int, chunk: Record, at: int, page: Record, work: Record)
         return DECLINED
     if page["type"] == DATA_PAGE_V2:
         page["levels"], page["encoding"] = page["v2_levels"], page["v2_encoding"]
-    return at + body - stored
+    header: int = body - stored
+    return at + header
 
 
 @subroutine

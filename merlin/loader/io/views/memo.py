@@ -5,10 +5,10 @@ from typing import Any
 
 from merlin.loader.kernels.memory import HostArray
 
-_NOTED_BYTES = 2**25
+_MOST_BYTES = 2**25
 
 
-class Notes:
+class Memo:
     """Past a budget, and in another process, arrays are made again when they are needed."""
 
     def __init__(self) -> None:
@@ -16,11 +16,11 @@ class Notes:
         self._bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Notes, ()
+        return Memo, ()
 
     def get(self, key: object, make: Callable[[], HostArray]) -> HostArray:
         if (found := self._arrays.get(key)) is None:
             found = make()
-            if self._bytes + found.nbytes <= _NOTED_BYTES:
+            if self._bytes + found.nbytes <= _MOST_BYTES:
                 self._arrays[key], self._bytes = found, self._bytes + found.nbytes
         return found
