@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader.ops import EmbeddingOperator, NextItem, Padding
+from merlin.loader import Dataset
+from merlin.loader.ops import Categorify, EmbeddingOperator, NextItem, Padding
 from tests.loaders.data import ROWS, column_rows, ids, ids_by_step, rows_of
 
 pytestmark = pytest.mark.heavy
@@ -186,6 +187,24 @@ def test_torchrec_pools_the_keyed_jagged_tensor(torch, torch_loader, to_keyed, l
     torch.testing.assert_close(pooled["items"], expected)
     torch.testing.assert_close(pooled["user"], table[4:7])
     assert to_keyed(features, ["items"]).weights_or_none() is None
+
+
+@pytest.mark.parametrize("lists", ["flat", "native", "columns"])
+def test_torchrec_gets_neither_padding_nor_nulls(torch_loader, to_keyed, lists):
+    rows = {"padded": [[2], [0, 3]] * 2, "one": [None, "a"] * 2, "bag": [["b", None], []] * 2}
+    rows |= {"time": [[0.5], [1.0, 2.0]] * 2, "y": [0.0] * 4}
+    graph = (["padded", "time"] >> Padding(4)) + (["one", "bag"] >> Categorify(["a", "b"])) + ["y"]
+    loader = torch_loader(Dataset(rows, targets="y"), 2, transforms=graph, lists=lists)
+    keys, weights = ["padded", "one", "bag"], {"padded": "time"}
+    with pytest.raises(ValueError, match=r"'padded'.*mask=True"):
+        to_keyed({"padded": loader.peek()[0]["padded"].clone()}, ["padded"])
+    found = [to_keyed(features, keys, weights) for features, _ in loader]
+    found += [batch.sparse_features for batch in loader.as_torchrec(keys, weights=weights)]
+    assert len(found) == 4
+    for keyed in found:
+        assert keyed.lengths().tolist() == [1, 2, 0, 1, 1, 0]
+        assert keyed.values().tolist() == [2, 0, 3, 1, 2]
+        assert keyed.weights().tolist() == [0.5, 1, 2, 1, 1]
 
 
 @pytest.mark.parametrize(

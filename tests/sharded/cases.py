@@ -1,5 +1,7 @@
 """Inputs that several test files share, and lookups worked out the slow way."""
 
+from functools import partial
+
 import numpy as np
 
 from merlin.loader.sharded import FeatureConfig, TableConfig
@@ -26,7 +28,7 @@ def tpu_features(sharding="mod", lengths=(None, None, None), **options):
     user = TableConfig(
         "user", 16, 2, combiner="mean", initializer=USER, sharding=sharding, **options
     )
-    return list(map(FeatureConfig, IDS, (video, video, user), lengths))
+    return list(map(partial(FeatureConfig, keep="first"), IDS, (video, video, user), lengths))
 
 
 def one_feature(table=VIDEO, length=None, **options):
@@ -34,7 +36,10 @@ def one_feature(table=VIDEO, length=None, **options):
     options = {"combiner": "sum", "sharding": "mod"} | options
     return [
         FeatureConfig(
-            "ids", TableConfig("table", *table.shape, initializer=table, **options), length
+            "ids",
+            TableConfig("table", *table.shape, initializer=table, **options),
+            length,
+            keep="first",
         )
     ]
 
@@ -42,7 +47,9 @@ def one_feature(table=VIDEO, length=None, **options):
 def with_ids(ids, length=None, **options):
     """As `one_feature`, on a table of 4 columns that has these ids."""
     options = {"combiner": "sum", "sharding": "mod"} | options
-    return [FeatureConfig("ids", TableConfig("table", dim=4, ids=ids, **options), length)]
+    return [
+        FeatureConfig("ids", TableConfig("table", dim=4, ids=ids, **options), length, keep="first")
+    ]
 
 
 def padded(lists, width=None, fill=-1):

@@ -25,10 +25,10 @@ def mixed():
     features = [
         FeatureConfig("bags", rows),
         FeatureConfig("slots", rows),
-        FeatureConfig("sequence", rows, 2),
+        FeatureConfig("sequence", rows, 2, keep="last"),
         FeatureConfig("masked", raw),
         FeatureConfig("one", raw, 2),
-        FeatureConfig("nested", known, 2),
+        FeatureConfig("nested", known, 2, keep="first"),
         FeatureConfig("dropped", few),
     ]
     lists = [[3, 10, -1], [], [0], [4, 4], [1, 2, 5, 6], [9]]

@@ -50,7 +50,9 @@ def test_activations_and_gradients_match_tpu_embedding_for_serving(
     theirs = api.TPUEmbeddingForServing(their_features, None)
     variable = theirs.embedding_tables[their_table]
     config = TableConfig("t", ROWS, DIM, combiner=combiner, initializer=table)
-    ours = engine([FeatureConfig(name, config, n) for name, n in lengths.items()], SGD(0.1), 3)
+    ours = engine(
+        [FeatureConfig(name, config, n, keep="first") for name, n in lengths.items()], SGD(0.1), 3
+    )
 
     for _ in range(STEPS):
         ids = {

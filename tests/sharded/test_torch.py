@@ -45,7 +45,7 @@ def mixed_features(sharding):
         TableConfig(name, size, dim, combiner=combiner, sharding=sharding)
         for name, (size, dim, combiner) in shapes.items()
     )
-    return list(map(FeatureConfig, "wxyz", (a, b, c, a), (None, None, None, 2)))
+    return [*map(FeatureConfig, "wxy", (a, b, c)), FeatureConfig("z", a, 2, keep="first")]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from merlin.loader.arrays import Strings
 from merlin.loader.columns.arrow import as_column
 from merlin.loader.columns.column import Column
 from merlin.loader.columns.flat import flatten, unflatten
+from merlin.loader.columns.leaves import leaf
+from merlin.loader.columns.marks import mark_memory, needs_mark
 from merlin.loader.schema.schema import UnknownColumnError
 
 
@@ -113,11 +115,18 @@ class Batch(Mapping[str, Column]):
         return self._randomness.generator
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain arrays, then the extras. A list column is `name__values` and `name__offsets`."""
+        """Plain arrays, then the extras. A list column is `name__values` and `name__offsets`.
+
+        Sharded tables still know which of the arrays' ids are padding or null.
+        """
         flat = {}
         for name, column in self._columns.items():
-            for key, array in flatten(name, column).items():
-                flat[key] = array.objects if isinstance(array, Strings) else array
+            (key, values), *offsets = flatten(name, column).items()
+            values = values.objects if isinstance(values, Strings) else values
+            if needs_mark(column) and isinstance(values, np.ndarray):
+                values = values.copy()  # The caller's own array may be in use without this mark.
+                mark_memory(values, leaf(column).valid)
+            flat.update([(key, values), *offsets])
         return flat | self.extras
 
     def __getitem__(self, name: str) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned
+from merlin.loader.columns.marks import declare_padding
 from merlin.loader.graph.binder import Binder, Bindings, Sampler
 from merlin.loader.graph.builtin import BuiltinOperator, Traits, is_builtin, traits_of
 from merlin.loader.graph.fusion import FusedSteps, fuse
@@ -52,6 +53,7 @@ class Program:
         reads = [*view.sources.items(), *(read for step in binder.steps for read in step.reads)]
         needed = {name for name, step in reads if step == 0}
         inputs = Schema(column for column in schema if column.name in needed)
+        declare_padding(view.schema)
         return cls(inputs, view.schema, tuple(binder.steps), view.sources)
 
     @cached_property

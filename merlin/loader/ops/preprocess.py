@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from merlin.loader.columns import Batch
 from merlin.loader.columns.backends import to_host
 from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
+from merlin.loader.ops.base import schema_of
+from merlin.loader.ops.schemas import keeps_last
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.sharded.engine import Engine, router_of
 from merlin.loader.sharded.routing.router import Router, TableRouting
@@ -50,6 +52,8 @@ class Preprocess(BuiltinOperator, builtin=True):
         self._features = self._router.select(features)
         if unknown := [key for key in named if key not in self._features]:
             raise ValueError(f"There are weights for {unknown}, not among {self._features}.")
+        lengths = dict(feature for table in self._router.tables for feature in table.features)
+        self._sequences = [name for name in self._features if lengths[name]]
         self.dependencies = [*self._features, *self._weights.values()]
         super().__init__(
             sharded=self._router,
@@ -74,7 +78,11 @@ class Preprocess(BuiltinOperator, builtin=True):
         if self.name in batch.extras:
             raise ValueError(f"The batch already has a result {self.name!r}; choose another name.")
         inputs = {name: to_host(batch[name]) for name in self.dependencies}
-        routed = self._router.route(inputs, self._weights, self._features)
+        keep = {
+            name: "last" if keeps_last(schema_of(col_selector, batch)[name], None) else "first"
+            for name in self._sequences
+        }
+        routed = self._router.route(inputs, self._weights, self._features, keep)
         return Batch.unchecked(batch.by_name, batch.num_rows, extras={self.name: routed})
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from merlin.loader import arrays
 from merlin.loader.arrays import Array
 from merlin.loader.arrays.deferred import Deferred, resolved
-from merlin.loader.columns import Batch, Column, ListColumn, ScalarColumn
+from merlin.loader.columns import Batch, Column, ListColumn, ScalarColumn, marks
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, owned
@@ -60,7 +60,10 @@ class Bundle(NamedTuple):
 
 
 class TensorFactory(Protocol):
-    """How one framework's tensors are made."""
+    """How one framework's tensors are made.
+
+    One whose tensors share the memory of NumPy's arrays may say so with `makes_views`.
+    """
 
     def converter(self, name: str, array: Array) -> Callable[[Array], Any]:
         """The function that makes a tensor of `array` or of a slice of it.
@@ -73,6 +76,8 @@ class TensorFactory(Protocol):
 
 
 class NumpyTensors:
+    makes_views = True
+
     def converter(self, name: str, array: Array) -> Callable[[Array], Any]:
         return arrays.to_numpy
 
@@ -120,6 +125,7 @@ class BatchFormat:
         slices = [slice(index * size, (index + 1) * size) for index in range(len(bundle.steps))]
         features: dict[str, Iterable[Any]] = {}
         targets: dict[str, Iterable[Any]] = {}
+        sent = ready
         if self.lists == "native":
             ready = ready | self._native_lists(bundle.batch, slices, ready)
         for name, column in bundle.batch.by_name.items():
@@ -129,9 +135,12 @@ class BatchFormat:
                 features[name] = _host_columns(column, slices)
             elif self.lists == "flat" and isinstance(column, ListColumn):
                 values, _, levels = ready.get(name) or self._lists(name, column, slices)
+                values = self._marked(column, slices, values, name in sent)
                 features.update(zip(flat_names(name, len(levels)), [values, *levels], strict=True))
             else:
                 features[name] = self._whole(name, column, slices, ready.get(name))
+                if column.offsets is None:
+                    features[name] = self._marked(column, slices, features[name], name in sent)
         labels = _dicts(targets) if len(targets) > 1 else next(iter(targets.values()), repeat(None))
         if self.lists is None:
             return zip(_batches(bundle, size, _dicts(features)), labels, strict=False)
@@ -156,6 +165,17 @@ class BatchFormat:
         columns = map(_list_column, values, valid, *levels)
         return map(self.tensors.ragged, columns) if self.lists == "native" else columns
 
+    def _marked(
+        self, column: Column, slices: list[slice], steps: Iterable[Any], is_sent: bool
+    ) -> Iterable[Any]:
+        """The innermost values of each step, marked so that a lookup can leave out absent ids."""
+        if not marks.needs_mark(column):
+            return steps
+        inner, are_views = leaf(column), getattr(self.tensors, "makes_views", False) and not is_sent
+        if are_views and marks.mark_memory(inner.stored, inner.valid):
+            return steps
+        return map(marks.mark_object, repeat(marks.flags_of(column)), slices, steps)
+
     def _native_lists(
         self, batch: Batch, slices: list[slice], ready: dict[str, ColumnTensors]
     ) -> dict[str, ColumnTensors]:
@@ -165,9 +185,10 @@ class BatchFormat:
         for name, column in batch.by_name.items():
             if isinstance(column, ListColumn):
                 tensors = ready.get(name) or self._lists(name, column, slices)
+                values = self._marked(column, slices, tensors.values, name in ready)
                 lengths = np.diff(arrays.to_numpy(column.offsets)).tobytes()
                 shared[lengths], outer = tee(shared.get(lengths, tensors.offsets[0]))
-                lists[name] = tensors._replace(offsets=[outer, *tensors.offsets[1:]])
+                lists[name] = tensors._replace(values=values, offsets=[outer, *tensors.offsets[1:]])
         return lists
 
     def _lists(self, name: str, column: Column, slices: list[slice]) -> ColumnTensors:

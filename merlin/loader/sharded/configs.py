@@ -12,6 +12,8 @@ from merlin.loader.sharded.ids import TableIds
 from merlin.loader.sharded.optimizers import Optimizer
 
 SHARDINGS = ("auto", "mod", "div", "table")
+CUT_OF_VERSION_0_1 = {"keep": "first", "count_padding": True}
+"""What a stored `FeatureConfig` that lacks these arguments did."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +121,9 @@ class FeatureConfig:
         name: the key of its ids in the inputs, and of its vectors in the activations.
         table: features that are given the same object share the table.
         max_sequence_length: keep the first axis after the batch, cut or padded with zeros to this.
+        keep: which end of a longer list stays: "first" or "last". By default `Preprocess` keeps
+            the newest items of a history and the first of other lists. Elsewhere it is an error.
+        count_padding: whether the padding before a list's first id counts towards that length.
 
     Examples:
         >>> from merlin.loader.sharded import FeatureConfig, ShardedEmbedding, TableConfig
@@ -130,14 +135,22 @@ class FeatureConfig:
     name: str
     table: TableConfig
     max_sequence_length: int | None = None
+    _: KW_ONLY
+    keep: str | None = None
+    count_padding: bool = False
 
     def __post_init__(self) -> None:
         owner = _named("Feature", self.name)
         if not isinstance(self.table, TableConfig):
             raise TypeError(f"{owner}: table must be a TableConfig, got {self.table!r}.")
+        check_choice(f"{owner}: keep", self.keep, (None, "first", "last"))
+        check_choice(f"{owner}: count_padding", self.count_padding, (False, True))
         if self.max_sequence_length is not None:  # TensorFlow writes "no sequence" as 0.
             length = check_integer(f"{owner}: max_sequence_length", self.max_sequence_length, 0)
             object.__setattr__(self, "max_sequence_length", length or None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(CUT_OF_VERSION_0_1 | state)
 
 
 def check_optimizer(optimizer: object) -> None:

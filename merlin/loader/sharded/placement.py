@@ -18,6 +18,7 @@ from merlin.loader.sharded.ids import TableIds
 from merlin.loader.sharded.layouts import Layout, intersect, lay_out, positions
 from merlin.loader.sharded.optimizers import Optimizer
 from merlin.loader.sharded.routing.router import Routed, Router, TableRouting
+from merlin.loader.sharded.routing.sequences import Cut
 
 WEIGHTS = "weights"
 _BLOCK_BYTES = 1 << 22
@@ -245,15 +246,17 @@ class Placement:
 
     def _routing(self, table: PlacedTable, allow_id_dropping: bool) -> TableRouting:
         config = table.config
-        features = tuple(
-            (each.name, each.max_sequence_length) for each in self.features if each.table is config
-        )
+        readers = [each for each in self.features if each.table is config]
+        features = tuple((each.name, each.max_sequence_length) for each in readers)
+        cuts = tuple((each.name, Cut(each.keep, each.count_padding)) for each in readers)
         own = config.allow_id_dropping
         may_drop = allow_id_dropping if own is None else own
         check_choice("allow_id_dropping", may_drop, (False, True))
         capacity = config.max_ids_per_partition
         routing = table.name, table.layout, config.combiner, features, capacity, may_drop
-        return TableRouting(*routing, None if table.ids is None else table.ids.digest, table.ids)
+        return TableRouting(
+            *routing, None if table.ids is None else table.ids.digest, table.ids, cuts
+        )
 
 
 def _row_bytes(config: TableConfig, optimizer: Optimizer | None) -> int:

@@ -40,6 +40,10 @@ def find_device(device: Any) -> torch.device:
 class TorchTensors:
     device: torch.device
 
+    @property
+    def makes_views(self) -> bool:
+        return self.device.type == "cpu"
+
     def converter(self, name: str, array: Array) -> Callable[[Array], Any]:
         if isinstance(array, Strings):
             return arrays.to_numpy

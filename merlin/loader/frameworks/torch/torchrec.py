@@ -12,6 +12,7 @@ from merlin.loader.arrays.deferred import Deferred
 from merlin.loader.columns import ListColumn
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.columns.leaves import innermost
+from merlin.loader.columns.marks import checked_valid_of
 from merlin.loader.frameworks.torch.capture import apart_from_capture
 from merlin.loader.frameworks.torch.tensors import TorchTensors
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle
@@ -30,7 +31,7 @@ def to_keyed_jagged_tensor(
     Args:
         features: The features of one step.
         keys: The columns of ids. Each may hold ragged lists in any layout, one id a row, or lists
-            of one length, from which the padding is left out if there is a `name__mask`.
+            of one length. Padding and nulls are left out, as is whatever `name__mask` has as false.
         weights: For some of the keys, the column of their weights. The others' ids then weigh 1.
 
     Examples:
@@ -168,10 +169,22 @@ def _keyed_jagged_tensors(
 
 
 def _ids(features: Mapping[str, Any], name: str) -> tuple[torch.Tensor, torch.Tensor]:
-    values, lengths = _jagged(features, name, features.get(f"{name}__mask"))
+    values, lengths = _jagged(features, name, _present(features, name))
     if values.is_floating_point():
         raise TypeError(f"Column {name!r} holds {values.dtype}, but ids must be integers.")
     return values, lengths
+
+
+def _present(features: Mapping[str, Any], name: str) -> Any:
+    """Which of a column's ids exist, or None for all."""
+    if (mask := features.get(f"{name}__mask", getattr(features.get(name), "valid", None))) is None:
+        values = _parts(features, name)[0]
+        try:
+            valid = checked_valid_of(name, values) if isinstance(values, torch.Tensor) else None
+        except ValueError as error:
+            raise ValueError(f"Column {name!r}: {error}") from None
+        mask = None if valid is None or valid.all() else torch.tensor(valid, device=values.device)
+    return mask
 
 
 def _weights(
@@ -183,8 +196,8 @@ def _weights(
 ) -> torch.Tensor:
     if key not in names:
         return torch.ones(len(ids), device=ids.device)
-    values, counts = _jagged(features, names[key], features.get(f"{key}__mask"))
-    if not torch.equal(counts, lengths):
+    values, counts = _jagged(features, names[key], _present(features, key))
+    if not torch.equal(counts.long(), lengths.long()):
         raise ValueError(f"Column {names[key]!r} must hold one weight for each id in {key!r}.")
     return values.float()
 
@@ -194,10 +207,12 @@ def _jagged(features: Mapping[str, Any], name: str, mask: Any) -> tuple[torch.Te
     values, offsets = _parts(features, name)
     if not isinstance(values, torch.Tensor) or values.ndim > (2 if offsets is None else 1):
         raise TypeError(f"Column {name!r} must hold a number, or one list of numbers, in each row.")
+    if mask is not None and mask.shape == values.shape:
+        if offsets is None:
+            return values[mask], mask.sum(1) if mask.ndim > 1 else mask.long()
+        return values[mask], torch.nn.functional.pad(mask.cumsum(0), (1, 0))[offsets].diff()
     if offsets is not None:
         return values, offsets.diff()
-    if mask is not None and mask.shape == values.shape and values.ndim == 2:
-        return values[mask], mask.sum(1)
     width = values.shape[1] if values.ndim == 2 else 1
     return values.flatten(), torch.full((len(values),), width, device=values.device)
 

@@ -13,10 +13,12 @@ from keras import ops
 
 from merlin.loader.arrays import Tensor
 from merlin.loader.columns.flat import ROW_MASK
+from merlin.loader.columns.marks import copy_with_padding, padding_in_copies
 from merlin.loader.sharded.keras.inputs import find
 from merlin.loader.sharded.keras.tables import is_exporting
 from merlin.loader.sharded.layouts import Layout
 from merlin.loader.sharded.routing.router import Router, TableRouting, Weights
+from merlin.loader.sharded.routing.sequences import too_long
 
 _EXACT_FLOATS = 2**24
 
@@ -109,7 +111,7 @@ class _Feature:
         ids = self._items(*find(inputs, name))
         self.batch, self.samples = ids.sizes[0], ids.places[0]
         present = self._present(ids)
-        rows = self._rows(ids.values, present)
+        rows, is_id = self._rows(ids.values, present)
         if weights is not None and length and len(ids.places) < 3:
             self.refuse(True, "a sequence is not pooled, so it takes no weights.")
         self.weights = self._weights(weights, ids, rows >= 0)
@@ -117,8 +119,10 @@ class _Feature:
         places, sizes = ids.places[1:-1], ids.sizes[1:-1]
         if length:  # With one axis or none, each id is a bag of its own.
             first = ids.places[1] if len(ids.places) > 1 else self.samples * 0
+            if len(ids.places) > 1:
+                first -= ops.take(self._first_kept(ids, is_id, length), self.samples)
             places, sizes = [first, *places[1:]], [length, *sizes[1:]]
-            rows = ops.where(first < length, rows, -1)
+            rows = ops.where((first >= 0) & (first < length), rows, -1)
         self.rows, self.shape, self.bags = rows, list(map(self._size, sizes)), self.samples * 0
         for place, size in zip(places, self.shape, strict=True):
             self.bags = self.bags * size + place
@@ -160,6 +164,32 @@ class _Feature:
         self.refuse(ops.any((size != 0) & (size != longest)), message)
         return longest
 
+    def _first_kept(self, ids: Items, is_id: Tensor, length: int) -> Tensor:
+        """See `first_kept`."""
+        (keep, counts_padding), width = self._table.cut_of(self.name), ids.sizes[1]
+        skips_padding = not counts_padding and len(ids.dense_shape) == len(ids.sizes)
+        if (keep == "first" and not skips_padding) or (isinstance(width, int) and width <= length):
+            return ops.zeros((self.batch,), "int32")
+
+        def most(values: Tensor) -> Tensor:
+            values = ops.where(is_id, values, 0)
+            return ops.maximum(ops.segment_max(values, self.samples, self.batch), 0)
+
+        excess = most(ids.places[1] + 1 - length)
+        padding = width - most(width - ids.places[1]) if skips_padding else 0
+        if keep is None:
+            self.refuse(ops.any(excess > padding), too_long(length))
+        return excess if keep == "last" else ops.minimum(excess, padding)
+
+    def _check_padding(self, ids: Items) -> None:
+        """No mark of a loader's reaches a graph."""
+        shape = tuple(size if isinstance(size, int) else None for size in ids.dense_shape)
+        padding = padding_in_copies(self.name, shape)
+        if padding is not None and keras.backend.is_int_dtype(ids.values.dtype):
+            is_end = (ids.places[1] == 0) | (ids.places[1] == ids.sizes[1] - 1)
+            message = f"{copy_with_padding(padding)} Preprocess, or padding with -1, needs none."
+            self.refuse(ops.any(is_end & (ids.values == padding)), message)
+
     def _present(self, ids: Items) -> Tensor:
         present = self.samples >= 0
         if (mask := self._inputs.get(f"{self.name}__mask")) is not None:
@@ -170,12 +200,15 @@ class _Feature:
             repeats = math.prod(ids.dense_shape[len(given.dense_shape) :])
             items = ops.arange(ops.shape(present)[0], dtype="int32") // repeats
             present = ops.take(ops.cast(given.values, "bool"), items)
+        elif len(ids.sizes) == len(ids.dense_shape) == 2 and not is_exporting():
+            self._check_padding(ids)
         if (mask := self._inputs.get(ROW_MASK)) is not None:
             self.refuse(ops.shape(mask)[0] != self.batch, f"{ROW_MASK} has another number of rows.")
             present &= ops.take(ops.cast(mask, "bool"), self.samples)
         return present
 
-    def _rows(self, values: Tensor, present: Tensor) -> Tensor:
+    def _rows(self, values: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """The row of each id, and whether it is an id at all, and no padding."""
         table, dtype = self._table, keras.backend.standardize_dtype(values.dtype)
         wants_text = table.ids is not None and table.ids.are_strings
         if wants_text != (dtype == "string"):
@@ -183,7 +216,7 @@ class _Feature:
             kind = "strings" if wants_text else "integers"
             message = f"ids must be {kind}, got {dtype}. To export, give an input_signature."
             self.refuse(is_exporting() or ops.any(present), message)
-            return ops.cast(self.samples * 0 - 1, self._graph.integer)
+            return ops.cast(self.samples * 0 - 1, self._graph.integer), present
         ids = values if wants_text else ops.cast(values, self._graph.integer)
         if keras.backend.is_float_dtype(dtype):  # As in the signature that Keras guesses.
             exact = (ops.round(values) == values) & (ops.abs(values) < _EXACT_FLOATS)
@@ -199,14 +232,14 @@ class _Feature:
             after = f"] are out of range for a table of {table.layout.size} rows."
             example = ops.max(ops.pad(ops.where(wrong, ids, 0), [(0, 1)]))
             self.refuse(ops.any(wrong), "ids [", example, f"{after} Give the table its ids=.")
-            return ops.where(present & ~wrong & (ids >= 0), ids, -1)
+            return ops.where(present & ~wrong & (ids >= 0), ids, -1), present & (ids >= 0)
         rows = self._graph.search(table, ids)
         if not wants_text:
             if is_unsigned != (table.ids.values.dtype.kind == "u"):  # Equal bits, unequal ids.
                 rows = ops.where(ids < 0, -1, rows)
             present &= (rows >= 0) | (ids != -1) | is_unsigned
         unknown = len(table.ids) if table.ids.unknown_row else -1
-        return ops.where(present, ops.where(rows < 0, unknown, rows), -1)
+        return ops.where(present, ops.where(rows < 0, unknown, rows), -1), present
 
     def _weights(self, given: Any, ids: Items, used: Tensor) -> Tensor:
         if given is None:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from merlin.loader.arrays import to_numpy
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.sharded.configs import FeatureConfig, TableConfig
+from merlin.loader.sharded.configs import CUT_OF_VERSION_0_1, FeatureConfig, TableConfig
 from merlin.loader.sharded.keras.tables import Tables
 from merlin.loader.sharded.layouts import Layout, intersect, positions
 from merlin.loader.sharded.optimizers import FTRL, SGD, Adagrad, Adam, Optimizer
@@ -32,7 +32,8 @@ def write_features(features: Sequence[FeatureConfig]) -> dict[str, Any]:
 
 def read_features(config: dict[str, Any]) -> list[FeatureConfig]:
     tables = {each["name"]: _read_table(each) for each in config["tables"]}
-    return [FeatureConfig(**each | {"table": tables[each["table"]]}) for each in config["features"]]
+    features = (CUT_OF_VERSION_0_1 | each for each in config["features"])
+    return [FeatureConfig(**each | {"table": tables[each["table"]]}) for each in features]
 
 
 def write_optimizer(optimizer: Optimizer | None) -> dict[str, Any] | None:

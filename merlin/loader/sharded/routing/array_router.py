@@ -20,7 +20,7 @@ import numpy as np
 from merlin.loader.arrays import Array
 from merlin.loader.sharded.layouts import Layout
 from merlin.loader.sharded.routing.partitions import Routes
-from merlin.loader.sharded.routing.router import Features, Router, Weights
+from merlin.loader.sharded.routing.router import Features, Keep, Router, Weights
 
 KEY_PREFIX = "routed_for_"
 
@@ -48,9 +48,13 @@ class ArrayRouter(Router):
         return KEY_PREFIX + hashlib.sha256(f"{layouts}{digests}{form}".encode()).hexdigest()[:12]
 
     def route(
-        self, inputs: Mapping[str, Any], weights: Weights = None, features: Features = None
+        self,
+        inputs: Mapping[str, Any],
+        weights: Weights = None,
+        features: Features = None,
+        keep: Keep = None,
     ) -> Any:
-        routed = super().route(inputs, weights, features)
+        routed = super().route(inputs, weights, features, keep)
         bags = {
             span.feature: np.empty((routed.num_rows, *span.shape, 0), np.float32)
             for routes in routed.tables.values()

@@ -1,21 +1,20 @@
 """Brings every kind of input to one form: flat ids, and the bounds of the bags to pool."""
 
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from merlin.loader.arrays import to_numpy
-from merlin.loader.arrays.libraries import is_instance
-from merlin.loader.columns import Column, ListColumn, ScalarColumn
-from merlin.loader.columns.arrow import as_column
+from merlin.loader.columns import Column
 from merlin.loader.columns.flat import ROW_MASK, unflatten
-from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
+from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
+from merlin.loader.columns.marks import checked_valid_of
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.ids import TableIds
+from merlin.loader.sharded.routing.forms import host_column, is_sparse, regular_offsets
+from merlin.loader.sharded.routing.sequences import Cut, first_kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,20 +33,19 @@ class FeatureBags:
 
 
 def read_bags(
-    inputs: Mapping[str, Any], name: str, weights: Any, table: int | TableIds, length: int | None
+    inputs: Mapping[str, Any],
+    name: str,
+    weights: Any,
+    table: int | TableIds,
+    length: int | None,
+    cut: Cut | None,
 ) -> FeatureBags:
     """Feature `name` of `inputs`, for a table of that size or ids. `weights` may name an input."""
-    column = _host_column(_find(inputs, name), length)
+    column = host_column(given := _find(inputs, name), is_sequence=bool(length))
     levels, values = _levels(column), leaf(column)
     present = _present(inputs, name, column)
     if weights is not None and length and len(levels) < 2:
         raise ValueError("a sequence is not pooled, so it takes no weights.")
-    starts, stops, shape = _bounds(levels, column, length)
-    if ROW_MASK in inputs:
-        rows = _host_column(inputs[ROW_MASK]).values
-        if rows.shape != (len(column),):
-            raise ValueError(f"it has {len(column)} rows, but {ROW_MASK} has shape {rows.shape}.")
-        stops = np.where(rows[:, None], stops, starts)
     if isinstance(table, TableIds):
         ids = table.rows(values).ravel() if values.stored.size else np.empty(0, np.int64)
     else:
@@ -55,9 +53,23 @@ def read_bags(
         ids = _checked_ids(numbers if present is None else np.where(present, numbers, 0), table)
     if present is not None:
         ids = np.where(present.ravel(), ids, -1)
+    first = None
+    if length and cut and levels and np.diff(levels[0]).max(initial=0) > length:
+        is_id = ids >= 0
+        if isinstance(table, TableIds) and not table.unknown_row and len(ids):
+            is_id = table.rows(values, unknown=0).ravel() >= 0  # An unknown id is no padding.
+            is_id &= True if present is None else present.ravel()
+        skips = not cut.counts_padding and column.offsets is None and not is_sparse(given)
+        first = first_kept(levels, is_id, length, cut.keep, skips)
+    starts, stops, shape = _bounds(levels, column, length, first)
+    if ROW_MASK in inputs:
+        rows = host_column(inputs[ROW_MASK]).values
+        if rows.shape != (len(column),):
+            raise ValueError(f"it has {len(column)} rows, but {ROW_MASK} has shape {rows.shape}.")
+        stops = np.where(rows[:, None], stops, starts)
     if weights is not None:
         given = _find(inputs, weights) if isinstance(weights, str) else weights
-        weights = _checked_weights(_host_column(given, length), levels, ids)
+        weights = _checked_weights(host_column(given, bool(length)), levels, ids)
     return FeatureBags(ids, weights, starts, stops, shape)
 
 
@@ -72,18 +84,29 @@ def _find(inputs: Mapping[str, Any], name: str) -> Any:
 
 def _levels(column: Column) -> list[HostArray]:
     """The offsets of every axis after the first, dense or ragged."""
-    return all_offsets(column) + _regular_offsets(leaf(column).stored.shape)
+    return all_offsets(column) + regular_offsets(leaf(column).stored.shape)
 
 
 def _present(inputs: Mapping[str, Any], name: str, column: Column) -> HostArray | None:
     valid, shape = valid_values(column), leaf(column).stored.shape
     if f"{name}__mask" not in inputs:
-        return valid
-    mask = leaf(_host_column(inputs[f"{name}__mask"])).values
+        return _marked(inputs, name, column) if valid is None else valid
+    mask = leaf(host_column(inputs[f"{name}__mask"])).values
     if mask.shape != shape[: mask.ndim]:
         raise ValueError(f"{name}__mask has shape {mask.shape}, but the ids have {shape}.")
     mask = mask.astype(bool).reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
     return np.broadcast_to(mask if valid is None else mask & valid, shape)
+
+
+def _marked(inputs: Mapping[str, Any], name: str, column: Column) -> HostArray | None:
+    """What a loader or `to_dict` knew of these ids."""
+    given = inputs[f"{name}__values" if f"{name}__values" in inputs else name]
+    if isinstance(given, Column | list) or is_sparse(given):
+        return None
+    if getattr(given, "is_nested", False):
+        given = leaf(column).stored
+    valid = checked_valid_of(name, getattr(given, "flat_values", given))
+    return None if valid is None or valid.all() else valid
 
 
 def _checked_ids(ids: HostArray, size: int) -> HostArray:
@@ -119,9 +142,12 @@ def _checked_weights(column: Column, levels: list[HostArray], ids: HostArray) ->
 
 
 def _bounds(
-    levels: list[HostArray], column: Column, length: int | None
+    levels: list[HostArray], column: Column, length: int | None, first: HostArray | None
 ) -> tuple[HostArray, HostArray, tuple[int, ...]]:
-    """Follow each sample down through the levels, to the bags on the last."""
+    """Follow each sample down through the levels, to the bags on the last.
+
+    A sequence begins at the item `first` of its list, if that is given.
+    """
     rows = len(column)
     if not levels:
         levels = [np.arange(rows + 1)]
@@ -134,9 +160,11 @@ def _bounds(
     shape = tuple(size or _common_length(level) for level, size in zip(outer, sizes, strict=False))
     # Past the end of a sequence there is no list: the index one past the last stands for that.
     lists: HostArray = np.arange(rows)
+    skipped = 0 if first is None else first
     for offsets, size in zip(outer, shape, strict=True):
         bounds = np.append(offsets, offsets[-1])
-        inner = bounds[lists][..., None] + np.arange(size)
+        inner = (bounds[lists] + skipped)[..., None] + np.arange(size)
+        skipped = 0
         lists = np.where(inner < bounds[lists + 1][..., None], inner, offsets[-1])
     lists, bounds = lists.reshape(rows, math.prod(shape)), np.append(last, last[-1])
     return bounds[lists], bounds[lists + 1], shape
@@ -151,66 +179,3 @@ def _common_length(offsets: HostArray) -> int:
             "the same number of slots, or set max_sequence_length."
         )
     return int(lengths[0]) if lengths.size else 0
-
-
-def _host_column(value: Any, sequence_length: int | None = None) -> Column:
-    """Any kind of input as a column. The entries of a sparse tensor are its values."""
-    if isinstance(value, np.ndarray | Column):
-        return as_column(value).cpu()
-    if is_instance(value, "tensorflow", "RaggedTensor"):
-        return ListColumn(_values(value.values), to_numpy(value.row_splits))
-    if is_instance(value, "tensorflow", "SparseTensor"):
-        shape = to_numpy(value.dense_shape).tolist()
-        return _from_sparse(to_numpy(value.indices), to_numpy(value.values), shape, sequence_length)
-    if is_instance(value, "jax.experimental.sparse", "BCOO"):
-        value = value.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
-        indices = to_numpy(value.indices)
-        stored = (indices < value.shape).all(axis=1)  # JAX pads with indices past the end.
-        values = to_numpy(value.data)[stored]
-        return _from_sparse(indices[stored], values, value.shape, sequence_length)
-    if is_instance(value, "torch", "Tensor") and value.is_nested:
-        return _from_nested(value)
-    if is_instance(value, "torch", "Tensor") and value.layout != sys.modules["torch"].strided:
-        value = value.to_sparse_coo()  # Not coalesced, which would add ids together.
-        indices, values = to_numpy(value._indices()).T, to_numpy(value._values())
-        return _from_sparse(indices, values, value.shape[: indices.shape[1]], sequence_length)
-    return as_column(value).cpu()
-
-
-def _values(value: Any) -> Any:
-    return (
-        _host_column(value) if is_instance(value, "tensorflow", "RaggedTensor") else to_numpy(value)
-    )
-
-
-def _from_nested(tensor: Any) -> Column:
-    torch = sys.modules["torch"]
-    if tensor.layout == torch.jagged and tensor.lengths() is None:
-        offsets = to_numpy(tensor.offsets())
-        return ListColumn(to_numpy(tensor.values())[offsets[0] : offsets[-1]], offsets - offsets[0])
-    rows = tensor.unbind()
-    return ListColumn(to_numpy(torch.cat(rows)), np.cumsum([0, *map(len, rows)]))
-
-
-def _from_sparse(indices: HostArray, values: HostArray, shape: Any, length: int | None) -> Column:
-    if ((indices < 0) | (indices >= tuple(shape))).any():
-        raise ValueError(f"a sparse tensor has indices outside its shape {tuple(shape)}.")
-    if length and len(shape) == 2:  # In a sequence an entry's place matters, gaps included.
-        places = tuple(indices[indices[:, 1] < length].T)
-        dense = np.zeros((shape[0], length, *values.shape[1:]), values.dtype)
-        if values.dtype == object:  # A gap must hold a string too.
-            dense[:] = type(values.flat[0])() if values.size else ""
-        valid = np.zeros(dense.shape[:2], bool)
-        dense[places], valid[places] = values[indices[:, 1] < length], True
-        return ScalarColumn(dense, valid)
-    outer = tuple(shape[:-1]) or tuple(shape)
-    bags = np.ravel_multi_index(tuple(indices.T[: len(outer)]), outer) if len(values) else []
-    offsets = np.concatenate([[0], np.cumsum(np.bincount(bags, minlength=math.prod(outer)))])
-    column = ListColumn(values[np.lexsort(indices.T[::-1])], offsets)
-    return nest(column, _regular_offsets(outer))
-
-
-def _regular_offsets(shape: tuple[int, ...]) -> list[HostArray]:
-    """The offsets that describe each axis but the first of a dense array."""
-    axes = range(1, len(shape))
-    return [np.arange(math.prod(shape[:axis]) + 1, dtype=np.int64) * shape[axis] for axis in axes]

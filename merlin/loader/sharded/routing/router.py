@@ -10,12 +10,16 @@ from merlin.loader.sharded.ids import TableIds
 from merlin.loader.sharded.layouts import Layout
 from merlin.loader.sharded.routing.bags import FeatureBags, read_bags
 from merlin.loader.sharded.routing.partitions import Partitioner, Routes
+from merlin.loader.sharded.routing.sequences import Cut
 
 Weights = Mapping[str, Any] | None
 """For some features, weights parallel to the ids, or the name of the input that holds them."""
 
 Features = Iterable[str] | None
 """The names of the features to work on. None stands for all."""
+
+Keep = Mapping[str, str] | None
+"""For some features, which end of a long list stays if their configs do not say."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,12 @@ class TableRouting:
     may_drop: bool
     ids_digest: str | None = None
     ids: TableIds | None = field(default=None, compare=False, repr=False)
+    cuts: tuple[tuple[str, Cut], ...] = field(default=(), compare=False)
+
+    def cut_of(self, feature: str, keep: str | None = None) -> Cut:
+        """`keep` holds if the feature names none. The pickles of version 0.1 have no cuts."""
+        own = dict(self.cuts).get(feature, Cut("first", counts_padding=True))
+        return own._replace(keep=own.keep or keep)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,10 +99,14 @@ class Router:
         return [name for name in known if name in names]
 
     def route(
-        self, inputs: Mapping[str, Any], weights: Weights = None, features: Features = None
+        self,
+        inputs: Mapping[str, Any],
+        weights: Weights = None,
+        features: Features = None,
+        keep: Keep = None,
     ) -> Routed:
         tables = {}
-        for table, bags in self._read(inputs, weights, self.select(features)):
+        for table, bags in self._read(inputs, weights, self.select(features), keep or {}):
             partitioner = Partitioner(table.layout, table.combiner, bags, self.slices)
             tables[table.name] = partitioner.pack(self._capacity(table, partitioner.largest))
         return Routed(tables, partitioner.num_rows, partitioner.slice_rows, self._without_ids)
@@ -118,9 +132,10 @@ class Router:
 
     def largest_partitions(self, inputs: Mapping[str, Any]) -> dict[str, int]:
         """For each table, the capacity that this batch needs."""
+        names = self.feature_names
         return {
             table.name: Partitioner(table.layout, table.combiner, features, self.slices).largest
-            for table, features in self._read(inputs, None, self.feature_names)
+            for table, features in self._read(inputs, None, names, dict.fromkeys(names, "first"))
         }
 
     def tables_reading(self, names: Sequence[str]) -> list[TableRouting]:
@@ -140,7 +155,7 @@ class Router:
         return replace(routed, tables=tables)
 
     def _read(
-        self, inputs: Mapping[str, Any], weights: Weights, names: list[str]
+        self, inputs: Mapping[str, Any], weights: Weights, names: list[str], keep: Mapping[str, str]
     ) -> Iterator[tuple[TableRouting, dict[str, FeatureBags]]]:
         weights = {} if weights is None else weights
         for label, value in (("inputs", inputs), ("weights", weights)):
@@ -156,7 +171,8 @@ class Router:
                     continue
                 with _naming(f"Feature {name!r} of table {table.name!r}"):
                     rows = table.layout.size if table.ids is None else table.ids
-                    bags = read_bags(inputs, name, weights.get(name), rows, length)
+                    cut = table.cut_of(name, keep.get(name)) if length else None
+                    bags = read_bags(inputs, name, weights.get(name), rows, length, cut)
                 features[name] = bags
                 sizes.setdefault(len(bags.starts), name)
             if len(sizes) > 1:
