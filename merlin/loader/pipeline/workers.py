@@ -75,6 +75,8 @@ class Workers:
 
 def close(*pools: Workers) -> None:
     """Drop the queued tasks of `pools`, and wait for their threads to end."""
+    if all(pool.cancelled for pool in pools):  # As after exit, when `time` may be gone.
+        return
     for pool in pools:
         pool.cancelled = True
         for _ in range(pool._size):
