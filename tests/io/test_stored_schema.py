@@ -185,3 +185,17 @@ def test_seconds_beside_milliseconds_are_milliseconds(tmp_path):
     Dataset({"at": np.array([5], "M8[s]")}).to_parquet("all/a.parquet")
     write(tmp_path / "all" / "b.parquet", {"at": np.array([5], "M8[ms]")})
     assert read(Dataset("all")) == {"at": [5000, 5]}
+
+
+def test_metadata_of_version_1_keeps_its_meaning():
+    stored = """{"version": 1, "columns": ["y", "at", "user"], "omitted": ["secret"],
+        "schema": {"feature": [{"name": "y", "annotation": {"tag": ["target"]}}]},
+        "single_file": true, "time_units": {"at": "s"}, "key_splits": [[["user"], 0]],
+        "last_rows": false}"""
+    columns = {"user": range(99), "secret": range(99), "y": [0] * 99}
+    table = pa.table(columns | {"at": np.full(99, 5000, "M8[ms]")})
+    pq.write_table(table.replace_schema_metadata({"merlin_loader": stored}), "one.parquet")
+    assert roles("one.parquet") == (["at", "user"], ["y"])
+    second = Dataset(table).split([1], by="user")[0].split([0.5, 0.5], by="user")[0]
+    found = read(Dataset("one.parquet").split([0.5, 0.5], by="user")[0])
+    assert (found["user"], set(found["at"])) == (read(second)["user"], {5})

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.rows import concatenate, slice_batch
+from merlin.loader.columns.spans import Spans
 from merlin.loader.io.decoder import decode, empty_column, view
 from merlin.loader.io.limits import memory_limit
 from merlin.loader.io.parquet.pages import PageReader
@@ -51,6 +52,7 @@ class Reader:
         fixed = (one for one in self._specs if not one.stored.varies_in_size)
         self._fixed_bytes = sum(one.dense_bytes for one in fixed)
         self._pages = PageReader(source, self._specs)
+        self._has_pools = any(leaf.has_pools for leaf in source.innermost_leaves())
 
     @cached_property
     def row_bytes(self) -> int:
@@ -113,6 +115,7 @@ class Reader:
         """Read `groups` end to end, and what can be decoded straight to `destination` to there.
 
         Returns the other columns, and the `valid` of those at the destination that have nulls.
+        With a `destination`, lists may come as `Spans`.
         """
         if destination is None or self.is_cached:
             return concatenate([self.read(group) for group in groups]), {}
@@ -183,10 +186,28 @@ class Reader:
     ) -> tuple[dict[str, Column], dict[str, HostArray]]:
         """What our own decoder leaves is read as Arrow, which also finds the words for a fault."""
         columns, valid, left, constants = pages.read(groups, destination, span)
+        if destination is not None and self._has_pools and len(groups) == 1:
+            columns |= self._read_spans(groups[0], left, span)
+            left = [one for one in left if one.name not in columns]
         if left:
             rest = [self._read_arrow(one, left, constants.get(one, {}), span) for one in groups]
             columns |= concatenate(rest).by_name
         return columns, valid
+
+    def _read_spans(
+        self, group: int, specs: Sequence[ColumnSpec], span: range | None
+    ) -> dict[str, Column]:
+        """For a window, which can cut a batch's lists straight from the events."""
+        if not (ragged := {one.name: one for one in specs if one.shape[1:2] == (None,)}):
+            return {}
+        with located(self._source, group):
+            found = self._source.resolve(group).innermost()
+            found = found.take(np.arange(span.start, span.stop)) if span else found
+            columns: dict[str, Column] = {}
+            for name, (items, starts, stops) in found.pooled(list(ragged)).items():
+                whole = pa.table({name: pa.LargeListArray.from_arrays([0, len(items)], items)})
+                columns[name] = Spans.over(self._decode(whole, [ragged[name]])[name], starts, stops)
+            return columns
 
     def _read_arrow(
         self,

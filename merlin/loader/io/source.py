@@ -42,6 +42,14 @@ class Revised:
     former: Callable[[], Any]
 
 
+class Pooled(NamedTuple):
+    """Lists that may overlap: row `i` is `items[starts[i]:stops[i]]`."""
+
+    items: pa.Array
+    starts: HostArray
+    stops: HostArray
+
+
 class Group(NamedTuple):
     """Where a group's rows are stored: in group `number` of `leaf`.
 
@@ -74,6 +82,13 @@ class Group(NamedTuple):
         return self._replace(
             rows=rows if self.rows is None else self.rows[rows], constants=constants
         )
+
+    def pooled(self, names: Sequence[str]) -> dict[str, Pooled]:
+        """Those of `names` that `leaf` can give as pools."""
+        own = dict(zip(names, self.stored_names(names), strict=True))
+        rows = np.arange(self.leaf.group_rows[self.number]) if self.rows is None else self.rows
+        found = self.leaf.take_pooled(self.number, list(filter(None, own.values())), rows)
+        return {name: found[one] for name, one in own.items() if one and one in found}
 
     def stored_names(self, names: Sequence[str]) -> tuple[str | None, ...]:
         """What `leaf` calls each of `names`, or None if it does not store it."""
@@ -212,9 +227,14 @@ class Source(Protocol):
 
 
 class Leaf(Source, Protocol):
-    """A source that holds rows, and can also give its columns as they are stored."""
+    """A source that holds rows, and can also give its columns as they are stored.
+
+    Attributes:
+        has_pools: Whether `take_pooled` ever gives anything.
+    """
 
     stored_schema: pa.Schema
+    has_pools: bool = False
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
         """As `read`, but with the structs and maps that hold `names` left whole."""
@@ -233,6 +253,10 @@ class Leaf(Source, Protocol):
     def stored_names(self, names: Sequence[str]) -> list[str]:
         """The stored columns that hold `names`."""
         return list(dict.fromkeys(self.fields[name].path[0] for name in names))
+
+    def take_pooled(self, group: int, names: Sequence[str], rows: HostArray) -> dict[str, Pooled]:
+        """As `take`, for those of `names` whose lists it would have to cut from a pool."""
+        return {}
 
     def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
         """Those of `names` that it can give without the host's help. A null may hold anything."""

@@ -12,6 +12,7 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import Backend, backend_of
 from merlin.loader.columns.backends.host import Parts, picks_of
 from merlin.loader.columns.leaves import spread
+from merlin.loader.columns.spans import Spans, parts_of
 from merlin.loader.kernels.memory import ALIGNMENT, HostArray, address, empty, row_bytes
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.kernels.parquet.group import Destination
@@ -54,7 +55,8 @@ class _HostWindow:
 
     Fixed-width columns are copied straight to their places while the group is still in the
     processor's cache. Where a list or a string belongs depends on all the other pieces, so those
-    stay as they were decoded, and the window holds a pick for each row.
+    stay as they were decoded, and the window holds a pick for each row. Histories stay `Spans`, so
+    that each event is held once.
     """
 
     def __init__(self, like: Batch, start: int, rows: int) -> None:
@@ -95,7 +97,7 @@ class _HostWindow:
         with self._lock:
             for name in self._ragged.keys() - self._parts.keys():
                 pieces = self._ragged[name]
-                self._parts[name] = Parts([pieces[piece] for piece in range(len(pieces))])
+                self._parts[name] = parts_of([pieces[piece] for piece in range(len(pieces))])
 
     def cut(self, start: int, stop: int, pads: Mapping[str, Pad]) -> Batch:
         columns: dict[str, Column] = {}
@@ -123,9 +125,14 @@ class _HostWindow:
         if compact:
             picks[rows] = picks_of(piece, len(rows))
         for name, pieces in self._ragged.items():
-            column = group[name]
-            pieces[piece] = Parts([column]).take(rows.astype(np.int64)) if compact else column
+            pieces[piece] = (
+                _compacted(group[name], rows.astype(np.int64)) if compact else group[name]
+            )
         return picks
+
+
+def _compacted(column: Column, rows: HostArray) -> Column:
+    return column.compacted(rows) if isinstance(column, Spans) else Parts([column]).take(rows)
 
 
 def _buffer(like: HostArray, start: int, rows: int) -> HostArray:

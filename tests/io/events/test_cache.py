@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset
+from merlin.loader import Dataset, LoaderBase
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.events import files, sorting, stopping
 from tests.io.events.logs import in_files, random_log
@@ -242,3 +242,15 @@ def test_ctrl_c_ends_a_sort_as_an_interrupt_and_leaves_nothing(cache, monkeypatc
         histories(Dataset(random_log(0, 400)), memory_limit="64MB")
     assert len(calls) < 9
     assert not list(cache.rglob("*.parquet")) + list(cache.rglob("*.arrow"))
+
+
+def test_a_window_holds_each_event_once():
+    texts = [f"{row:02000}" for row in range(1000)]
+    log = Dataset({"user": [1] * 1000, "time": range(1000), "text": texts})
+    rows, before = log.with_history("text", "user", "time", 50), pa.total_allocated_bytes()
+    with LoaderBase(rows, 4, shuffle=True) as loader:
+        batch, _ = next(iter(loader))
+        held = pa.total_allocated_bytes() - before
+    assert held < 20e6  # The lists have 100 MB.
+    for time, history in zip(batch["time"].to_list(), batch["text_history"].to_list(), strict=True):
+        assert history == texts[max(0, time - 50) : time]

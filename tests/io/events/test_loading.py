@@ -4,11 +4,12 @@ import json
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, LoaderBase
+from merlin.loader import Dataset, LoaderBase, ops
 from tests.io.events.logs import in_files, random_log, rows_of
-from tests.io.reading import values_of
+from tests.io.reading import read, values_of
 
 pytestmark = pytest.mark.usefixtures("tiny_groups")
 
@@ -27,6 +28,15 @@ METHODS = {
     "k_core": lambda log: log.k_core(["user", "item"], 6),
     "sample": lambda log: log.sample({0: 0.5}, by="click", weight="weight"),
     "redraw": lambda log: histories(log).sample(0.5, weight="weight", redraw=True),
+    "two_histories": lambda log: histories(log).with_history(
+        ["id", "name_history"], "user", "time", 2, suffix="_2"
+    ),
+    "stored_and_cut": lambda log: Dataset(
+        [
+            Dataset(pa.table(read(histories(log.head(30))))),
+            histories(log.filter([("id", ">", 29)])).sample(0.8),
+        ]
+    ),
     "join": lambda log: Dataset(
         [log.head(30), log.filter([("id", ">", 29)]).sample(0.5, redraw=True)]
     ),
@@ -112,3 +122,18 @@ def test_redraw_gives_each_shuffled_epoch_other_rows_and_as_many(cache):
 def test_without_redraw_every_epoch_has_the_same_rows():
     shuffled = loader(Dataset({"id": range(400)}).sample(0.2), 32)
     assert by_id(rows_in(shuffled)) == by_id(rows_in(shuffled))
+
+
+@pytest.mark.parametrize("has_nulls", [False, True])
+def test_histories_are_padded_and_cast_as_stored_lists_are(has_nulls, tmp_path):
+    items = [None if has_nulls and row % 5 == 0 else row for row in range(90)]
+    log = Dataset({"id": range(90), "user": [1, 2, 3] * 30, "item": items}, fill_null=-1)
+    rows = log.with_history("item", "user", "id", 4)
+    rows.schema["item_history"] = rows.schema["item_history"].with_dtype("int16")
+    graph = ["id"] + (["item_history"] >> ops.Padding(3))
+    found, expected = (
+        by_id(rows_in(LoaderBase(one, 7, shuffle=True, buffer_size=900, transforms=graph)))
+        for one in (rows, rows.to_parquet(tmp_path / "out"))
+    )
+    assert found == expected
+    assert found[-1]["item_history"] == [None if has_nulls else 80, 83, 86]

@@ -13,7 +13,7 @@ from merlin.loader.io.describe import comparable_kinds
 from merlin.loader.io.events.engine import EventEngine, progress
 from merlin.loader.io.events.lists import Lists, write_spans
 from merlin.loader.io.events.sorting import sorted_log
-from merlin.loader.io.source import Source, located
+from merlin.loader.io.source import Pooled, Source, located
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.types.widen import merge_fields
 from merlin.loader.io.views.filters import Filters
@@ -40,6 +40,10 @@ class Histories(Lists):
     ) -> None:
         super().__init__(rows.fields, lists, events, folder, length)
         self._rows, self._strict = rows, strict
+        has_pools = any(leaf.has_pools for leaf in rows.innermost_leaves())
+        self._earlier_lists = {
+            name for name, field in rows.fields.items() if has_pools and len(field.shape) > 1
+        }
         self.sorted_by, self.origin_limit = rows.sorted_by, rows.origin_limit
 
     def origins(self, group: int) -> HostArray:
@@ -60,6 +64,14 @@ class Histories(Lists):
     def version(self, names: Sequence[str]) -> Any:
         others = [name for name in names if name not in self._lists]
         return [super().version(names), self._rows.version(others) if others else None]
+
+    def take_pooled(self, group: int, names: Sequence[str], rows: HostArray) -> dict[str, Pooled]:
+        """With the lists of earlier calls by the same key, which were not stored either."""
+        found = super().take_pooled(group, names, rows)
+        if earlier := [name for name in names if name in self._earlier_lists]:
+            _, number, start, _ = self._pieces[group]
+            found |= self._rows.resolve(number).innermost().take(rows + start).pooled(earlier)
+        return found
 
     def _others(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
         return self._rows.take(self._pieces[group][1], names, rows)

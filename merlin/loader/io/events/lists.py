@@ -22,7 +22,7 @@ from merlin.loader.io.events.files import (
     open_groups,
     write_groups,
 )
-from merlin.loader.io.source import FileSource, Source
+from merlin.loader.io.source import FileSource, Pooled, Source
 from merlin.loader.io.types.fields import Field
 from merlin.loader.io.types.nested import whole_array
 from merlin.loader.io.types.sizes import OFFSET_BYTES
@@ -59,7 +59,7 @@ class Lists(Computed):
     A block of spans is one group, or several if its lists would make it too large to shuffle well.
     """
 
-    takes_rows = seeks = True
+    takes_rows = seeks = has_pools = True
 
     def __init__(
         self,
@@ -90,12 +90,24 @@ class Lists(Computed):
         return self.take(group, names, np.arange(self.group_rows[group]))
 
     def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
-        rows, columns = rows + self._pieces[group][2], {}
-        if others := [name for name in names if name not in self._lists]:
-            columns = dict(zip(others, self._others(group, others, rows).columns, strict=True))
-        if lists := [name for name in names if name in self._lists]:
-            columns.update(zip(lists, self._cut(lists, *self._spans_of(group, rows)), strict=True))
-        return pa.table({name: columns[name] for name in names})
+        return next(self._tables(group, names, rows, len(rows)))
+
+    def stream(self, group: int, names: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        return self._tables(group, names, np.arange(self.group_rows[group]), rows)
+
+    def take_pooled(self, group: int, names: Sequence[str], rows: HostArray) -> dict[str, Pooled]:
+        """Lists overlap, so each event that any needs is fetched once."""
+        if not (lists := [name for name in names if name in self._lists]):
+            return {}
+        firsts, stops = self._spans_of(group, rows + self._pieces[group][2])
+        counts = np.minimum(stops - firsts, self._length)
+        fresh = np.minimum(counts, np.diff(stops, prepend=0))
+        ends = _offsets(fresh)
+        pool = self._fetch([self._lists[name] for name in lists], expand_spans(stops - fresh, ends))
+        return {
+            name: Pooled(whole_array(column), ends[1:] - counts, ends[1:])
+            for name, column in zip(lists, pool.columns, strict=True)
+        }
 
     def files(self) -> Sequence[FileSource]:
         return self._spans.files()
@@ -126,17 +138,21 @@ class Lists(Computed):
         spans = self._spans.take(self._pieces[group][0], _SCHEMA.names, rows)
         return spans["first"].to_numpy(), spans["stop"].to_numpy()
 
-    def _cut(self, lists: Sequence[str], firsts: HostArray, stops: HostArray) -> list[pa.Array]:
-        """Lists overlap, so each event that any needs is first fetched once, into a pool."""
-        counts = np.minimum(stops - firsts, self._length)
-        fresh = np.minimum(counts, np.diff(stops, prepend=0))
-        ends = _offsets(fresh)
-        pool = self._fetch([self._lists[name] for name in lists], expand_spans(stops - fresh, ends))
-        starts, offsets = ends[1:] - counts, _offsets(counts)
-        return [
-            pa.LargeListArray.from_arrays(offsets, _gather(whole_array(column), starts, offsets))
-            for column in pool.columns
-        ]
+    def _tables(
+        self, group: int, names: Sequence[str], rows: HostArray, step: int
+    ) -> Iterator[pa.Table]:
+        """Lists are cut only `step` rows at a time, since all of them may be very large."""
+        pools, columns = self.take_pooled(group, names, rows), {}
+        if others := [name for name in names if name not in pools]:
+            table = self._others(group, others, rows + self._pieces[group][2])
+            columns = dict(zip(others, table.columns, strict=True))
+        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+            yield pa.table(
+                {
+                    one: _cut(pools[one], part) if one in pools else columns[one][part]
+                    for one in names
+                }
+            )
 
     def _fetch(self, names: Sequence[str], positions: HostArray) -> pa.Table:
         """The events at these rising positions, read a group at a time."""
@@ -153,6 +169,11 @@ class Lists(Computed):
 
 def _offsets(counts: HostArray) -> HostArray:
     return np.concatenate([[0], np.cumsum(counts)])
+
+
+def _cut(pool: Pooled, rows: slice) -> pa.Array:
+    offsets = _offsets(pool.stops[rows] - pool.starts[rows])
+    return pa.LargeListArray.from_arrays(offsets, _gather(pool.items, pool.starts[rows], offsets))
 
 
 def _gather(pool: pa.Array, starts: HostArray, offsets: HostArray) -> pa.Array:
