@@ -63,4 +63,5 @@ class _SpanParts(Parts):
 
 
 def _doubled(picks: HostArray) -> HostArray:
-    return picks + (picks & ((1 << PART_SHIFT) - 1))
+    positions: HostArray = picks & ((1 << PART_SHIFT) - 1)
+    return picks + positions

@@ -77,12 +77,12 @@ class Notes:
 
 def read_notes(files: Sequence[FileSource]) -> list[Notes]:
     """The notes of each file. Files with the same notes share one object."""
-    parsed: dict[bytes | None, Notes] = {None: Notes()}
+    parsed: dict[bytes, Notes] = {b"": Notes()}
     by_schema: dict[int, Notes] = {}
     for file in files:
         if id(schema := file.stored_schema) in by_schema:
             continue
-        if (text := (schema.metadata or {}).get(NOTES_KEY)) not in parsed:
+        if (text := (schema.metadata or {}).get(NOTES_KEY, b"")) not in parsed:
             try:
                 parsed[text] = Notes.parse(text)
             except (KeyError, TypeError, ValueError, RecursionError) as error:

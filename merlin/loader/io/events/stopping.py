@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -27,7 +27,7 @@ def map_until_stopped(
     """All the results. No task runs on this thread, where DuckDB would swallow a Ctrl-C."""
     stop = _Stop()
     with ThreadPoolExecutor(threads, "merlin-sort", _STOP.set, (stop,)) as pool:
-        futures = []
+        futures: list[Future[Result]] = []
         try:
             futures += (pool.submit(task, item) for item in items)
             return [future.result() for future in futures]

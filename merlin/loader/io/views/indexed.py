@@ -59,7 +59,7 @@ class Indexed(Projected):
 
     def bounds(self, group: int, name: str) -> ValueRange | None:
         if name == self._name and (values := self._of_group(group)):
-            return ValueRange(*sorted([values[0], values[-1]]), False)
+            return ValueRange(min(values[0], values[-1]), max(values[0], values[-1]), False)
         return super().bounds(group, name)
 
     def version(self, names: Sequence[str]) -> Any:
@@ -72,7 +72,7 @@ class Indexed(Projected):
         return self._values[self._starts[group] : self._starts[group + 1]]
 
     def _with_index(self, table: pa.Table | None, values: range) -> pa.Table:
-        index = pa.array(np.arange(values.start, values.stop, values.step, np.int64))
+        index = pa.array(np.arange(values.start, values.stop, values.step, dtype=np.int64))
         return (
             pa.table({self._name: index})
             if table is None
