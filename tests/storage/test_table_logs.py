@@ -52,8 +52,22 @@ def test_what_is_no_part_of_a_table_may_lie_in_or_beside_it():
     write(Path("lake/c/_exports/a.parquet"), {"id": [8]})
     write(Path("lake/d/a.parquet"), {"id": [9]})
     Path("lake/metadata").mkdir()
+    Path("lake/metadata/a.parquet.metadata.json").touch()
     places = "lake/c/notes.csv", "lake/c/_exports", "lake/d"
     assert [ids(Dataset(place, cache_dir="cache")) for place in places] == [[7], [8], [9]]
+
+
+@pytest.mark.parametrize("log", [*LOGS.values(), "_spark_metadata/0"])
+def test_nothing_is_written_into_a_table(log):
+    put(log)
+    Path("link").symlink_to("lake/c")
+    before = sorted(Path("lake").rglob("*"))
+    for path in "lake/c", "lake/c/day=1", "lake/c/new/out", "lake/c/out.parquet", "link/day=2":
+        with pytest.raises(ValueError, match=r"part of the table .*lake/c,.*outside"):
+            Dataset({"id": [9]}).to_parquet(path, overwrite=True)
+    assert sorted(Path("lake").rglob("*")) == before
+    for path in "lake/c/_exports", "lake/d", "lake/d.parquet":
+        assert ids(Dataset({"id": [9]}).to_parquet(path)) == [9]
 
 
 def test_only_the_files_that_a_spark_stream_committed_are_rows(tmp_path):

@@ -22,6 +22,7 @@ from merlin.loader.threads import map_in_threads
 _STREAM = "_spark_metadata"
 _TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata": "Iceberg"}
 _STREAM_BATCH = re.compile(r"([0-9]+)(\.compact)?")
+_ICEBERG_VERSION = re.compile(r"v?[0-9]+(-[-0-9a-f]+)?(\.gz)?\.metadata\.json(\.gz)?")
 _CONFIRM = "To read certain files as they are, pass a list of them with engine="
 
 
@@ -72,6 +73,13 @@ class TableLogs:
             elif inside := [one for one in files if root in folders[one] and _may_be_rows(one)]:
                 raise ValueError(_refusal(_TABLES[name], inside[0], root))
         return list(files)
+
+
+def table_around(folder: str) -> str | None:
+    """The folder of the table or stream whose rows the files in a local `folder` would pass for."""
+    local, above = fsspec.filesystem("file"), sorted(_folders_above(folder, folder, True))
+    logs = (f"{one}/{name}" for one in above for name in (*_TABLES, _STREAM))
+    return next((posixpath.dirname(log) for log in logs if _is_log(local, log)), None)
 
 
 def _refusal(table: str, file: File, root: str) -> str:
@@ -131,7 +139,7 @@ def _is_log(filesystem: fsspec.AbstractFileSystem, log: str) -> bool:
         if posixpath.basename(log) != "metadata":
             return True
         names = retry(lambda: filesystem.ls(log, detail=False))
-        return any(".metadata.json" in posixpath.basename(name) for name in names)
+        return any(_ICEBERG_VERSION.fullmatch(posixpath.basename(name)) for name in names)
     return False
 
 

@@ -213,6 +213,17 @@ def test_an_earlier_result_is_replaced_only_on_request_and_only_by_a_whole_one(t
     assert read(Dataset({"id": [2]}).to_parquet("out", overwrite=True)) == {"id": [2]}
 
 
+@pytest.mark.parametrize("name", ["README.md", "LICENSE", ".env", "_labels.csv", "state.json"])
+def test_overwriting_deletes_no_file_of_the_user_that_readers_pass_over(name):
+    Dataset({"id": [1]}).to_parquet("out")
+    for each in name, "_SUCCESS", "._SUCCESS.crc", "_common_metadata", "_committed_12":
+        Path("out", each).touch()
+    with pytest.raises(FileExistsError, match=f"also holds .*{name}"):
+        Dataset({"id": [2]}).to_parquet("out", overwrite=True)
+    Path("out", name).unlink()
+    assert read(Dataset({"id": [2]}).to_parquet("out", overwrite=True)) == {"id": [2]}
+
+
 def values_in(path):
     return Dataset(path).compute()["a"].tolist()
 

@@ -1,15 +1,23 @@
-"""Where a data set may be written: never over its source, nor over anything but Parquet."""
+"""Where a data set may be written: not over its source or anything but Parquet, nor in a table."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from merlin.loader.storage.atomic import finish_swap
-from merlin.loader.storage.formats import PARQUET, is_side_file
+from merlin.loader.storage.formats import PARQUET
+from merlin.loader.storage.table_logs import table_around
 from merlin.loader.storage.urls import without_secrets
 from merlin.loader.storage.written import seal_data
+
+# Fewer than a reader passes over, which include the user's own README or `_labels.csv`.
+_BOOKKEEPING = re.compile(
+    r"_SUCCESS|_(common_)?metadata(\.json)?|_(started|committed)_\w+|_file_list\.txt|\.DS_Store"
+    r"|schema\.(json|pbtxt)|.*\.crc|.*_\$folder\$"
+)
 
 
 @dataclass(frozen=True)
@@ -36,12 +44,17 @@ class OutputPath:
         for source in self.sources:
             self._check_apart(source)
         finish_swap(path := self.path)
+        if table := table_around((path.parent if self.is_file else path).as_posix()):
+            raise ValueError(
+                f"{path} would be part of the table {table}, whose log decides which files hold "
+                "its rows. Choose a path outside it."
+            )
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return
         if not self.overwrite:
             raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
         for file in path.rglob("*") if path.is_dir() else []:
-            is_side = is_side_file(file.name) or file.parent.name == ".merlin"
+            is_side = _BOOKKEEPING.fullmatch(file.name) or file.parent.name == ".merlin"
             if not (is_side or file.is_dir() or file.suffix in PARQUET.suffixes):
                 raise FileExistsError(
                     f"overwrite=True replaces only Parquet data, and {path} also holds {file}. "
