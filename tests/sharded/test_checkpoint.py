@@ -300,6 +300,14 @@ def test_a_save_deletes_only_what_a_save_wrote(tmp_path):
         assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_checkpoint_that_is_only_linked_into_the_folder_is_never_deleted(tmp_path):
+    at_step(1).save(tmp_path / "pretrained")
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "save-0").symlink_to(tmp_path / "pretrained" / "save-0")
+    at_step(2).save(tmp_path / "run")
+    assert (step_in(tmp_path / "pretrained"), step_in(tmp_path / "run")) == (1, 2)
+
+
 def test_the_checkpoint_of_other_tables_is_not_replaced(tmp_path):
     at_step(1).save(tmp_path)
     with pytest.raises(FileExistsError, match=r"tables \['table'\].*folder of their own"):

@@ -215,8 +215,13 @@ def test_saving_replaces_only_a_workflow(saved, monkeypatch):
     assert list(Workflow.load(saved).vocabulary("id")) == [1, 0]
     workflow.save(saved)
     assert list(Workflow.load(saved).vocabulary("id")) == [5]
-    (saved / "model.pt").write_text("weights")
-    with pytest.raises(FileExistsError, match=r"model\.pt"):
+    for name in "model.pt", "2024.parquet":
+        (saved / name).write_text("the user's")
+        with pytest.raises(FileExistsError, match=name):
+            workflow.save(saved)
+        (saved / name).unlink()
+    (saved / "manifest.json").write_text('{"of": "another program"}')
+    with pytest.raises(FileExistsError, match="folder of its own"):
         workflow.save(saved)
 
 

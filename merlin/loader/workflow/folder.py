@@ -1,9 +1,9 @@
 """A fit as a folder. docs/workflows.md describes the format, which later releases must read."""
 
+import contextlib
 import inspect
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -36,7 +36,6 @@ Json = dict[str, Any]
 
 FORMAT = "merlin-loader workflow"
 _DOCUMENT = "workflow.json"
-_OUR_FILES = re.compile(r"manifest\.json|workflow\.json|\d{4,}\.(npy|parquet)")
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
@@ -195,11 +194,13 @@ def _check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     names = [each.name for each in folder.iterdir()] if folder.is_dir() else [folder.name]
-    others = [name for name in names if not _OUR_FILES.fullmatch(name)]
-    if names and (others or not folder.is_dir() or not {MANIFEST, _DOCUMENT} <= set(names)):
+    ours = set()
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        ours = {MANIFEST, *read_manifest(folder / MANIFEST, FORMAT, VERSION)["files"]}
+    if others := sorted(set(names) - ours):
         raise FileExistsError(
             f"{folder} is not just a saved workflow, and saving there would delete "
-            f"{(others or names)[0]!r}. Give the workflow a folder of its own."
+            f"{others[0]!r}. Give the workflow a folder of its own."
         )
 
 

@@ -90,7 +90,8 @@ def remove(root: Path, checkpoints: list[Saved]) -> None:
     """Delete these checkpoints' own files, and finish what a killed save had begun to delete."""
     for each in checkpoints:
         with contextlib.suppress(OSError):  # Another job was quicker, or it is another user's.
-            os.rename(each.folder / MANIFEST, each.folder / _REMOVING)
+            if not each.folder.is_symlink():  # What that leads to was saved somewhere else.
+                os.rename(each.folder / MANIFEST, each.folder / _REMOVING)
     for folder in (root / name for name in save_names(root)):
         with contextlib.suppress(OSError, ValueError):
             for name in [*read_manifest(folder / _REMOVING, FORMAT, VERSION)["files"], _REMOVING]:
