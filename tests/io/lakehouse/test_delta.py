@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, LoaderBase, ops
+from merlin.loader import Dataset, LoaderBase, Workflow, ops
 from merlin.loader.io.dataset import contents_of
 from merlin.loader.io.parquet.source import ParquetSource
 from tests.io.lakehouse import tables
@@ -390,3 +390,31 @@ def test_without_the_extra_a_table_is_refused(path, monkeypatch):
 def test_a_negative_version_is_refused_with_those_that_exist(path):
     with pytest.raises(ValueError, match=r"version -1 .* versions 0 to"):
         Dataset(path, version=-1)
+
+
+NINE = datetime.datetime(2024, 3, 1, 9)
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (NINE, "2024-03-01 09:00:00.000000"),
+        (NINE.replace(tzinfo=datetime.UTC), "2024-03-01 09:00:00"),
+        (NINE.replace(tzinfo=datetime.UTC), "2024-03-01T09:00:00.000000Z"),
+        (NINE.date(), "2024-03-01"),
+        (Decimal("1.10"), "1.10"),
+        (1e20, "1.0E20"),
+    ],
+)
+def test_a_workflow_that_took_a_partition_as_text_keeps_its_codes(tmp_path, value, text):
+    path = create(tmp_path, pa.table({"id": [0], "k": [value]}).schema, partition_by=["k"])
+    add_file(path, f"k={text}/a.parquet", pa.table({"id": [1]}), {"k": text})
+    workflow = Workflow(["k"] >> ops.Categorify()).fit({"k": [text]})
+    with pytest.raises(ValueError, match=r"other values. Read it with dtypes=\{'k': str\}"):
+        workflow.transform(Dataset(path))
+    as_text = Dataset(path, dtypes={"k": str}, filters=[("k", "=", text)])
+    assert read(as_text) == {"id": [1], "k": [text]}
+    assert read(workflow.transform(as_text)) == read(workflow.transform(Dataset({"k": [text]})))
+    add_file(path, "k=2000-01-01/b.parquet", pa.table({"id": [2]}), {"k": text})
+    with pytest.raises(ValueError, match=r"folder k=2000-01-01 where its log says.*dtypes="):
+        Dataset(path, dtypes={"k": str})

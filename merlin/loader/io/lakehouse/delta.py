@@ -5,7 +5,7 @@ import posixpath
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from merlin.loader.io.lakehouse.members import Key, MemberPath, TableSchema
 from merlin.loader.io.lakehouse.snapshot import DTypes, LiveFile, Snapshot
 from merlin.loader.io.lakehouse.vectors import DeletionVector, deleted_rows
+from merlin.loader.io.types.times import parse_times
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.hive import folder_values, typed_columns
 from merlin.loader.kernels.memory import HostArray
@@ -31,6 +32,7 @@ _FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
     *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
 }
+_SPELLED = (pa.types.is_temporal, pa.types.is_decimal, pa.types.is_floating, pa.types.is_boolean)
 
 
 def snapshot_of(table: Any, version: int | None, options: Mapping[str, Any] | None) -> Snapshot:
@@ -117,8 +119,17 @@ class DeltaSnapshot(Snapshot):
         can_map = protocol.min_reader_version == 2 or "columnMapping" in features
         mode = metadata.configuration.get("delta.columnMapping.mode") if can_map else None
         self._keys = metadata.partition_columns
-        self.schema = TableSchema(pa.schema(table.schema().to_arrow()), partial(self._key, mode))
+        self._columns, self._key_of = pa.schema(table.schema().to_arrow()), partial(self._key, mode)
+        self.schema = TableSchema(self._columns, self._key_of)
         self._actions = pa.table(table.get_add_actions(flatten=False))
+
+    def schema_for(self, dtypes: DTypes) -> TableSchema:
+        if not (texts := self._read_as_text(dtypes)):
+            return self.schema
+        columns = [
+            one.with_type(pa.string()) if one.name in texts else one for one in self._columns
+        ]
+        return TableSchema(pa.schema(columns), self._key_of)
 
     def live_files(self, filters: Filters | None, dtypes: DTypes) -> list[LiveFile]:
         actions = self._actions
@@ -126,15 +137,16 @@ class DeltaSnapshot(Snapshot):
             return []
         logged = actions.select(["partition"] if self._keys else []).flatten()
         values = {(key,): logged[f"partition.{key}"] for key in self._keys}
+        places = [self._place(path) for path in actions["path"].to_pylist()]
+        for key in self._read_as_text(dtypes):
+            values[key,] = self._as_written(key, values[key,], [path for _, path in places])
         vectors: list[DeletionVector | None] = [None] * len(actions)
         if "deletion_vector" in actions.column_names:
             pairs = actions["deletion_vector"].to_pylist(), actions["num_records"].to_pylist()
             vectors = [one and DeletionVector(one, rows) for one, rows in zip(*pairs, strict=True)]
         return [
-            LiveFile(
-                *self._place(path), {key: column[at] for key, column in values.items()}, vectors[at]
-            )
-            for at, path in enumerate(actions["path"].to_pylist())
+            LiveFile(*place, {key: column[at] for key, column in values.items()}, vectors[at])
+            for at, place in enumerate(places)
         ]
 
     def deleted_rows(self, files: Sequence[LiveFile]) -> list[HostArray]:
@@ -147,6 +159,34 @@ class DeltaSnapshot(Snapshot):
             return {key: folders.get(key, text) for key, text in logged.items()}
 
         return typed_columns([spelled(file) for file in files], self.root, dtypes)
+
+    def _read_as_text(self, dtypes: DTypes) -> list[str]:
+        """The partitions that are asked for as text, and whose values have several spellings."""
+        kinds = {key: self._columns.field(key).type for key in self._keys}
+        return [
+            key
+            for key, kind in kinds.items()
+            if key in dtypes and dtypes[key].kind == "O" and any(test(kind) for test in _SPELLED)
+        ]
+
+    def _as_written(self, key: str, logged: pa.ChunkedArray, paths: Sequence[str]) -> pa.Array:
+        """The writer's own text, as in a plain folder. Another spelling would be another id."""
+
+        @cache
+        def check(text: str, value: pa.Scalar) -> str:
+            if not _stands_for(text, value):
+                raise ValueError(
+                    f"The Delta table {self.root} has a folder {key}={text} where its log says "
+                    f"{value}, so column {key!r} has no one text. Leave it out of dtypes=."
+                )
+            return text
+
+        folders = (folder_values(path.removeprefix(f"{self.root}/")).get(key) for path in paths)
+        texts = [
+            check(text, value) if text and value.is_valid else value.cast(pa.string()).as_py()
+            for text, value in zip(folders, logged, strict=True)
+        ]
+        return pa.array(texts, pa.string())
 
     def _key(self, mode: str | None, path: MemberPath, field: pa.Field) -> Key:
         notes = field.metadata or {}
@@ -165,6 +205,15 @@ class DeltaSnapshot(Snapshot):
         if speaks(self._filesystem, name.partition(":")[0]):
             return self._filesystem, self._filesystem._strip_protocol(name)
         return locate(re.sub("^file:/+", "/", name), self._options)
+
+
+def _stands_for(text: str, value: pa.Scalar) -> bool:
+    try:
+        texts = pa.array([text])
+        parsed = parse_times(texts, False) if pa.types.is_temporal(value.type) else texts
+        return bool(parsed.cast(value.type)[0].equals(value))
+    except ValueError:
+        return False
 
 
 def _reopened(location: str, version: int, options: Mapping[str, Any] | None) -> Snapshot:

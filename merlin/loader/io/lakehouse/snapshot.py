@@ -69,17 +69,21 @@ class Snapshot(ABC):
     def folder_columns(self, files: Sequence[LiveFile], dtypes: DTypes) -> dict[str, pa.Array]:
         """The partitions as release 0.1 took them from folders. Its fingerprints have them."""
 
+    def schema_for(self, dtypes: DTypes) -> TableSchema:
+        """`schema`, with the types of the partitions that `live_files` gives for `dtypes`."""
+        return self.schema
+
     def open(
         self, filters: Filters | None, dtypes: DTypes, open_files: OpenFiles
     ) -> tuple[Source, Listing]:
         """The live rows, in the order in which their files' folder would be listed."""
-        live = _in_order(self.live_files(filters, dtypes))
+        live, schema = _in_order(self.live_files(filters, dtypes)), self.schema_for(dtypes)
         if filters and live:  # One file stays in any case, to say where the table lies.
             live = [live[at] for at in self.possible(live, filters, dtypes) or [0]]
         files = map_in_threads(LiveFile.found, live, OPENING_CONCURRENCY)
         listing = Listing(files, "parquet", self.root, self.version)
         if not files:
-            return MemorySource(self.schema.arrow.empty_table()), listing
+            return MemorySource(schema.arrow.empty_table()), listing
         with_deletes = [one for one in live if one.deletes]
         paths = [one.path for one in with_deletes]
         deleted = dict(zip(paths, self.deleted_rows(with_deletes), strict=True))
@@ -87,7 +91,7 @@ class Snapshot(ABC):
         parts: list[Source] = []
         for one, file in zip(live, open_files(files), strict=True):
             if (key := id(file.fields)) not in projections:  # Files of one schema share them.
-                projections[key] = Projection(self.schema, file)
+                projections[key] = Projection(schema, file)
             part = TableFile(file, projections[key], {**self.defaults, **one.partition})
             rows = deleted.pop(one.path, None)
             parts.append(part if rows is None or not len(rows) else Undeleted(part, rows))
@@ -151,7 +155,7 @@ class _FormerTable:
     @cached_property
     def _chain(self) -> Chain:
         snapshot = self.reopen()
-        live = _in_order(snapshot.live_files(None, {}))
+        live = _in_order(snapshot.live_files(None, self.dtypes))
         constants = snapshot.folder_columns(live, self.dtypes)
         if self.filters:
             wanted = snapshot.possible(live, self.filters, self.dtypes, list(constants)) or [0]
