@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -30,7 +31,7 @@ from merlin.loader.schema.schema import each_name
 from merlin.loader.sharded.live_table import LiveTable
 from merlin.loader.storage.urls import without_secrets
 from merlin.loader.tables import as_table, load_source
-from merlin.loader.tables.files import TableRequest, load_table
+from merlin.loader.tables.files import ConvertedTable, TableRequest, load_table
 from merlin.loader.tables.ids import refuse_codes
 from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
 from merlin.loader.tables.table import as_bags, pooled_dtype, weights_of
@@ -195,7 +196,8 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         if wants_ids:
             options["id_lookup_table"] = ids
         try:
-            return cls(vectors, mmap=mmap, **for_unknown | options)
+            table = ConvertedTable(vectors, request) if isinstance(vectors, Path) else vectors
+            return cls(table, mmap=mmap, **for_unknown | options)
         except (TypeError, ValueError) as error:
             error.add_note(f"The table and its ids were read from {without_secrets(where)}.")
             raise

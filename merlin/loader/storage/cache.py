@@ -27,6 +27,7 @@ from merlin.loader.storage.leases import (
 )
 from merlin.loader.storage.manifest import (
     MANIFEST,
+    Record,
     open_checked,
     read_manifest,
     seal,
@@ -81,6 +82,18 @@ def convert_once(
             f"The result is kept in {cache.folder / kind}; cache_dir= chooses another place."
         )
         raise
+
+
+def entry_at(path: Path) -> Path | None:
+    """What `convert_once` returned earlier, if it is still there and sound."""
+    lease = lease_on(path)
+    return held(path, lease) if _is_usable(lease) else None
+
+
+def record_of(file: Path) -> Record:
+    """The size and checksum of a file in an entry."""
+    record: Record = read_manifest(file.parent / MANIFEST, _FORMAT, _VERSION)["files"][file.name]
+    return record
 
 
 def _name(inputs: object) -> str:
