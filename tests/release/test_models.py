@@ -44,9 +44,41 @@ def test_a_whole_pytorch_model():
 
 
 @pytest.mark.heavy
+def test_pytorch_optimizers_that_have_no_anchor():
+    """The release gave these rows after `optimizer.step(); tables.step()` from either file."""
+    torch = pytest.importorskip("torch")
+    from merlin.loader.sharded import Adam, FeatureConfig, TableConfig
+    from merlin.loader.sharded.torch import ShardedEmbedding
+
+    feature = FeatureConfig("f", TableConfig("t", 4, 2), 2, keep="first", count_padding=True)
+    tables = ShardedEmbedding([feature], Adam(0.1))
+    new = torch.nn.ModuleDict({"t": tables, "h": torch.nn.Linear(2, 1)})
+    parts = new, torch.optim.AdamW(new.parameters())
+    states = torch.load(STORED / "3de99fc/model-and-optimizer-states.pt", weights_only=True)
+    for part, state in zip(parts, states, strict=True):
+        part.load_state_dict(state)
+    pickled = torch.load(STORED / "3de99fc/model-and-optimizer.pt", weights_only=False)
+    for model, optimizer in (parts, pickled):
+        for ids in ([1, 2], [-1, 1, 2]):
+            optimizer.zero_grad()
+            model["h"](model["t"]({"f": [ids]})["f"]).square().sum().backward()
+            optimizer.step()
+            model["t"].step()
+        rows = [[-0.4727, -0.8729], [-1.3125, 0.097]]
+        np.testing.assert_allclose(model["t"].weights("t")[1:3], rows, atol=2e-4)
+        np.testing.assert_allclose(model["h"].weight.detach(), [[-0.2881, 0.0917]], atol=2e-4)
+
+
+@pytest.mark.heavy
 def test_a_keras_file():
     pytest.importorskip("tensorflow")
     importlib.import_module("merlin.loader.sharded.keras")
     model = importlib.import_module("keras").saving.load_model(STORED / "model.keras")
     check("model.keras", models.keras_step, model)
     assert model.get_layer("tables").step == 4
+    [item] = [
+        each
+        for each in model.get_layer("tables").get_config()["features"]["features"]
+        if each["name"] == "item"
+    ]
+    assert (item["keep"], item["count_padding"]) == ("first", True)

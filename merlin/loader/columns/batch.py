@@ -119,7 +119,7 @@ class Batch(Mapping[str, Column]):
 
         Sharded tables still know which of the arrays' ids are padding or null.
         """
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, column in self._columns.items():
             (key, values), *offsets = flatten(name, column).items()
             values = values.objects if isinstance(values, Strings) else values

@@ -82,7 +82,7 @@ def mark_object(flags: Column | None, rows: slice, values: Array) -> Array:
     return values
 
 
-def valid_of(values: Array) -> HostArray | None:
+def valid_of(values: Any) -> HostArray | None:
     """Which of the marked `values` exist, in their shape. None if they have no mark."""
     valid = _marked(values)
     is_changed = TORCH.owns(values) and not values.is_inference() and values._version
@@ -126,7 +126,7 @@ def checked_valid_of(name: str, values: Array) -> HostArray | None:
     return valid
 
 
-def _marked(values: Array) -> HostArray | None:
+def _marked(values: Any) -> HostArray | None:
     if id(values) in _BY_OBJECT:
         flags, rows, _ = _BY_OBJECT[id(values)]
         valid = np.True_ if flags is None else arrays.to_numpy(leaf(flags[rows]).stored)

@@ -74,7 +74,7 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
         # needs none, but has it so that the saved slots of Keras' optimizer fit both backends.
         with keras.name_scope(self.name):
             self.anchor = Anchor(any(table.optimizer for table in stored.tables.values()))
-        self.trainable = self.trainable  # Passes a false one on to the new variables.
+        self.trainable = layer_options.get("trainable", True)  # Passed on to the new variables.
         self.built = True
 
     @property

@@ -72,7 +72,7 @@ def _install() -> None:
         setattr(owner, name, _around(getattr(owner, name), wrapper))
 
 
-def _around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _around(method: Callable[..., Any], wrapper: Any) -> Callable[..., Any]:
     return wraps(method)(lambda *args, **kwargs: wrapper(method, *args, **kwargs))
 
 

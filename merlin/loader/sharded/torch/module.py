@@ -69,7 +69,7 @@ class ShardModule(torch.nn.Module):
         return UnsavableKey(name) if self._group.lacks_rows and not self._file_per_rank else name
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         # torch.distributed.checkpoint wants a key for every parameter, but looks for nothing in a
         # file if that holds an empty dict. So it also reads what was saved without an anchor.
         if prefix + _ANCHOR in destination:
@@ -77,7 +77,7 @@ class ShardModule(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         state_dict.pop(prefix + _ANCHOR, None)
-        super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
         if prefix + _ANCHOR in (missing_keys := rest[2]):
             missing_keys.remove(prefix + _ANCHOR)
 
