@@ -87,7 +87,7 @@ def main(folder, epochs, out):
     report_hit_rates(score, test, served.vocabulary("movieId"))
     history = served.vocabulary("movieId").ids[:3].tolist()
     best = score([history])[0].topk(5).indices
-    print(f"after {history}: {served.decode('movie', best.tolist())}")
+    print(f"after {history}: {served.decode('movieId', best.tolist())}")
 
 
 if __name__ == "__main__":

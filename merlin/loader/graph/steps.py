@@ -203,7 +203,8 @@ class NullCheck:
 def _part(column: Column, number: int, parts: int) -> Column:
     """Cut by its own length, since a column for whole batches has one row for each."""
     size = len(column) // parts
-    return column[number * size : (number + 1) * size]
+    part: Column = column[number * size : (number + 1) * size]
+    return part
 
 
 def _placed(column: Column, backend: Backend) -> Column:
