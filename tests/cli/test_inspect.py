@@ -109,10 +109,13 @@ def test_a_column_that_one_file_lacks_is_explained(inspect):
     ("name", "text", "advice", "flags"),
     [
         ("in.csv", "a\n2.5\n?\n4\n", "--null-values", ["--null-values", "?"]),
+        ("in.csv", "t\n01/02/2024\n", "--time-format", ["--time-format", "t=%d/%m/%Y"]),
+        ("in.csv", "a,b\n1,x\n2,y,z\n3,x\n", "--rest-in-last", ["--rest-in-last"]),
+        ("in.csv", "a\nx\n\ny\n", "--no-skip-empty-rows", ["--no-skip-empty-rows"]),
         ("in.jsonl", '{"a":1}\n{"a":[1]}\n', "--dtypes 'a=string'", ["--dtypes", "a=string"]),
     ],
 )
 def test_a_remedy_is_a_flag_that_the_command_takes(run, name, text, advice, flags):
     Path(name).write_text(text)
-    assert advice in run("inspect", name, status=int(name == "in.jsonl")).err
+    assert advice in run("inspect", name, status=1).err
     assert run("inspect", name, *flags).err == ""

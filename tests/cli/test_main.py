@@ -50,8 +50,8 @@ def test_remedies_are_given_as_flags(run):
     error = run("inspect", "sep=1.csv", status=1).err
     assert all(text in error for text in ("sep=1.csv", "--names A,B", "--no-header", "--header "))
     Path("title.csv").write_text("Sales\na,b\n1,2\n3,4\n")
-    warning = run("inspect", "title.csv").err
-    assert re.fullmatch(r"merlin-loader: warning: .* --skip-rows 1 .*\n", warning)
+    error = run("inspect", "title.csv", status=1).err
+    assert re.fullmatch(r"merlin-loader: error: .* --skip-rows 1 .*\n", error)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,10 @@ def test_a_closed_pipe_is_quiet(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_conversion_is_quiet_and_leaves_nothing(tmp_path, number):
     path = write(tmp_path / "in.parquet", {"id": np.zeros(2**20, np.int64)})
-    words = ["convert", *[path] * 500, tmp_path / "out", "--shuffle"]
+    paths = [path, *(path.with_stem(str(copy)) for copy in range(499))]
+    for copy in paths[1:]:
+        copy.hardlink_to(path)
+    words = ["convert", *paths, tmp_path / "out", "--shuffle"]
     with subprocess.Popen(
         [*COMMAND, *words],
         stderr=subprocess.PIPE,
@@ -110,4 +113,4 @@ def test_an_interrupted_conversion_is_quiet_and_leaves_nothing(tmp_path, number)
             time.sleep(0.02)
         process.send_signal(number)
         assert (process.stderr.read(), process.wait()) == (b"", 128 + number)
-    assert list(tmp_path.iterdir()) == [path]
+    assert set(tmp_path.iterdir()) == set(paths)

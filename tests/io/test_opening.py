@@ -24,11 +24,11 @@ class Tally(MemorySource, FileSource):
 def test_a_registered_format_gets_partitions_filters_and_splits(
     tmp_path, monkeypatch, name, engine
 ):
-    format = Format("tally", ("tally",), (".tally",), (b"TALLY",))
+    format = Format("tally", ("tally",), (".tally",), (b"TALL\0",))
     monkeypatch.setitem(opening._FORMATS, format, lambda _: Tally)
     for day in 1, 2:
         (tmp_path / f"day={day}").mkdir()
-        (tmp_path / f"day={day}" / name).write_text(f"TALLYid\n{day}0\n{day}1\n")
+        (tmp_path / f"day={day}" / name).write_text(f"TALL\0id\n{day}0\n{day}1\n")
     dataset = Dataset(tmp_path, engine, filters=[("id", "!=", 11)])
     assert read(dataset) == {"id": [10, 20, 21], "day": [1, 2, 2]}
     assert sorted(row for part in dataset.split([0.5, 0.5]) for row in ids(part)) == [10, 20, 21]

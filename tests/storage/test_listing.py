@@ -31,7 +31,7 @@ def test_a_relative_path_outlives_a_change_of_directory(folder, monkeypatch):
 
 
 def test_side_files_are_ignored(folder, recwarn):
-    for name in "_SUCCESS", ".part-1.parquet.crc", "_file_list.txt", "README.md", "notes.txt":
+    for name in "_SUCCESS", ".part-1.parquet.crc", "_file_list.txt", "README.md", "LICENSE.txt":
         (folder / name).write_text("not data")
     for name in "_metadata", "_temporary/0/part-3.parquet", ".ipynb_checkpoints/part-1.parquet":
         write(folder / name, {"id": [-1]})
@@ -44,7 +44,7 @@ def test_files_without_a_suffix_are_recognised(tmp_path):
     (tmp_path / "000001_0").touch()
     assert ids(Dataset(tmp_path)) == [0]
     (tmp_path / "000002_0").write_bytes(b"damaged")
-    with pytest.warns(UserWarning, match="000002_0"):
+    with pytest.raises(ValueError, match="000002_0"):
         Dataset(tmp_path)
 
 
@@ -60,13 +60,13 @@ def test_links_are_followed_but_not_in_circles(folder, tmp_path):
     (linked / "a").symlink_to(folder)
     (linked / "b.parquet").symlink_to(folder / "part-2.parquet")
     (linked / "c").symlink_to(linked)
-    assert ids(Dataset(linked)) == [1, 2, 10, 2]
+    assert ids(Dataset(linked)) == [1, 2, 10]
 
 
-def test_data_in_another_format_is_passed_over_with_a_warning(folder):
+def test_data_in_another_format_is_left_out_only_by_engine(folder):
     (folder / "raw.csv").write_text("id\n7\n")
-    with pytest.warns(UserWarning, match=r"raw\.csv"):
-        assert ids(Dataset(folder)) == [1, 2, 10]
+    with pytest.raises(ValueError, match=r"raw\.csv"):
+        Dataset(folder)
     assert ids(Dataset(folder, "csv", cache_dir=folder / ".cache")) == [7]
     with pytest.raises(ValueError, match="one format"):
         Dataset([folder / "part-1.parquet", folder / "raw.csv"])
@@ -133,16 +133,69 @@ def test_a_link_within_the_folder_repeats_no_rows(tmp_path):
     assert ids(Dataset(tmp_path / "latest")) == [1]
 
 
-@pytest.mark.filterwarnings("error")
+def test_a_file_that_links_lead_to_is_read_once(tmp_path):
+    write(tmp_path / "e" / "year=2024" / "day2.parquet", {"id": [2]})
+    (tmp_path / "e" / "year=2024" / "latest.parquet").symlink_to("day2.parquet")
+    (tmp_path / "e" / "current").symlink_to("year=2024")
+    for source in "e", "e/*", "e/**", "e/*/*.parquet":
+        assert read(Dataset(tmp_path / source)) == {"id": [2], "year": [2024]}
+
+
+def test_links_to_one_blob_outside_the_search_are_separate_files(tmp_path):
+    blob = write(tmp_path / "blobs" / "0af3", {"id": [1]})
+    (tmp_path / "data").mkdir()
+    for name in "a.parquet", "b.parquet":
+        (tmp_path / "data" / name).symlink_to(blob)
+    assert ids(Dataset(tmp_path / "data")) == ids(Dataset(tmp_path.glob("data/*"))) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [["d/*.parquet", "d/day1*"], ["d", "./d/day1.parquet"], ["d", "e"], ["d", "latest.parquet"]],
+)
+def test_a_list_that_has_a_file_twice_is_refused(tmp_path, monkeypatch, sources):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "d" / "day1.parquet", {"id": [1]})
+    os.symlink("d", "e")
+    os.symlink("d/day1.parquet", "latest.parquet")
+    with pytest.raises(ValueError, match=r"day1\.parquet is in the list twice"):
+        Dataset(sources)
+    assert ids(Dataset([Dataset(source) for source in sources])) == [1, 1]
+
+
 @pytest.mark.parametrize("name", ["{}/a.parquet", "data/{}-00000-of-00001.parquet"])
-def test_training_and_test_rows_are_not_joined_in_silence(tmp_path, name):
-    write(tmp_path / name.format("train"), {"id": [1]})
-    write(tmp_path / name.format("latest"), {"id": [2]})
+@pytest.mark.parametrize(
+    "splits",
+    [
+        "train test",
+        "Train Test",
+        "trainSamples testSamples",
+        "training testing",
+        "train1 eval1",
+        "train dev",
+    ],
+)
+def test_training_and_held_out_rows_are_joined_only_by_a_glob(tmp_path, name, splits):
+    train, test = splits.split()
+    write(tmp_path / name.format(train), {"id": [1]})
+    write(tmp_path / name.format("latest_contest"), {"id": [2]})
     Dataset(tmp_path)
-    write(tmp_path / name.format("test"), {"id": [3]})
-    with pytest.warns(UserWarning, match="both 'train' and 'test'"):
+    write(tmp_path / name.format(test), {"id": [3]})
+    with pytest.raises(ValueError, match=f"such as .*/{train}.* and .*/{test}") as error:
         Dataset(tmp_path)
-    assert Dataset(tmp_path / "*").num_rows == 3
+    assert Dataset(str(error.value).split('"')[1]).num_rows == 3
+
+
+def test_a_partition_of_splits_is_a_column(tmp_path):
+    pq.write_to_dataset(pa.table({"id": [1, 2], "split": ["test", "train"]}), tmp_path, ["split"])
+    assert read(Dataset(tmp_path)) == {"id": [1, 2], "split": ["test", "train"]}
+
+
+@pytest.mark.parametrize("name", ["my table", "café", "50%25", "a%2Fb"])
+def test_a_file_url_is_unescaped(tmp_path, name):
+    write(tmp_path / name / "a.parquet", {"id": [1]})
+    for url in (tmp_path / name).as_uri(), f"file://{tmp_path / name}":
+        assert ids(Dataset(url)) == ids(Dataset(f"{url}/*.parquet")) == [1]
 
 
 def test_a_pipe_is_refused_and_not_waited_for(tmp_path):

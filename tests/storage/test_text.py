@@ -31,12 +31,27 @@ def in_blocks(text):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_unicode_is_recognised_with_or_without_a_mark(saved, mark, encoding, pack):
     text = saved(pack((mark + TEXT).encode(encoding)))
-    assert text.read() == in_blocks(text) == TEXT
-    assert not text.notes
+    assert text.read(100) + "\n" == in_blocks(text) == TEXT
 
 
 def test_one_zero_byte_does_not_overrule_a_given_encoding(saved):
     assert in_blocks(saved("一级分类\n".encode("utf-16-le"), "utf-16-le")) == "一级分类\n"
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("Dvořák", "cp1250"), ("м", "cp1251"), ("Café", "mac_roman")]
+)
+def test_an_encoding_of_eight_bits_is_never_guessed(saved, monkeypatch, word, encoding):
+    monkeypatch.setattr("merlin.loader.storage.text._CHUNK_BYTES", 16)
+    content = "name\r\n" * 20 + f"{word}\n"
+    with pytest.raises(TextError, match=r"line 21 is not UTF-8.*encoding="):
+        in_blocks(saved(content.encode(encoding)))
+    assert in_blocks(saved(content.encode(encoding), encoding)) == content
+
+
+def test_a_given_encoding_is_never_overruled_and_its_mark_is_dropped(saved):
+    assert in_blocks(saved("ÿþ\n".encode("latin-1"), "latin-1")) == "ÿþ\n"
+    assert in_blocks(saved(TEXT.encode("utf-8-sig"), "utf-8")) == TEXT
 
 
 def test_the_limit_counts_unpacked_bytes(saved):
@@ -48,7 +63,7 @@ def test_a_member_of_an_archive_is_read_by_its_url(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.txt", TEXT)
     file = File.at(*locate(f"zip://a.txt::file://{tmp_path}/a.zip", None))
-    assert TextFile(file).read() == TEXT
+    assert TextFile(file).read(100) == TEXT.strip()
 
 
 @pytest.mark.parametrize(
@@ -61,5 +76,5 @@ def test_whatever_a_store_raises_is_not_blamed_on_the_file(monkeypatch, failure)
 
     monkeypatch.setattr(remote, "RETRY_DELAYS", (0,))
     with pytest.raises(OSError, match="down") as error:
-        TextFile(File(Failing(), "a.txt", 5, None)).read()
+        TextFile(File(Failing(), "a.txt", 5, None)).read(100)
     assert not remote.is_damage(error.value)

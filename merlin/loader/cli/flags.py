@@ -10,6 +10,7 @@ _ESCAPES = {r"\t": "\t", r"\x01": "\x01", r"\001": "\x01"}
 SOURCE_FLAGS = (
     *("engine", "columns", "dtypes", "cache_dir", "sep", "names", "header", "skip_rows"),
     *("quote", "escape", "encoding", "decimal", "list_sep", "null_values"),
+    *("time_format", "rest_in_last", "skip_empty_rows"),
 )
 
 
@@ -30,6 +31,11 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
     add("--decimal", metavar="MARK", help="a point or a comma")
     add("--list-sep", type=_pair, action="append", metavar="A=SEP", help="split a column's cells")
     add("--null-values", type=_names, action="extend", metavar="A,B", help="cells with no value")
+    add(
+        "--time-format", type=_pair, action="append", metavar="A=FORMAT", help="such as %%d/%%m/%%Y"
+    )
+    add("--rest-in-last", action="store_const", const=True, help="the last column ends the line")
+    add("--skip-empty-rows", action=argparse.BooleanOptionalAction, help="or read them as nulls")
     add("--cache-dir", metavar="DIR", help="where converted text is kept")
 
 
@@ -37,6 +43,7 @@ def open_dataset(arguments: argparse.Namespace, **overrides: Any) -> Dataset:
     options = {name: getattr(arguments, name) for name in SOURCE_FLAGS}
     options["dtypes"] = dict(arguments.dtypes or ())
     options["list_sep"] = {name: _separator(sep) for name, sep in arguments.list_sep or ()}
+    options["time_format"] = dict(arguments.time_format or ())
     return Dataset(arguments.source, **options | overrides)
 
 

@@ -18,11 +18,16 @@ _AS_FLAGS = [
         (rf"({_OPTIONS})=False", r"--no-\1"),
         (r"names=\[\.\.\.\]", "--names A,B,..."),
         (r"dtypes=\{'(.+?)': \.\.\.\}", r"--dtypes '\1=TYPE'"),
+        (r"time_format=\{'(.+?)': \.\.\.\}", r"--time_format '\1=FORMAT'"),
         (r"dtypes=\{'(.+?)': str\}", r"--dtypes '\1=string'"),
         (r"dtypes=\{'(.+?)': '(.+?)'\}", r"--dtypes '\1=\2'"),
         (rf"({_OPTIONS})=(?=[\"'\d])", r"--\1 "),
         (rf"({_OPTIONS})=(?=[ .,)]|$)", r"--\1"),
-        *((f"--{name}", f"--{name.replace('_', '-')}") for name in SOURCE_FLAGS if "_" in name),
+        *(
+            (f"(--|--no-){name}", rf"\1{name.replace('_', '-')}")
+            for name in SOURCE_FLAGS
+            if "_" in name
+        ),
     ]
 ]
 

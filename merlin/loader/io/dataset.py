@@ -24,7 +24,7 @@ from merlin.loader.io.source import Source
 from merlin.loader.io.sources.merlin import unpack_merlin
 from merlin.loader.io.splits import Splits
 from merlin.loader.io.stored_schema import notes_of, stored_schema
-from merlin.loader.io.text import CellRules, TextOptions, as_detected
+from merlin.loader.io.text import CellRules, TextOptions, cell_rules
 from merlin.loader.io.types.fields import pandas_notes
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.subsets import Head
@@ -90,6 +90,13 @@ class Dataset:
             does. By default such a quote is doubled.
         null_values: Cells of a text file that stand for no value, such as `["-", "-999"]`, besides
             empty ones and words like NA. They hold for every column, or are a dict by column.
+        time_format: The columns of a text file whose times are not ISO, each with its `strptime`
+            format, such as `{"t": "%m/%d/%Y %H:%M"}`.
+        rest_in_last: Whether the last column of a delimited file takes the rest of each line,
+            separators and all.
+        skip_empty_rows: True leaves out a delimited file's rows of only separators, and the blank
+            lines of a file of one column. False reads both as nulls. By default the former are
+            nulls, and the latter an error.
         cpu: Accepted for code that was written for Merlin. It has no effect.
         part_size: Accepted for Merlin's code. It has no effect.
         part_mem_fraction: Accepted for Merlin's code. It has no effect.
@@ -130,6 +137,9 @@ class Dataset:
         quote: str | None = None,
         escape: str | None = None,
         null_values: Names | Mapping[str, Names] | None = None,
+        time_format: Mapping[str, str] | None = None,
+        rest_in_last: bool | None = None,
+        skip_empty_rows: bool | None = None,
         cpu: bool | None = None,
         part_size: int | str | None = None,
         part_mem_fraction: float | None = None,
@@ -161,7 +171,8 @@ class Dataset:
         types, conditions = describe.parse_dtypes(dtypes), Filters.parse(filters)
         hexes = tuple(name for name, dtype in (dtypes or {}).items() if describe.is_hex(dtype))
         dialect = encoding, decimal, header, skip_rows, quote, escape, cast(Any, null_values), hexes
-        text = TextOptions(sep, cast(Any, names), list_sep or {}, types, *dialect)
+        layout = time_format or {}, rest_in_last, skip_empty_rows
+        text = TextOptions(sep, cast(Any, names), list_sep or {}, types, *dialect, *layout)
         columns, targets = (None if one is None else each_name(one) for one in (columns, targets))
         chosen = None if columns is None else [*columns, *(targets or ())]
         version = None if version is None else check_integer("version", version, -(2**63))
@@ -558,8 +569,7 @@ def _cells(
 ) -> Callable[[str], CellRules | None]:
     if not (listing and listing.format in (CSV.name, JSONL.name)):
         return lambda _: None
-    detected = as_detected(text, rows.files()[0].file)
-    return lambda name: replace(detected.rules(name), is_json=listing.format == JSONL.name)
+    return cell_rules(text, listing.format, rows.files()[0].file)
 
 
 def _partitioned(rows: Contents, count: int | None) -> Contents:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from merlin.loader.io.contents import Contents
 from merlin.loader.io.source import Source
 from merlin.loader.io.specs import ColumnSpec
@@ -46,11 +48,37 @@ class Joined(NamedTuple):
 
 def join(parts: Sequence[Contents]) -> Joined:
     labels = [f"data set {number} of the list" for number in range(len(parts))]
+    parts = _typed_alike(parts)
     schemas = [part.schema for part in parts]
     names = dict.fromkeys(name for schema in schemas for name in schema.column_names)
     odd = [name for name in names if not all(name in schema for schema in schemas)]
     columns = [merged_column([one[name] for one in schemas]) for name in names if name not in odd]
     return Joined(parts, Chain(list(map(_final_rows, parts)), labels), Schema(columns), odd)
+
+
+def _typed_alike(parts: Sequence[Contents]) -> list[Contents]:
+    """Ids that are digits in one text file and text in another are text, as in a list of paths."""
+    texts = {
+        name
+        for part in parts
+        for name, spec in part.specs.items()
+        if spec.cells and spec.dtype == object
+    }
+
+    def as_text(spec: ColumnSpec) -> bool:
+        is_guess = spec.cells and spec.cells.is_inferred and spec.kind == spec.stored.arrow_type
+        return bool(spec.name in texts and is_guess and pa.types.is_integer(spec.kind))
+
+    return [
+        replace(
+            part,
+            schema=Schema(
+                one.with_dtype(object) if as_text(part.specs[one.name]) else one
+                for one in part.schema
+            ),
+        )
+        for part in parts
+    ]
 
 
 def _refuse_other_fills(name: str, fills: Sequence[Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.arrays.libraries import is_instance
-from merlin.loader.errors import IgnoredDataWarning, PerformanceWarning
+from merlin.loader.errors import PerformanceWarning
 from merlin.loader.io.lakehouse import find_snapshot
 from merlin.loader.io.parquet.footers import Footers
 from merlin.loader.io.parquet.source import ParquetSource
@@ -117,11 +117,10 @@ def _open_dask(frame: Any) -> Source:
 
 def _open_hugging_face(rows: Any) -> Source:
     if rows.format["type"] == "custom":
-        warnings.warn(
-            "The stored rows are read, without this data set's transform. Apply it with map(), "
-            "or pass transforms= to the loader.",
-            IgnoredDataWarning,
-            stacklevel=5,
+        raise ValueError(
+            "This data set has a transform, which its stored rows lack. Pass "
+            "rows.with_format(None).map(transform, batched=True) to apply it, or "
+            "rows.with_format(None) to read the rows without it."
         )
     return MemorySource(rows.with_format("arrow"))
 

@@ -122,7 +122,8 @@ class TimeParts(DerivingOperator, builtin=True):
         if column.dtype is not None and column.dtype.kind not in "iuf":
             raise TypeError(
                 f"Column {column.name!r} holds neither times nor numbers. To parse text, read it "
-                f"with Dataset(dtypes={{{column.name!r}: 'datetime64[s]'}})."
+                f"with Dataset(dtypes={{{column.name!r}: 'datetime64[s]'}}), or with "
+                "time_format= if a text file's times are not ISO."
             )
         if (unit := column.properties.get(TIME_UNIT, self._unit)) is None:
             raise ValueError(

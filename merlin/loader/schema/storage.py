@@ -53,7 +53,8 @@ def files_in(filesystem: fsspec.AbstractFileSystem, folder: str) -> Iterator[str
 @secrets_hidden()
 def read(filesystem: fsspec.AbstractFileSystem, path: str) -> list[ColumnSchema]:
     try:
-        return decode_columns(_parse(TextFile(File.at(filesystem, path)).read(MAX_BYTES), path))
+        text = TextFile(File.at(filesystem, path), remedy="Save it as UTF-8.")
+        return decode_columns(_parse(text.read(MAX_BYTES), path))
     except NotASchemaError as error:
         raise NotASchemaError(f"{path} is not a Merlin schema: {error}.") from None
     except (ValueError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """One file on any file system, as it was when it was found."""
 
 import datetime
+import glob
 import hashlib
 import io
 import os
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
@@ -48,6 +50,10 @@ def locate(
 ) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system of a path or URL, and the path within it."""
     location = os.fspath(location)
+    if (url := re.fullmatch(r"file://(?:localhost)?(/.*)", location)) and "::" not in location:
+        # Iceberg, and people, also put file:// before a path without escaping it.
+        is_literal = os.path.lexists(url[1]) or glob.glob(url[1])
+        location = url[1] if is_literal else unquote(url[1], errors="surrogateescape")
     if "://" not in location:  # fsspec would take "::" in a local name for a chain of stores.
         local = fsspec.filesystem("file")
         path = local._strip_protocol(location)

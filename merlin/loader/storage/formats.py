@@ -2,12 +2,10 @@
 
 import posixpath
 import re
-import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from merlin.loader.errors import IgnoredDataWarning
 from merlin.loader.storage.file import File
 from merlin.loader.storage.remote import without_query
 
@@ -20,7 +18,10 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...] = ()
     is_text: bool = False
-    ending: bytes = b""  # Just before the last byte, where `magic` alone could be text.
+
+    def begins(self, start: bytes) -> bool:
+        """A header such as PARENT or ORCID is told from the format by its control characters."""
+        return start.startswith(self.magic) and bool(re.search(rb"[\0\2-\10\16-\31]", start[:64]))
 
     def has_suffix(self, path: str) -> bool:
         """Text may have the suffix of a compression after its own."""
@@ -42,7 +43,7 @@ CSV = Format(
 JSONL = Format(
     "jsonl", ("jsonl", "json", "ndjson"), (".jsonl", ".ndjson", ".jsonlines", ".json"), is_text=True
 )
-ORC = Format("orc", ("orc",), (".orc",), (b"ORC",), ending=b"ORC")
+ORC = Format("orc", ("orc",), (".orc",), (b"ORC",))
 NPY = Format("npy", (), (".npy",), (b"\x93NUMPY",))
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip"}
@@ -51,12 +52,17 @@ _SIDE_NAMES = {
     "schema.pbtxt",
     "dataset_info.json",
     "dataset_dict.json",
-    "state.json",
+    "dataset_infos.json",
+    "manifest",
 }
 _SIDE_ENDINGS = (".crc", "_$folder$", ".md", ".tmp", "._copying_", ".inprogress", ".metadata.json")
 # Hugging Face keeps the results of `map` and `shuffle` beside the data that they came from.
 _CACHED_STEP = re.compile(r"cache-[0-9a-f]{16}(_[0-9]+_of_[0-9]+)?\.arrow")
 _NOTES = ("readme", "license", "licence")
+_NOT_TEXT = {
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it",
+}
 # Formats that are only recognised: how their names end, how they begin, and a way to convert them.
 _UNREAD = {
     "TFRecord": (
@@ -81,17 +87,23 @@ def suffix_of(path: str) -> str:
 
 
 def format_by_start(file: File, formats: Sequence[Format]) -> Format | None:
-    start = file.read(0, 8)
-    found = next((format for format in formats if start.startswith(format.magic)), None)
-    if found and found.ending and found.ending not in file.read(max(0, file.size - 4), file.size):
-        return None
-    return found
+    start = file.read(0, 64)
+    return next((format for format in formats if format.begins(start)), None)
 
 
-def is_side_file(relative: str, pattern: str = "") -> bool:
+def other_than_text(start: bytes) -> str | None:
+    """What a file that begins so is, and what to do with it, if it is known not to be text."""
+    for format in PARQUET, ARROW, ORC:
+        if format.begins(start):
+            return f'{format.name}. Pass engine="{format.name}", and unpack it if it is compressed'
+    return next((what for magic, what in _NOT_TEXT.items() if re.match(magic, start)), None)
+
+
+def is_side_file(relative: str, pattern: str = "", others: Container[str] = ()) -> bool:
     """Whether a path below the data's folder is a writer's bookkeeping.
 
     As in a shell, a part of a glob `pattern` that starts like a hidden name asks for such names.
+    `others` are the paths that were found with it.
     """
     *folders, name = relative.strip("/").split("/")
     asked = [part for part in pattern.split("/") if part.startswith(("_", "."))]
@@ -100,6 +112,8 @@ def is_side_file(relative: str, pattern: str = "") -> bool:
             return True
     if _CACHED_STEP.fullmatch(name):
         return "cache-" not in pattern
+    if name == "state.json":  # Hugging Face's, or a table of states.
+        return relative.removesuffix(name) + "dataset_info.json" in others
     name = name.lower()
     return (
         name.removesuffix(".txt") in _NOTES or name in _SIDE_NAMES or name.endswith(_SIDE_ENDINGS)
@@ -114,7 +128,7 @@ def choose_format(
     named: bool,
     default: Format | None = None,
 ) -> tuple[str, list[File]]:
-    """The name of the format, and the files that have it. Other files are passed over."""
+    """The name of the format, and the files that have it. Only `engine` leaves others out."""
     if not files:
         raise FileNotFoundError(f"There are no data files in {location}.")
     asked = next((format for format in formats if engine in format.engines), None)
@@ -132,14 +146,8 @@ def choose_format(
             f"{[format.name for format in formats]}."
         )
     pairs = list(zip(files, found, strict=True))
-    others = [file for file, format in pairs if format != chosen and _may_be_data(file, format)]
-    if others and not asked:
-        warnings.warn(
-            f"Reading only the {chosen.name} files of {location}, and not {len(others)} more such "
-            f"as {others[0].name}. Choose with engine= or a glob.",
-            IgnoredDataWarning,
-            stacklevel=2,
-        )
+    if not asked:
+        _refuse_mixed([pair for pair in pairs if pair[0].size], chosen, location)
     # Text is often saved under any name, or none.
     accepted = (chosen, None) if asked and asked.is_text else (chosen,)
     return chosen.name, [file for file, format in pairs if format in accepted] or list(files)
@@ -152,8 +160,25 @@ def _format_of(file: File, formats: Sequence[Format], named: bool) -> Format | N
     return format_by_start(file, formats) or by_name  # Hive's files have no suffix.
 
 
-def _may_be_data(file: File, format: Format | None) -> bool:
-    return file.size > 0 and not (format and _last_suffix(file.path) in (".txt", ".json"))
+def _refuse_mixed(
+    pairs: Sequence[tuple[File, Format | None]], chosen: Format, location: str
+) -> None:
+    """A .txt file beside other text may be more rows, or somebody's notes."""
+    firsts: dict[tuple[Format | None, bool], File] = {}
+    for file, format in pairs:
+        firsts.setdefault((format, suffix_of(file.path) == ".txt"), file)
+    if len(firsts) < 2:
+        return
+    kinds = sorted(firsts, key=lambda kind: (kind[0] is None, kind[1], kind[0] != chosen))
+    (format, _), first, other = kinds[0], firsts[kinds[0]], firsts[kinds[1]]
+    engine, name = (format or chosen).name, posixpath.basename(first.name)
+    is_taken = (format or chosen).is_text and kinds[1][0] in (format, None)
+    pattern = f"*{suffix_of(name)}*" if suffix_of(name) else f"{name[:1]}*"
+    raise ValueError(
+        f"{location} has files of several kinds, such as {first.name} and {other.name}. Choose "
+        f'with a glob such as "{posixpath.dirname(first.name)}/{pattern}", or pass '
+        f'engine="{engine}" to {"read both" if is_taken else "leave the other kinds out"}.'
+    )
 
 
 def _refuse_unread(file: File) -> None:

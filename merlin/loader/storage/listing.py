@@ -4,14 +4,13 @@ import glob
 import os
 import posixpath
 import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import fsspec
 
-from merlin.loader.errors import AmbiguousDataWarning
 from merlin.loader.storage.file import File, Location, locate
 from merlin.loader.storage.formats import PARQUET, Format, choose_format, is_side_file
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry, without_query
@@ -20,7 +19,8 @@ from merlin.loader.storage.urls import secrets_hidden, without_secrets
 from merlin.loader.storage.written import check_complete
 from merlin.loader.threads import map_in_threads
 
-_SPLIT = re.compile(r"(?<![^/_.-])(train|test|valid|validation|val)(?![^/_.-])")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SPLIT = re.compile(r"(train|test|val|valid|validation|dev|eval|evaluation|holdout)(ing|set|data)*")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def list_files(
             found = logs.live(found)
         format, files = choose_format(found, formats, engine, shown, named, default)
         if folder == path:
-            _warn_of_splits(files, folder, shown)
+            _refuse_splits(files, folder, shown)
         # Files that were picked out keep the columns of their folders.
         picked = len(locations) > 1 or not (named or folder == path)
         return Listing(files, format, _above_partitions(folder) if picked else folder)
@@ -77,7 +77,13 @@ def list_files(
             )
         while root.strip("/") and not f"{other.root}/".startswith(f"{root}/"):
             root = posixpath.dirname(root)
-    return Listing([file for listing in listings for file in listing.files], first.format, root)
+    files = [file for listing in listings for file in listing.files]
+    for repeated, original in _repeats(files) if others else ():
+        raise ValueError(
+            f"{original.name} is in the list twice, the second time as {repeated.name}. List it "
+            "once, or to repeat its rows, join data sets: Dataset([first, second])."
+        )
+    return Listing(files, first.format, root)
 
 
 def natural_key(path: str) -> list[Any]:
@@ -86,15 +92,58 @@ def natural_key(path: str) -> list[Any]:
     return [[int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], path]
 
 
-def _warn_of_splits(files: Sequence[File], folder: str, location: str) -> None:
-    found = {tuple(_SPLIT.findall(file.path[len(folder) :]))[-1:] for file in files}
-    if ("train",) in found and (others := sorted(found - {("train",), ()})):
-        warnings.warn(
-            f"{location} has both 'train' and {others[0][0]!r} files, which are read as one data "
-            "set. Name one split's folder or files, or confirm it with a glob.",
-            AmbiguousDataWarning,
-            stacklevel=2,
+def _refuse_splits(files: Sequence[File], folder: str, location: str) -> None:
+    found = {_split_of(file.path[len(folder) :]): file.name for file in reversed(files)}
+    if "train" in found and (others := sorted(found.keys() - {"train", ""})):
+        raise ValueError(
+            f"{location} has both training files and held-out ones, such as {found['train']} and "
+            f"{found[others[0]]}. Name one split's folder or files, or to read them as one data "
+            f'set, pass the glob "{glob.escape(location.rstrip("/"))}/*".'
         )
+
+
+def _split_of(relative: str) -> str:
+    """The last word that names a split. A folder such as `split=train` is a column."""
+    words = _WORD.findall(re.sub(r"[^/]*=[^/]*/", "", relative))
+    matches = (_SPLIT.fullmatch(word.lower()) for word in reversed(words))
+    return next((match[1] for match in matches if match), "")
+
+
+def _repeats(files: Sequence[File]) -> Iterator[tuple[File, File]]:
+    """Each file that is an earlier one, or a link to another, with that other.
+
+    Links to one file that is not among them are separate files, as in Hugging Face's cache.
+    """
+    real_folder = cache(os.path.realpath)
+
+    def entry(path: str) -> str:
+        return os.path.join(real_folder(os.path.dirname(path)), os.path.basename(path))
+
+    firsts: dict[Hashable, int] = {}
+    for number, file in enumerate(files):
+        key = entry(file.path) if file.is_local else (id(file.filesystem), file.path)
+        if (first := firsts.setdefault(key, number)) != number:
+            yield file, files[first]
+    for path, number in firsts.items():
+        while isinstance(path, str) and os.path.islink(path):
+            path = entry(os.path.join(os.path.dirname(path), os.readlink(path)))
+            if path in firsts:
+                yield files[number], files[firsts[path]]
+                break
+
+
+def _each_once(files: list[File], folder: str) -> list[File]:
+    """Of several paths to a file, keep one without links, since its folders may be columns."""
+    if not (files and files[0].is_local):
+        return files
+    real = cache(os.path.realpath)
+
+    def is_linked(file: File) -> bool:
+        own = os.path.dirname(file.path)
+        return real(own) != real(folder) + own[len(folder) :]
+
+    repeated = {file.path for file, _ in _repeats(sorted(files, key=is_linked))}
+    return [file for file in files if file.path not in repeated]
 
 
 def _expand(
@@ -116,11 +165,13 @@ def _expand(
         folder, entries = path, {path: info}
     found = _descend(filesystem, entries)
     pattern = path[len(folder) :]
-    names = [name for name in found if not is_side_file(name[len(folder) :], pattern)]
+    below = {name[len(folder) :]: name for name in found}
+    names = [name for short, name in below.items() if not is_side_file(short, pattern, below)]
     files = [File.at(filesystem, name, found[name]) for name in sorted(names, key=natural_key)]
     for name in found:
         check_complete(filesystem, found, name)
-    return logs.live(files, folder if folder == path else None, found), folder, False
+    live = logs.live(files, folder if folder == path else None, found)
+    return _each_once(live, folder), folder, False
 
 
 def _is_folder(filesystem: fsspec.AbstractFileSystem, path: str, info: Mapping[str, Any]) -> bool:

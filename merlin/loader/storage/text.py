@@ -10,7 +10,7 @@ import lzma
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, Any
 
@@ -20,22 +20,14 @@ import pyarrow.compute as pc
 
 from merlin.loader.errors import TextError
 from merlin.loader.storage.file import File
+from merlin.loader.storage.formats import other_than_text
 from merlin.loader.storage.remote import is_damage
 
 BLOCK_BYTES = 4 * 2**20
 MAX_LINE_BYTES = 32 * 2**20
-
-# Whole words outside ASCII, or bytes that Windows-1252 does not use.
-_NOT_WESTERN = rb"[\x80-\xff]{3}|[\x81\x8d\x8f\x90\x9d]"
-_NAME_THE_ENCODING = 'Pass its encoding, such as encoding="cp1252", "cp1251", "gbk" or "shift_jis".'
-
+# In a block, stands for a carriage return that is text and ends no line. UTF-8 has no such byte.
+INNER_RETURN = b"\xfe"
 _CHUNK_BYTES = 2**18
-_OTHER_FORMATS = {
-    rb"PAR1\x15": 'a Parquet file. Pass engine="parquet"',
-    rb"ARROW1\0": "an Arrow file. Rename it to end in .arrow",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it",
-}
 
 
 @dataclass(frozen=True)
@@ -57,12 +49,14 @@ class Block:
         return self.line_at(len(self.data))
 
     def line_at(self, position: int) -> int:
-        ends = self.count(b"\n", position)
-        if b"\r" in self.data:
-            data = np.frombuffer(self.data, np.uint8)[:position]
-            after = np.flatnonzero(data == ord("\r")) + 1
-            ends += int(np.count_nonzero(data.take(after, mode="clip") != ord("\n")))
-        return self.first_line + ends
+        return self.first_line + self.count(b"\n", position) + self.lone_returns(position)
+
+    def lone_returns(self, stop: int | None = None) -> int:
+        if b"\r" not in self.data:
+            return 0
+        data = np.frombuffer(self.data, np.uint8)[:stop]
+        after = np.flatnonzero(data == ord("\r")) + 1
+        return int(np.count_nonzero(data.take(after, mode="clip") != ord("\n")))
 
     def after(self, position: int) -> "Block":
         return Block(self.data[position:], self.line_at(position))
@@ -79,11 +73,9 @@ class Block:
 
 @dataclass(frozen=True)
 class TextFile:
-    """A file of text, and in `notes` what had to be assumed in reading it."""
-
     file: File
     encoding: str | None = None
-    notes: list[str] = field(default_factory=list)
+    remedy: str = 'Pass its encoding, such as encoding="cp1252", "cp1251", "gbk" or "shift_jis".'
 
     def blocks(self, size: int, advance: Callable[[int], object] = int) -> Iterator[Block]:
         """Yield UTF-8 in blocks of about `size` bytes, whose ends depend on the contents alone.
@@ -92,32 +84,18 @@ class TextFile:
         """
         chunks = self._chunks(advance)
         first = next(chunks, b"")
-        chunks = itertools.chain([first], chunks)
-        if encoding := _evident_encoding(first) or self.encoding:
-            return _cut(_transcode(chunks, encoding), size)
-        return _utf8_or_western(_cut(chunks, size), self.note)
+        encoding = self.encoding or json.detect_encoding(first)
+        texts = codecs.iterdecode(itertools.chain([first], chunks), encoding)
+        return _cut(texts, size, f"is not {encoding.upper()}. {self.remedy}")
 
-    def read(self, limit: int | None = None) -> str:
-        """The whole text, unless it has more than `limit` bytes. It must be in a form of Unicode.
-
-        Ids and names are matched exactly, so Windows-1252 is not assumed here.
-        """
+    def read(self, limit: int) -> str:
+        """The whole text, unless it has more than `limit` bytes."""
         content = bytearray()
-        for chunk in self._chunks(int):
-            content += chunk
-            if limit is not None and len(content) > limit:
+        for block in self.blocks(_CHUNK_BYTES):
+            content += block.data
+            if len(content) > limit:
                 raise TextError(f"it is larger than the limit of {limit >> 20} MiB.")
-        try:
-            return content.decode(_evident_encoding(bytes(content[:8])) or "utf-8")
-        except UnicodeDecodeError as error:
-            raise TextError(
-                f"it is not UTF-8 text (byte {error.start}). Save it as UTF-8."
-            ) from None
-
-    def note(self, message: str) -> None:
-        """Keep a warning for the user."""
-        if (message := f"{self.file.name}: {message}") not in self.notes:
-            self.notes.append(message)
+        return as_text(content).removesuffix("\n")
 
     @contextlib.contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -131,9 +109,8 @@ class TextFile:
             with self.file.stream() as stored:
                 stream, position = _unpack(stored), 0
                 chunk = stream.read(_CHUNK_BYTES)
-                for signature, remedy in _OTHER_FORMATS.items():
-                    if re.match(signature, chunk):
-                        raise TextError(f"it is not text but {remedy}.")
+                if what := other_than_text(chunk):
+                    raise TextError(f"it is not text but {what}.")
                 while chunk:
                     advance(stored.tell() - position)
                     position = stored.tell()
@@ -145,17 +122,22 @@ class TextFile:
             raise TextError(f"it is cut short or damaged ({error}). Fetch it again.") from error
 
 
+def as_text(data: bytes | bytearray) -> str:
+    return data.replace(INNER_RETURN, b"\r").decode(errors="replace")
+
+
 def excerpt(text: str | bytes) -> str:
     """Quote the start of a line or value for a message."""
-    start = text[:240].decode(errors="replace") if isinstance(text, bytes) else text
+    start = as_text(text[:240]) if isinstance(text, bytes) else text
     return repr(start if len(start) <= 60 else start[:57] + "...")
 
 
 def split_lines(data: bytes) -> pa.Array:
-    """The text between line ends of any kind."""
+    """The lines of a block's data."""
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return pc.split_pattern(pa.array([data], pa.large_string()), "\n").flatten()
+    whole = pa.array([data.replace(INNER_RETURN, b"\r")], pa.large_string())
+    return pc.split_pattern(whole, "\n").flatten()
 
 
 def from_line(blocks: Iterable[Block], line: int) -> Iterator[Block]:
@@ -206,63 +188,51 @@ def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
         raise TextError(f"the archive cannot be opened ({error}). Unpack it.") from error
 
 
-def _evident_encoding(start: bytes) -> str | None:
-    """The encoding that a byte order mark, or the zeros of UTF-16 or UTF-32, give away."""
-    found = json.detect_encoding(start)
-    # One zero proves no byte order: U+4E00 in one looks like "N" in the other.
-    is_doubtful = found.endswith(("le", "be")) and json.detect_encoding(start[4:8]) != found
-    return None if found == "utf-8" or is_doubtful else found
-
-
-def _cut(chunks: Iterable[bytes], size: int) -> Iterator[Block]:
+def _cut(texts: Iterable[str], size: int, fault: str) -> Iterator[Block]:
     # The chunks of whole lines and their size, and those of the line that has no end yet.
     lines: list[bytes | memoryview] = []
     rest: list[bytes | memoryview] = []
-    number, whole = 1, 0
-    for chunk in chunks:
-        end = chunk.rfind(b"\n") + 1
-        end = max(end, chunk.rfind(b"\r", end, -1) + 1)  # A final \r may be half of \r\n.
-        if end:
-            whole += end + sum(map(len, rest))
-            lines, rest = [*lines, *rest, memoryview(chunk)[:end]], []
-        rest.append(chunk[end:])
-        if sum(map(len, rest)) > MAX_LINE_BYTES:
-            where = Block(b"".join([*lines, *rest]), number).describe(whole)
-            raise TextError(
-                f"{where} is longer than the limit of {MAX_LINE_BYTES >> 20} MB. "
-                "Save one row on each line."
-            )
-        if whole >= size:
-            block = Block(b"".join(lines), number)
-            lines, number, whole = [], block.next_line, 0
-            yield block
-    if last := b"".join([*lines, *rest]):
-        yield Block(last if last.endswith(b"\n") else last + b"\n", number)
+    number, whole, ends_in_returns = 1, 0, False
 
+    def so_far(more: bytes = b"") -> Block:
+        block = Block(b"".join([*lines, *rest, more]), number)
+        return block if ends_in_returns else _with_inner_returns(block)
 
-def _transcode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     try:
-        for text in codecs.iterdecode(chunks, encoding):
-            yield text.encode()
+        for index, text in enumerate(texts):
+            chunk = (text if index else text.removeprefix("\ufeff")).encode()
+            ends_in_returns = ends_in_returns if index else _ends_in_returns(chunk)
+            end = chunk.rfind(b"\n") + 1
+            if ends_in_returns:  # A final \r may be half of \r\n.
+                end = max(end, chunk.rfind(b"\r", end, -1) + 1)
+            if end:
+                whole += end + sum(map(len, rest))
+                lines, rest = [*lines, *rest, memoryview(chunk)[:end]], []
+            if whole >= size:
+                yield (block := so_far())
+                lines, number, whole = [], block.next_line, 0
+            rest.append(chunk[end:])
+            if sum(map(len, rest)) > MAX_LINE_BYTES:
+                raise TextError(
+                    f"{so_far().describe(whole)} is longer than the limit of "
+                    f"{MAX_LINE_BYTES >> 20} MB. Save one row on each line."
+                )
     except UnicodeError as error:
-        raise TextError(f"it is not valid {encoding} ({error}). {_NAME_THE_ENCODING}") from error
+        if isinstance(error, UnicodeDecodeError):
+            rest.append(error.object[: error.start].decode(error.encoding, "replace").encode())
+        raise TextError(f"line {so_far().next_line:,} {fault}") from error
+    if lines or any(rest):
+        yield so_far(b"\n" if any(rest) else b"")
 
 
-def _utf8_or_western(blocks: Iterable[Block], note: Callable[[str], None]) -> Iterator[Block]:
-    """Pass UTF-8 through, and accept Windows-1252 where accents are as sparse as in the West."""
-    is_utf8, fault = False, ""
-    for block in blocks:
-        if not block.data.isascii():
-            try:
-                pa.array([block.data], pa.binary()).cast(pa.string())
-                is_utf8 = True
-            except pa.ArrowInvalid:
-                is_utf8 = is_utf8 or not block.data.decode(errors="ignore").isascii()
-                valid = re.split("[\udc80-\udcff]", block.data.decode(errors="surrogateescape"))[0]
-                fault = fault or f"line {block.line_at(len(valid.encode())):,} is not UTF-8"
-            if fault and (is_utf8 or re.search(_NOT_WESTERN, block.data)):
-                raise TextError(f"{fault}. {_NAME_THE_ENCODING}")
-            if fault:
-                note(f"{fault}, so Windows-1252 is assumed. {_NAME_THE_ENCODING}")
-                block = Block(block.data.decode("cp1252").encode(), block.first_line)
-        yield block
+def _ends_in_returns(start: bytes) -> bool:
+    """Whether the first line, and most others, end in \\r alone, as on an old Mac."""
+    bare = re.sub(rb'"[^"]*"', b"", start) if b"\r" in start else b""
+    return bool(re.match(rb"[^\r\n]*\r++(?!\n)", bare)) and bare.count(b"\r") > bare.count(b"\n")
+
+
+def _with_inner_returns(block: Block) -> Block:
+    if not block.lone_returns():
+        return block
+    data = re.sub(rb"\r(?<!\r\r)\r*+(?!\n)", lambda run: INNER_RETURN * len(run[0]), block.data)
+    return replace(block, data=data)

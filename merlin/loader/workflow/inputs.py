@@ -14,6 +14,7 @@ from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.io.request.inputs import Input, magnitudes
 from merlin.loader.io.sources.frames import to_arrow
 from merlin.loader.io.specs import ColumnSpec
+from merlin.loader.io.text.cells import leading_zeros
 from merlin.loader.io.types.fields import Field, is_text
 from merlin.loader.io.types.sizes import innermost
 from merlin.loader.schema import Schema
@@ -83,6 +84,10 @@ def _field_in(contents: Contents, each: Input) -> Field:
         remedy = f"Give both data sets dtypes={{{name!r}: 'hex'}}, or neither."
     elif cells and rules and not set(cells.null_values) <= set(rules.null_values):
         remedy = f"Read it with null_values={list(cells.null_values)} too."
+    elif cells and cells.time_format and not pa.types.is_temporal(theirs):
+        remedy = f"Read it with time_format={{{name!r}: {cells.time_format!r}}} too."
+    elif cells and cells.is_inferred and pa.types.is_integer(ours) and is_text(theirs):
+        remedy = leading_zeros(name)
     elif is_text(ours) and not (is_text(theirs) or pa.types.is_integer(theirs)):
         # Only integers are printed as they were written: "12e3" and "1.50" are not.
         remedy = f"Read it with dtypes={{{name!r}: str}}."

@@ -189,5 +189,12 @@ def test_what_hugging_face_does_on_the_side_is_not_taken_for_data(tmp_path):
     saved.map(lambda row: {"a": row["a"] + 10})
     assert read(Dataset(tmp_path)) == {"a": [1, 2]}
     assert read(Dataset(tmp_path / "cache-*.arrow")) == {"a": [11, 12]}
-    with pytest.warns(UserWarning, match="without this data set's transform"):
-        Dataset(saved.with_transform(lambda rows: rows))
+
+    def transform(rows):
+        return {"a": [value + 1 for value in rows["a"]]}
+
+    rows = saved.with_transform(transform)
+    with pytest.raises(ValueError, match="has a transform"):
+        Dataset(rows)
+    assert read(Dataset(rows.with_format(None))) == {"a": [1, 2]}
+    assert read(Dataset(rows.with_format(None).map(transform, batched=True))) == {"a": [2, 3]}

@@ -42,18 +42,25 @@ def test_a_stripe_is_a_group_and_a_shuffle_gives_every_row(tmp_path):
     assert sorted(np.concatenate(seen)) == list(range(20_000))
 
 
-def test_it_ranks_last_among_formats_and_is_named(tmp_path):
+def test_it_is_not_left_out_beside_another_format(tmp_path):
     write_orc(tmp_path / "day=1" / "part-0.orc", {"id": [1]})
     write_orc(tmp_path / "day=1" / "part-1.orc", {"id": pa.array([], pa.int64())})
     assert read(Dataset(tmp_path)) == {"id": [1], "day": [1]}
     write(tmp_path / "day=2" / "part-0.parquet", {"id": [2]})
-    with pytest.warns(UserWarning, match=r"part-0\.orc"):
-        assert ids(Dataset(tmp_path)) == [2]
+    with pytest.raises(ValueError, match=r"part-0\.orc"):
+        Dataset(tmp_path)
     assert ids(Dataset(tmp_path, "orc")) == [1]
 
 
-def test_text_that_begins_like_orc_is_text(tmp_path):
-    (tmp_path / "a.csv").write_text("ORCID,id\n5,7\n")
+def test_it_is_named_when_it_is_taken_for_text(tmp_path):
+    write_orc(tmp_path / "000000_0", {"id": [1]})
+    with pytest.raises(ValueError, match=r'not text but orc. Pass engine="orc"'):
+        Dataset(tmp_path / "000000_0", "csv", cache_dir=tmp_path / "cache")
+
+
+@pytest.mark.parametrize("name", ["ORCID", "PARENT", "ARROW"])
+def test_text_that_begins_like_another_format_is_text(tmp_path, name):
+    (tmp_path / "a.csv").write_text(f"{name},id\n5,7\n")
     assert ids(Dataset(tmp_path / "a.csv", cache_dir=tmp_path / "cache")) == [7]
 
 

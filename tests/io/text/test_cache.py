@@ -40,10 +40,10 @@ def test_a_changed_file_is_converted_again(tmp_path, way):
         assert pq.ParquetFile(converted).read().to_pydict() == {"x": [value]}
 
 
-def test_warnings_are_repeated_from_the_cache(tmp_path):
-    (source := tmp_path / "a.csv").write_text("Title\n\nx,y\n1,2\n")
+def test_a_refusal_is_repeated_from_the_cache(tmp_path):
+    (source := tmp_path / "a.csv").write_text("x\n1\n2\n?\n")
     for _ in range(2):
-        with pytest.warns(UserWarning, match="title"):
+        with pytest.raises(ValueError, match="no clear type"):
             convert_path(source, tmp_path)
 
 
@@ -81,7 +81,7 @@ def test_a_large_file_shows_progress(convert, capsys, monkeypatch):
 
 
 def test_a_type_that_changes_and_changes_back_loses_no_rows(read, small_blocks):
-    # Without values a column is float64, then int64, then float64 again.
+    # Without values a column has no type, then int64, then float64.
     data = "id,x\n" + "1,\n" * 40 + "1,7\n" * 40 + "1,2.5\n"
     assert read(data)["x"].to_pylist() == [None] * 40 + [7] * 40 + [2.5]
 

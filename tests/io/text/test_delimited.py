@@ -32,6 +32,7 @@ def zipped(*names):
 
 SAME = {
     "crlf": CLEAN.replace("\n", "\r\n"),
+    "two returns": CLEAN.replace("\n", "\r\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no final line end": CLEAN.rstrip(),
     "blank lines": "\n" + CLEAN.replace("\n", "\n\n  \n"),
@@ -62,18 +63,70 @@ def test_a_file_saved_another_way_gives_the_same_values(read, way):
 
 
 @pytest.mark.parametrize(
-    ("data", "warning"),
-    [
-        ("Sales report\n\n" + CLEAN, "skip_rows=2"),
-        ("Sales report,,\n" + CLEAN, "skip_rows=1"),
-        ("Exported,2024-01-01\nBy,me\n\n" + CLEAN, "skip_rows=3"),
-        (CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
-        (CLEAN + ",,\n,,\n", "only separators are left out: 2"),
-    ],
+    ("title", "lines"),
+    [("Sales report\n\n", 2), ("Sales report,,\n", 1), ("Exported,2024-01-01\nBy,me\n\n", 3)],
 )
-def test_an_assumption_is_a_warning(read, data, warning):
-    with pytest.warns(UserWarning, match=warning):
-        assert read(data).to_pydict() == VALUES
+def test_a_title_is_left_out_only_on_request(read, title, lines):
+    with pytest.raises(ValueError, match=f"title. Pass skip_rows={lines} "):
+        read(title + CLEAN)
+    assert read(title + CLEAN, skip_rows=lines).to_pydict() == VALUES
+
+
+@pytest.mark.parametrize("sep", [",", "\t", "::"])
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_row_of_only_separators_is_a_row_of_nulls(read, sep, blank):
+    data = f",\n1,2\n,\n{blank}3,4\n,\n".replace(",", sep)
+    assert read(f"a{sep}b\n{data}")["a"].to_pylist() == [None, 1, None, 3, None]
+    assert read(data, names=["a", "b"])["a"].to_pylist() == [None, 1, None, 3, None]
+    assert read(data, names=["a", "b"], skip_empty_rows=True)["a"].to_pylist() == [1, 3]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("values", [[1, None, 3], [None, 1, 3], [1, 3, None]])
+def test_a_blank_line_in_one_column_may_be_a_null(read, end, values):
+    data = "".join(f"{value or ''}{end}" for value in ["rating", *values])
+    with pytest.raises(ValueError, match=f"line {values.index(None) + 2} is blank"):
+        read(data)
+    assert read(data, skip_empty_rows=False)["rating"].to_pylist() == values
+    assert read(data, skip_empty_rows=True)["rating"].to_pylist() == [1, 3]
+    assert read(f'a{end}""{end}"x{end}{end}y"{end}')["a"].to_pylist() == [None, f"x{end}{end}y"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_lone_carriage_return_is_text_where_lines_end_otherwise(read, small_blocks, end):
+    texts = ["a\rb", "c", "\rd\r\re,f".replace(",", " ")] * 9
+    assert read(end.join(["text", *texts]))["text"].to_pylist() == texts
+    assert (
+        read(end.join(["id,text", *(f"1,{text}" for text in texts)]))["text"].to_pylist() == texts
+    )
+
+
+def test_lines_may_end_in_returns_around_cells_of_several_lines(read):
+    assert read('id,text\r1,"a\nb\nc\nd\ne"\r2,f\r')["text"].to_pylist() == ["a\nb\nc\nd\ne", "f"]
+
+
+def test_the_last_column_takes_the_rest_of_the_line_on_request(read):
+    titles, names = "1,2003,Planet\n2,2001,Me, Myself\n3,1999,Up\n", ["id", "year", "title"]
+    for data, options in (titles, {"names": names}), ("id,year,title\n" + titles, {}):
+        with pytest.raises(ValueError, match="rest_in_last=True"):
+            read(data, **options)
+        found = read(data, rest_in_last=True, **options)
+        assert found["title"].to_pylist() == ["Planet", "Me, Myself", "Up"]
+    with pytest.raises(ValueError, match='quote=""'):
+        read(titles + '4,1999,"Up, up"\n', names=names, rest_in_last=True)
+    with pytest.raises(ValueError, match="'4' has 1 cells"):
+        read(titles + "4\n", names=names, rest_in_last=True)
+
+
+def test_a_user_may_be_followed_by_any_number_of_items(read):
+    data = "1 10 11 12\n2 13 \n3\n\n4 14 15 16\n"
+    options = {"names": ["user", "items"], "sep": " ", "list_sep": {"items": " "}}
+    with pytest.raises(ValueError, match="rest_in_last=True"):
+        read(data, **options)
+    assert read(data, rest_in_last=True, **options).to_pydict() == {
+        "user": [1, 2, 3, 4],
+        "items": [[10, 11, 12], [13], [], [14, 15, 16]],
+    }
 
 
 @pytest.mark.parametrize(
@@ -209,6 +262,7 @@ def test_the_name_gives_the_format():
         {"list_sep": "|"},
         {"encoding": "nil"},
         {"header": 0},
+        {"time_format": {"t": "%Y %Z"}},
         {"null_values": [-1]},
     ],
 )
@@ -232,9 +286,10 @@ def test_a_first_row_like_those_below_is_not_taken_for_the_header(read):
         "A2SUAM1J3GNN3B,good\nA14VAT5EAX3D9S,bad\nA1GDQ5XW9R2P7K,fair\n",
     ],
 )
-def test_a_first_row_that_could_be_either_is_a_warning(read, data):
-    with pytest.warns(UserWarning, match="looks like data.*header=True"):
-        assert len(read(data)) == 2
+def test_a_first_row_that_could_be_either_is_refused(read, data):
+    with pytest.raises(ValueError, match=r"looks like data.*header=True"):
+        read(data)
+    assert len(read(data, header=False)) == 3
     assert len(read(data, header=True)) == 2
 
 
@@ -247,15 +302,15 @@ def test_a_true_header_passes_in_silence(read, data):
 
 @pytest.mark.parametrize("sep", ["\t", ","])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_stray_quotes_that_join_rows_are_a_warning(read, sep, end):
+def test_stray_quotes_that_join_rows_are_refused(read, sep, end):
     data = 'id,title,n\n1,"Dusk,5\n2,Noon,6\n3,Dawn 12",7\n'.replace(",", sep).replace("\n", end)
-    with pytest.warns(UserWarning, match='join 3 lines .*Dusk.*quote=""'):
+    with pytest.raises(ValueError, match=r'join 3 lines .*Dusk.*quote=""'):
         read(data)
     assert read(data, quote="")["n"].to_pylist() == [5, 6, 7]
     assert read(data, quote='"')["n"].to_pylist() == [7]
 
 
-def test_prose_over_several_lines_is_not_a_warning(read):
+def test_prose_over_several_lines_is_one_cell(read):
     assert read('id,text,n\n1,"so, so\nbut, fine",7\n')["text"].to_pylist() == ["so, so\nbut, fine"]
 
 

@@ -44,8 +44,15 @@ def test_absent_keys_are_null(rows, small_blocks):
 
 def test_strings_stay_strings(rows):
     assert rows('{"id": "12", "flag": "true", "s": ""}') == [{"id": "12", "flag": "true", "s": ""}]
-    with pytest.warns(UserWarning, match="in quotes"):
-        assert rows('{"a": 1}\n{"a": "2"}') == [{"a": "1"}, {"a": "2"}]
+    with pytest.raises(ValueError, match="in quotes"):
+        rows('{"a": 1}\n{"a": "2"}')
+    assert rows('{"a": "NA"}') == [{"a": "NA"}]
+
+
+def test_a_carriage_return_is_white_space(rows):
+    assert rows('{"a":\r1}\n{"a": 2\r}\n') == rows('{"a": 1}\r{"a": 2}\r') == [{"a": 1}, {"a": 2}]
+    with pytest.raises(ValueError, match="line 2 "):
+        rows('{"a": "x"}\n{"a": "x\ry"}\n')
 
 
 def test_options_reach_nested_and_delimited_values(rows):

@@ -1,7 +1,6 @@
 import datetime as dt
 import json
 import math
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +41,6 @@ def column(request, read):
         (["1e-3", "1E5", "-Infinity"], "double", [0.001, 1e5, -math.inf]),
         (["true", "false", "null"], "bool", [True, False, None]),
         (["12345678", "123e4567"], "string", ["12345678", "123e4567"]),
-        (["12", "007"], "string", ["12", "007"]),
         (["NA", "US", " x "], "string", ["NA", "US", " x "]),
         (["2024-01-31"], "date32[day]", [dt.date(2024, 1, 31)]),
         (
@@ -58,7 +56,6 @@ def column(request, read):
     ],
 )
 def test_the_type_holds_every_value(column, cells, type, values):
-    warnings.filterwarnings("ignore", ".*in quotes and some are not")  # JSON's mixed columns.
     result = column(cells)
     assert (str(result.type), result.to_pylist()) == (type, values)
 
@@ -78,9 +75,9 @@ def test_the_type_holds_every_value(column, cells, type, values):
         (["2024-01-31 10:00", "2024-01-31 10:00Z"], "unlike"),
     ],
 )
-def test_values_that_no_type_holds_stay_text_with_a_warning(column, cells, reason):
-    with pytest.warns(UserWarning, match=f"Column 'x' is read as text: .*{reason}"):
-        assert column(cells).to_pylist() == cells
+def test_values_that_no_type_holds_are_text_only_on_request(column, cells, reason):
+    with pytest.raises(ValueError, match=f"Column 'x' has no clear type: .*{reason}.*'string'"):
+        column(cells)
     assert column(cells, dtypes={"x": "string"}).to_pylist() == cells
 
 
@@ -113,8 +110,8 @@ def test_decimal_says_what_separators_in_numbers_mean(read):
     assert read(data, decimal=",")["x"].to_pylist() == [1.234, 5]
     assert read(data, decimal=".")["x"].to_pylist() == [1234, 5]
     assert read("a;b\n1.234;2,5\n").to_pydict() == {"a": [1234], "b": [2.5]}
-    with pytest.warns(UserWarning, match="2.5"):
-        assert read("a;b\n1.234;1\n2.5;2\n", decimal=",")["a"].to_pylist() == ["1.234", "2.5"]
+    with pytest.raises(ValueError, match=r"2\.5"):
+        read("a;b\n1.234;1\n2.5;2\n", decimal=",")
 
 
 def test_types_are_settled_over_all_files(convert):
@@ -141,20 +138,25 @@ def test_types_are_settled_over_all_files(convert):
     ],
 )
 def test_one_odd_cell_among_many_of_its_form_counts(column, usual, odd, type):
-    warnings.simplefilter("ignore")
-    assert str(column([usual] * 5000).type) != type
-    assert str(column([usual] * 5000 + [odd]).type) == type
+    def type_of(cells):
+        try:
+            return str(column(cells).type)
+        except ValueError as error:
+            return "string" if "no clear type" in str(error) else error
+
+    assert type_of([usual] * 5000) != type
+    assert type_of([usual] * 5000 + [odd]) == type
 
 
 def test_one_integer_that_a_float_would_round_counts_among_many(column):
     cells = ["0.5"] + [str(2**53)] * 500
     assert column(cells).type == pa.float64()
-    with pytest.warns(UserWarning, match="would round"):
-        assert column([*cells, str(2**53 + 1)]).type == pa.string()
+    with pytest.raises(ValueError, match="would round"):
+        column([*cells, str(2**53 + 1)])
 
 
 def test_null_values_are_null_in_every_type(column):
-    with pytest.warns(UserWarning, match="'—' .*null_values="):
+    with pytest.raises(ValueError, match=r"'—' .*null_values="):
         column(["2.5", "—", "4"])
     assert column(["2.5", "—", "4", "NA"], null_values=["—"]).to_pylist() == [2.5, None, 4, None]
     assert column(["a", "?", "NA"], null_values="?").to_pylist() == ["a", None, "NA"]
@@ -181,3 +183,63 @@ def test_hexadecimal_ids_become_integers(column, cells, type):
 def test_a_cell_that_is_not_hexadecimal_is_named(column, cell):
     with pytest.raises(ValueError, match=f"holds '{cell}', which is not a hexadecimal"):
         column(["ff", cell], hex_columns=("x",))
+
+
+def test_leading_zeros_make_a_column_text(read):
+    assert read("x\n12\n007\n")["x"].to_pylist() == ["12", "007"]
+
+
+def test_a_column_of_nothing_but_missing_values_is_null(read):
+    assert read("id,x\n1,NA\n2,NULL\n3,\n")["x"].type == pa.null()
+    assert read("id,x\n1,NA\n", dtypes={"x": str})["x"].to_pylist() == ["NA"]
+
+
+@pytest.mark.parametrize(
+    ("format", "cells"),
+    [
+        (
+            "%m/%d/%Y %I:%M:%S %p",
+            ["11/13/2019 8:36:57 AM", "2/29/2020 12:00:30 AM", "3/1/2020 1:30:00 PM"],
+        ),
+        ("%y%m%d%H", ["14102100", "14103123"]),
+        ("%d %b %Y %H:%M:%S.%f", ["01 Mar 2024 10:00:29.5", "31 Dec 2024 23:59:59.000001"]),
+        ("%d.%m.%Y %H:%M %z", ["01.03.2024 00:30 +0200"]),
+    ],
+)
+def test_times_are_read_in_a_given_format(column, format, cells):
+    expected = [dt.datetime.strptime(cell, format) for cell in cells]
+    assert column([*cells, "NA"], time_format={"x": format}).to_pylist() == [*expected, None]
+
+
+def test_times_that_say_utc_are_instants(column):
+    cells = ["2019-10-01 00:00:04 UTC", "2019-10-01 00:00:04.25 UTC"]
+    assert column(cells, time_format={"x": "%Y-%m-%d %H:%M:%S.%f UTC"}).to_pylist() == [
+        dt.datetime(2019, 10, 1, 0, 0, 4, micros, dt.UTC) for micros in (0, 250_000)
+    ]
+    with pytest.raises(ValueError, match="time_format="):
+        column(cells, dtypes={"x": "datetime64[us]"})
+
+
+@pytest.mark.parametrize("cell", ["02/30/2024", "13/01/2024", "01/02/24", "01/02/2024 x"])
+def test_a_time_that_does_not_fit_its_format_is_named(column, cell):
+    with pytest.raises(ValueError, match=f"holds '{cell}', which is not a time like"):
+        column(["01/02/2024", cell], time_format={"x": "%m/%d/%Y"})
+
+
+def test_digits_that_spell_a_date_do_not_become_a_moment_in_1970(column):
+    with pytest.raises(ValueError, match=r"1970.*time_format="):
+        column(["14102100"], dtypes={"x": "datetime64[us]"})
+    assert column(["1700000000"], dtypes={"x": "datetime64[s]"}).to_pylist() == [1700000000]
+
+
+def test_a_type_of_number_drops_one_currency_sign(column, small_blocks):
+    number = {"dtypes": {"x": "float32"}}
+    assert column(["$12.5", "-$3", "", "4 $"], **number).to_pylist() == [12.5, -3, None, 4]
+    for cells, wrong in (["$1"] * 40 + ["€2"], "€2"), (["$1", "$"], "[$]"):
+        with pytest.raises(ValueError, match=f"holds '{wrong}'"):
+            column(cells, **number)
+
+
+def test_a_currency_sign_goes_with_separated_thousands(read):
+    prices = read("id\tx\n1\t$1,234.50\n", dtypes={"x": "float64"}, decimal=".")
+    assert prices["x"].to_pylist() == [1234.5]

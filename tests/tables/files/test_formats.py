@@ -1,4 +1,6 @@
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -140,7 +142,7 @@ def test_text_beside_the_numbered_columns_is_left_out(look_up, tmp_path):
 
 def test_the_encoding_of_words_is_never_guessed(look_up, tmp_path):
     (path := tmp_path / "words.txt").write_bytes("tea 0 1\ncafé 0.5 1\n".encode("cp1252"))
-    with pytest.raises(ValueError, match=r"words\.txt.*encoding='cp1252'"):
+    with pytest.raises(ValueError, match=r"words\.txt: line 2 .*encoding="):
         look_up(["café"], path)
     assert look_up(["café"], path, encoding="cp1252").tolist() == [[0.5, 1]]
 
@@ -160,3 +162,15 @@ def test_the_constructor_points_to_from_file(tmp_path, mmap):
     for path in tmp_path, write(tmp_path / "a.parquet", {"vector": [[0.5]]}):
         with pytest.raises(ValueError, match="from_file"):
             EmbeddingOperator(path, mmap=mmap)
+
+
+def test_damaged_notes_of_pandas_are_passed_over(look_up, tmp_path):
+    table = pa.table({"id": [7], "vector": [[0.5, 1.0]]}, metadata={"pandas": "{bad"})
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert look_up([7], tmp_path / "a.parquet").tolist() == [[0.5, 1]]
+
+
+def test_a_column_of_numbers_with_gaps_is_not_left_out_of_the_vectors(look_up, tmp_path):
+    (tmp_path / "a.csv").write_text("id,0,1,bias\n7,0.5,1,NA\n8,0.5,1,2.5\n")
+    with pytest.raises(ValueError, match=r"'bias'.*vector_columns="):
+        look_up([7], tmp_path / "a.csv")

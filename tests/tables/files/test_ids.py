@@ -34,6 +34,9 @@ def test_a_vocabulary_may_be_compressed(tmp_path, name, pack):
     [
         ("v.txt.gz", gzip.compress(b"a\nb\n", mtime=0)[:-9], "v.txt.gz: it is cut short"),
         ("v.parquet", b"PAR1 and no more", "v.parquet is not a whole Parquet file"),
+        ("v.txt", b"", "v.txt: it holds no ids"),
+        ("v.txt", b"\r\n\n", "v.txt: it holds no ids"),
+        ("v.txt", b"tea\ncaf\xe9\n", "v.txt: line 2 is not UTF-8. Save it"),
         ("v.csv", b"id\n1\n", "Cannot read ids from .*v.csv"),
     ],
 )

@@ -70,6 +70,8 @@ def _worth_a_dictionary(path: str, sample: pa.Array) -> Iterator[str]:
             yield from _worth_a_dictionary(f"{path}.{member.name}", values)
     elif pa.types.is_list(sample.type):
         yield from _worth_a_dictionary(f"{path}.list.element", sample.flatten()[:_SAMPLE_ROWS])
+    elif pa.types.is_null(sample.type):
+        return
     elif sample.type == pa.string() or 4 * pc.count_distinct(sample).as_py() <= 3 * len(sample):
         yield path
 

@@ -22,6 +22,7 @@ from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.fields import Field, fields_of, is_list, is_plain, is_text
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.types.nested import map_values
+from merlin.loader.io.types.time_text import spells_time
 
 
 def from_python(each: Input, values: list[Any]) -> ScalarColumn | None:
@@ -134,7 +135,10 @@ def _as_stored(each: Input, values: pa.Array) -> pa.Array:
     """Do to values what storing them would have done. The decoder does the rest."""
     kind, stored, cells = values.type, each.spec.stored.arrow_type, each.spec.cells
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-    if is_text(kind) and cells and each.row_axes:
+    is_spelled = (
+        cells and cells.time_format and is_number and spells_time(values, cells.time_format)
+    )
+    if cells and (is_spelled or (is_text(kind) and each.row_axes)):
         return _parsed(each, lambda to: cells.parse(values.cast(pa.string()), to, each.name))
     if is_text(kind):
         return _parsed(each, partial(cast, values)) if pa.types.is_timestamp(stored) else values

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from merlin.loader.errors import TextError
 from merlin.loader.io.text.lists import split_cells
+from merlin.loader.io.types.time_text import times_in_format
 from merlin.loader.schema.column_schema import value_dtype
 from merlin.loader.storage.text import excerpt
 
@@ -28,6 +29,9 @@ class CellRules:
     decimal: str | None = None
     is_hex: bool = False
     is_json: bool = False  # There, "" is a string and not an empty cell.
+    time_format: str | None = None
+    currency: str | None = None
+    is_inferred: bool = False  # No type was asked for, so 007 would have made the column text.
 
     def convert(self, cells: pa.Array, type: pa.DataType, name: str) -> pa.Array:
         """Return what a file's `cells` in column `name` give: values of `type`, or lists of it."""
@@ -52,7 +56,14 @@ class CellRules:
         is_missing = pc.is_in(cells, pa.array(MISSING))
         if is_missing.true_count:
             cells = pc.if_else(is_missing, None, cells)
-        return cells if self.decimal is None or self.is_hex else _with_point(cells, self.decimal)
+        if self.currency:
+            sign = rf"\p{{Zs}}*[{self.currency}]\p{{Zs}}*"
+            cells = pc.replace_substring_regex(cells, rf"^([-+]?){sign}(.)|(\d){sign}$", r"\1\2\3")
+        return (
+            cells
+            if self.decimal is None or self.time_format or self.is_hex
+            else _with_point(cells, self.decimal)
+        )
 
     def split(self, cells: pa.Array, name: str) -> pa.ListArray:
         assert self.list_sep
@@ -87,6 +98,16 @@ class CellRules:
         cells = self.blanked(cells)
         if _is_text(type):
             return cells.cast(type)
+        if pa.types.is_null(type):
+            return pa.nulls(len(cells))
+        if self.time_format:
+            times = times_in_format(cells := self.plain(cells), self.time_format)
+            for cell in cells.filter(times.is_null()).drop_null():
+                raise _unlike(name, cell.as_py(), f"a time like {self.time_format!r}")
+            return times.cast(type)
+        if self.is_inferred and pa.types.is_integer(type):
+            for cell in cells.filter(pc.match_substring_regex(cells, r"^\s*[-+]?0\d")):
+                raise TextError(f"{cell.as_py()!r} may be another id. {leading_zeros(name)}")
         if self.is_hex:
             return self._parse_hex(cells, name).cast(type)
         if self.decimal is None:
@@ -101,10 +122,8 @@ class CellRules:
             cells = pc.replace_substring_regex(cells, r"^-(0)$|(\d)\.0*$", r"\1\2")
             cells = pc.if_else(pc.equal(pc.ascii_lower(cells), "nan"), None, cells)
         if (invalid := first_invalid(cells, type)) is not None:
-            raise TextError(
-                f"column {name!r} holds {excerpt(invalid)}, which is not {type}. Mend that value, "
-                f"list it in null_values=, or pass dtypes={{{name!r}: 'string'}}."
-            )
+            times = f" For other times, pass time_format={{{name!r}: ...}}."
+            raise _unlike(name, invalid, str(type), times * pa.types.is_temporal(type))
         return cells.cast(type)
 
     def _parse_hex(self, cells: pa.Array, name: str) -> pa.Array:
@@ -112,11 +131,22 @@ class CellRules:
             return pc.binary_replace_slice(cells, 0, 0, "0x").cast(pa.uint64())
         cells = pc.replace_substring_regex(self.plain(cells), "^(?:0[xX])?", "0x")
         if (invalid := first_invalid(cells, pa.uint64())) is not None:
-            raise TextError(
-                f"column {name!r} holds {excerpt(invalid[2:])}, which is not a hexadecimal number "
-                f"of up to 16 digits. Mend that value, or pass dtypes={{{name!r}: 'string'}}."
-            )
+            raise _unlike(name, invalid[2:], "a hexadecimal number of up to 16 digits")
         return cells.cast(pa.uint64())
+
+
+def leading_zeros(name: str) -> str:
+    return (
+        f"The integers of column {name!r} had no leading zeros in training. Fit with "
+        f"dtypes={{{name!r}: str}} to tell 007 from 7, or use dtypes={{{name!r}: 'int64'}}."
+    )
+
+
+def _unlike(name: str, cell: str, expected: str, more: str = "") -> TextError:
+    return TextError(
+        f"column {name!r} holds {excerpt(cell)}, which is not {expected}. Mend that value, list it "
+        f"in null_values=, or pass dtypes={{{name!r}: 'string'}}.{more}"
+    )
 
 
 def first_invalid(cells: pa.Array, type: pa.DataType) -> str | None:

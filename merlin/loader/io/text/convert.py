@@ -7,18 +7,17 @@ whose types turn out differently is read a second time.
 import itertools
 import json
 import re
-import warnings
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 
-from merlin.loader.errors import AmbiguousDataWarning, TextError
+from merlin.loader.errors import TextError
 from merlin.loader.io.parquet.writer import by_text_size, text_group_rows, write_converted_text
-from merlin.loader.io.text.cells import requested_type
+from merlin.loader.io.text.cells import CellRules, requested_type
 from merlin.loader.io.text.delimited import DelimitedFile
 from merlin.loader.io.text.jsonl import JsonLinesFile, Shapes
 from merlin.loader.io.text.options import TextOptions, too_many_columns
@@ -33,13 +32,12 @@ from merlin.loader.storage.remote import without_query
 from merlin.loader.storage.text import TextFile
 
 # Raise this whenever the same text would be converted differently.
-_VERSION = 3
+_VERSION = 4
 _NOTES = "_notes.json"
 _MAX_NOTES = 10
 
 _RowFile = DelimitedFile | JsonLinesFile
 _SizedRows = tuple[pa.StructArray, int]  # With their size as text.
-_Note = tuple[str | None, str]  # A message, after the column that it is about.
 
 
 def convert_text(
@@ -51,8 +49,8 @@ def convert_text(
 ) -> list[Path]:
     """Return a local Parquet file for each of `files`, with types settled over all of them.
 
-    `format` is "csv" or "jsonl". What had to be assumed is a warning, on later calls too.
-    Every column is converted, but only `columns`, if given, can cause a warning or a refusal.
+    `format` is "csv" or "jsonl". Every column is converted, but only `columns`, if given, are
+    refused for a type that is in doubt.
     """
     names = [f"{index:05}-{_safe_name(file.path)}.parquet" for index, file in enumerate(files)]
 
@@ -63,41 +61,53 @@ def convert_text(
         settled, targets = _with_decimal(readers, options), [folder / name for name in names]
         with progress_bar("Converting", files) as bar:
 
-            def attempt() -> list[_Note]:
+            def attempt() -> Survey:
                 shapes.literals.clear()
-                converter = _TextConverter(Survey(settled, shapes.literals), settled, bar)
-                return converter.run(readers, targets)
+                survey = Survey(settled, shapes.literals)
+                _TextConverter(survey, settled, bar).run(readers, targets)
+                return survey
 
             try:
-                notes = attempt()
+                survey = attempt()
             except ShapeChangeError:  # Find all such keys at once, and start again.
                 for reader in readers:
                     with reader.text.named_in_errors():
                         deque(reader.tables(int), 0)
                 bar.reset()
-                notes = attempt()
-        found = {"notes": notes, "refusals": _refusals(shapes, options), "decimal": settled.decimal}
-        found["checksums"] = list(map(_checksum, files))
+                survey = attempt()
+        refusals = _refusals(shapes, options)
+        survey.settle(refusals.setdefault)
+        found: dict[str, object] = {
+            "refusals": refusals,
+            "decimal": settled.decimal,
+            "currencies": {name: leaf.rules.currency for name, leaf in survey.leaves().items()},
+            "checksums": list(map(_checksum, files)),
+        }
         (folder / _NOTES).write_text(json.dumps(found))
 
     dtypes = {name: str(requested_type(dtype)) for name, dtype in options.dtypes.items()}
     settings = vars(options) | {"dtypes": dtypes, "list_sep": dict(options.list_sep)}
+    settings["time_format"] = dict(options.time_format)
     folder = convert_once("text", [_VERSION, format, settings], build, cache_dir, files)
-    found = json.loads((folder / _NOTES).read_text())
-    for refusal in _about(found["refusals"], columns):
-        raise ValueError(refusal)
-    notes = _about(found["notes"], columns)
-    if (more := len(notes) - _MAX_NOTES) > 0:
-        notes[_MAX_NOTES:] = [f"{more:,} more warnings like these are left out."]
-    for note in notes:
-        warnings.warn(note, AmbiguousDataWarning, stacklevel=2)
+    starts = ("",) if columns is None else tuple(f"{column}." for column in columns)
+    found = json.loads((folder / _NOTES).read_text())["refusals"]
+    if refusals := [note for name, note in found.items() if f"{name}.".startswith(starts)]:
+        raise ValueError(
+            "\n".join([*refusals[:_MAX_NOTES], "Or leave such columns out with columns=."])
+        )
     return [folder / name for name in names]
 
 
-def as_detected(options: TextOptions, converted: File) -> TextOptions:
-    """Return `options` with the decimal mark that was used for a converted file."""
+def cell_rules(options: TextOptions, format: str, converted: File) -> Callable[[str], CellRules]:
+    """How each column of a converted file was read, with what was detected."""
     found = json.loads(Path(converted.path).with_name(_NOTES).read_text())
-    return replace(options, decimal=found["decimal"])
+    detected = replace(options, decimal=found["decimal"])
+    return lambda name: replace(
+        detected.rules(name),
+        is_json=format == "jsonl",
+        currency=found["currencies"].get(name),
+        is_inferred=name not in {*options.dtypes, *options.hex_columns},
+    )
 
 
 def text_checksums(converted: File) -> list[int]:
@@ -130,22 +140,19 @@ class _TextConverter:
     options: TextOptions
     bar: Bar
 
-    def run(self, files: list[_RowFile], targets: list[Path]) -> list[_Note]:
-        """Write each file to its target, and return the warnings."""
+    def run(self, files: list[_RowFile], targets: list[Path]) -> None:
         written = []
         for file, target in zip(files, targets, strict=True):
             with file.text.named_in_errors():
                 written.append(self.survey_and_write(file, target))
         with files[0].text.named_in_errors():
             _check_columns(self.survey, self.options)
-        notes: list[_Note] = [(None, note) for file in files for note in file.text.notes]
-        columns = self.survey.settle(lambda name, note: notes.append((name, note)))
+        columns = self.survey.settle(lambda *_: None)
         for file, target, guess in zip(files, targets, written, strict=True):
             if guess != (form := self.form(file, columns)):
                 self.bar.reset(file.text.file.size, "Widening the types")
                 with file.text.named_in_errors():
                     self.write(self.rows(file), target, form)
-        return notes
 
     def survey_and_write(self, file: _RowFile, target: Path) -> _FileForm | None:
         """Survey the whole file. Return the form that it was written in, if one lasted."""
@@ -208,7 +215,7 @@ def _examine(text: TextFile, format: str, options: TextOptions, shapes: Shapes) 
     with text.named_in_errors():
         if format == "csv":
             return DelimitedFile.examine(text, options)
-        for name in ("sep", "names", "header", "quote", "escape", "decimal"):
+        for name in ("sep", "names", "header", "quote", "escape", "decimal", "rest_in_last"):
             if getattr(options, name) is not None:
                 raise TextError(f"{name}= is for delimited files, not JSON Lines.")
     return JsonLinesFile(text, shapes, options.skip_rows or 0)
@@ -220,34 +227,26 @@ def _with_decimal(files: list[_RowFile], options: TextOptions) -> TextOptions:
     return replace(options, decimal=options.decimal or ("," if marks == {","} else None))
 
 
-def _refusals(shapes: Shapes, options: TextOptions) -> list[_Note]:
+def _refusals(shapes: Shapes, options: TextOptions) -> dict[str, str]:
     """For each key that changes shape, unless an option says how to read its text."""
-    return [
-        (
-            name,
-            f"Cannot read {change}. Leave it out with columns=, or pass dtypes={{{name!r}: str}} "
-            "to keep it as text.",
-        )
+    return {
+        name: f"Cannot read {change}. To keep it as text, pass dtypes={{{name!r}: str}}."
         for keys, change in shapes.changing.items()
         if (name := dotted(keys)) not in {*options.dtypes, *options.list_sep}
         and not any(keys[:length] in shapes.changing for length in range(len(keys)))
-    ]
-
-
-def _about(notes: list[_Note], columns: Sequence[str] | None) -> list[str]:
-    """The messages about whole files, or about `columns` and their members."""
-    starts = ("",) if columns is None else tuple(f"{column}." for column in columns)
-    return [note for name, note in notes if name is None or f"{name}.".startswith(starts)]
+    }
 
 
 def _check_columns(survey: Survey, options: TextOptions) -> None:
     if not survey.children:
         raise TextError("it is empty.")
     nulls = options.null_values if isinstance(options.null_values, Mapping) else {}
+    leaves = list(survey.leaves())
     for option, named, known in [
         ("list_sep", options.list_sep, list(survey.children)),
-        ("null_values", nulls, survey.leaves()),
-        ("dtypes", options.hex_columns, survey.leaves()),
+        ("null_values", nulls, leaves),
+        ("dtypes", options.hex_columns, leaves),
+        ("time_format", options.time_format, leaves),
     ]:
         if unknown := [name for name in named if name not in known]:
             raise TextError(f"{option} names {unknown}, but the columns are {known}.")

@@ -3,8 +3,9 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -12,6 +13,7 @@ import pyarrow.csv
 from merlin.loader.errors import TextError
 from merlin.loader.io.text.cells import MISSING
 from merlin.loader.io.text.dialect import (
+    REST_ADVICE,
     Dialect,
     Row,
     detect_dialect,
@@ -23,12 +25,14 @@ from merlin.loader.io.text.header import find_header, is_number
 from merlin.loader.io.text.options import TextOptions
 from merlin.loader.storage.text import (
     BLOCK_BYTES,
+    INNER_RETURN,
     MAX_LINE_BYTES,
     Block,
     TextFile,
     arrow_input,
     excerpt,
     from_line,
+    split_lines,
 )
 
 # Arrow splits on one byte, so this control character stands in for a longer separator.
@@ -55,7 +59,8 @@ class DelimitedFile:
 
     @classmethod
     def examine(cls, text: TextFile, options: TextOptions) -> "DelimitedFile":
-        blocks = from_line(unescaped(text.blocks(2**20), options), 1 + (options.skip_rows or 0))
+        top = 1 + (options.skip_rows or 0)
+        blocks = from_line(unescaped(text.blocks(2**20), options), top)
         block = next((block for block in blocks if block.data.strip()), Block(b"", 1))
         block = block.after(block.match_end(rb"(?:[ \t]*+[\r\n])*"))
         if re.match(rb'\{\s*"[^"]*"\s*:', block.data):
@@ -70,7 +75,11 @@ class DelimitedFile:
             if block.data.translate(None, b'" \t\r\n' + dialect.sep):
                 raise TextError("it begins with many empty rows. Pass skip_rows=.")
             return cls(text, options, dialect)
-        header, start = find_header(block, sample, options, text.note)
+        if options.rest_in_last:
+            last = len(options.names or next(row for row in sample if row.filled).cells) - 1
+            join = dialect.sep.decode().join
+            sample = [replace(r, cells=[*r.cells[:last], join(r.cells[last:])]) for r in sample]
+        header, start = find_header(block, sample, options)
         rows = [row for row in sample if row.stop >= start and row.filled]
         commas_are_free = dialect.sep == b";" and "," not in options.list_sep.values()
         return cls(
@@ -78,7 +87,7 @@ class DelimitedFile:
             options,
             dialect,
             header,
-            block.line_at(start),
+            block.line_at(start) if start or hint else top,
             _is_padded(block, rows, dialect),
             _decimal_marks(rows) if commas_are_free and len(header) > 1 else frozenset(),
         )
@@ -97,33 +106,40 @@ class DelimitedFile:
         """Yield blocks of rows, each with its size. Cells are text, or null when empty."""
         if not self.header:
             return
-        names, empty_rows, has_warned = self.names, 0, False
+        names, skips = self.names, self.options.skip_empty_rows
         yield pa.table([pa.array([], pa.string())] * len(names), names), 0  # If no row follows.
         size = min(max(BLOCK_BYTES, len(names) * _BLOCK_BYTES_A_COLUMN), MAX_LINE_BYTES)
         blocks = unescaped(self.text.blocks(size, advance), self.options)
         for block, is_untidy in whole_rows(from_line(blocks, self.first_line), self.dialect):
-            table = self._parse(block, names, is_untidy)
-            if (
-                self.options.quote is None
-                and self.dialect.quote
-                and self.dialect.quote in block.data
-            ):
-                has_warned = has_warned or self._warn_of_joined_rows(block, table)
+            if self.options.rest_in_last:
+                table = self._split(block, names)
+            else:
+                table = self._parse(block, names, is_untidy)
+            if self.options.quote is None and self.dialect.quote and b'"' in block.data:
+                self._refuse_joined_rows(block, table)
+            if len(names) == 1 and skips is None and table[0].null_count:
+                self._refuse_blank_lines(block)
             if self.is_padded:
                 table = pa.table([_trim(column) for column in table.columns], names)
-            if len(names) > 1 and all(column.null_count for column in table.columns):
-                filled = functools.reduce(pc.or_, map(pc.is_valid, table.columns))
-                empty_rows += len(table) - pc.sum(filled).as_py()
-                table = table.filter(filled)
+            if skips and len(names) > 1:
+                table = table.filter(functools.reduce(pc.or_, map(pc.is_valid, table.columns)))
             yield table, len(block.data)
-        if empty_rows:
-            self.text.note(f"rows that hold only separators are left out: {empty_rows:,}.")
 
-    def _warn_of_joined_rows(self, block: Block, table: pa.Table) -> bool:
+    def _refuse_blank_lines(self, block: Block) -> None:
+        for match in re.finditer(
+            rb"%b|(?:\A|\n|\r(?!\n))()(?=[\r\n])" % self.dialect.quoted, block.data
+        ):
+            if match.lastindex:
+                raise TextError(
+                    f"line {block.line_at(match.end()):,} is blank, which in one column may be a "
+                    "null. Pass skip_empty_rows=False if it is, or else skip_empty_rows=True."
+                )
+
+    def _refuse_joined_rows(self, block: Block, table: pa.Table) -> None:
         """Two stray quotes make one valid cell of the lines between them, which look like rows."""
         sep, gaps = self.dialect.sep.decode(), table.num_columns - 1
         if not gaps or len(table) == block.next_line - block.first_line:
-            return False
+            return
         for column in table.columns:
             if column.null_count == len(column):
                 continue
@@ -133,13 +149,32 @@ class DelimitedFile:
                 cells = [cell or "" for cell in row.values()]
                 lines = [line.split(sep) for line in re.split(r"[\r\n]+", sep.join(cells))]
                 if _look_like_rows(lines, cells, sep):
-                    self.text.note(
+                    raise TextError(
                         f"quotes join {len(lines):,} lines that look like rows into one, from "
                         f'{excerpt(sep.join(lines[0]))} on. Pass quote="" if quotes are ordinary '
                         "characters in this file, or quote='\"' to confirm it."
                     )
-                    return True
-        return False
+
+    def _split(self, block: Block, names: list[str]) -> pa.Table:
+        """Split each line into no more cells than `names`. The last may be absent."""
+        sep, quote = self.dialect.sep, self.dialect.quote
+        if quote and (
+            block.data[:1] == quote or any(e + quote in block.data for e in (sep, b"\n"))
+        ):
+            raise TextError('rest_in_last=True reads no cells in quotes. Pass quote="" as well.')
+        lines = split_lines(block.data)
+        rows = pc.split_pattern(
+            lines.filter(pc.not_equal(lines, "")), sep, max_splits=len(names) - 1
+        )
+        starts, widths = rows.offsets.to_numpy()[:-1], rows.value_lengths().to_numpy()
+        for short in np.flatnonzero(widths < len(names) - 1):
+            line = excerpt(sep.decode().join(rows[short].as_py()))
+            raise TextError(
+                f"the line {line} has {widths[short]} cells, not {len(names)}. Mend it."
+            )
+        cells = pc.if_else(pc.equal(rows.values, ""), None, rows.values).cast(pa.string())
+        places = (pa.array(starts + at, mask=widths <= at) for at in range(len(names)))
+        return pa.table(list(map(cells.take, places)), names)
 
     def _parse(self, block: Block, names: list[str], is_untidy: bool) -> pa.Table:
         data, sep, quote = block.data, self.dialect.sep, self.dialect.quote
@@ -152,20 +187,23 @@ class DelimitedFile:
                 raise TextError(f"it holds the character \\x1f beside sep={sep.decode()!r}.")
             data = data.replace(sep, _UNIT_SEPARATOR)
         try:
-            table = _read_csv(data, self.dialect, names)
+            table = self._read(data, names)
         except pa.ArrowInvalid:
             table = self._parse_without_blank_lines(block, data, names)
+        marks = {INNER_RETURN: b"\r"} if INNER_RETURN in data else {}
         if len(sep) > 1 and quote:  # A separator inside quotes was replaced too.
-            marks = _UNIT_SEPARATOR, sep
-            return pa.table([pc.replace_substring(cells, *marks) for cells in table.columns], names)
+            marks[_UNIT_SEPARATOR] = sep
+        for pair in marks.items():
+            table = pa.table([pc.replace_substring(cells, *pair) for cells in table.columns], names)
         return table
 
     def _parse_without_blank_lines(self, block: Block, data: bytes, names: list[str]) -> pa.Table:
-        blank = rb"(?<![^\r\n])(?:[ \t\x1a%b]++|```)(?=[\r\n])" % re.escape(self.dialect.sep)
         sep = _UNIT_SEPARATOR if len(self.dialect.sep) > 1 else re.escape(self.dialect.sep)
-        kept = rb"(?<![^\r\n%b])(%b)" % (sep, self.dialect.quoted)
+        blank = rb"(?<![^\r\n])(?:[ \t\x1a%b]++|```)(?=[\r\n])" % sep
+        nulls = rb"(?<![^\r\n])%b{%d}(?=[\r\n])" % (sep, len(names) - 1) if names[1:] else b"(?!)"
+        kept = rb"(?<![^\r\n%b])(%b|%b)" % (sep, self.dialect.quoted, nulls)
         try:
-            return _read_csv(re.sub(kept + b"|" + blank, rb"\1", data), self.dialect, names)
+            return self._read(re.sub(kept + b"|" + blank, rb"\1", data), names)
         except pa.ArrowInvalid as error:
             for row in self.dialect.rows(block.data):
                 if row.filled and len(row.cells) != len(names):
@@ -173,26 +211,31 @@ class DelimitedFile:
                         f"{block.describe(row.start)} has {len(row.cells)} cells, not "
                         f"{len(names)}. Mend that line, or check sep= (it is "
                         f"{self.dialect.sep.decode()!r}) and skip_rows=."
+                        + f" {REST_ADVICE}"
+                        * (len(row.cells) > len(names))
                     ) from None
             raise TextError(f"from line {block.first_line:,} on: {error}") from error
 
-
-def _read_csv(data: bytes, dialect: Dialect, names: list[str]) -> pa.Table:
-    return pyarrow.csv.read_csv(
-        arrow_input(data),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-        pyarrow.csv.ParseOptions(
-            delimiter=(dialect.sep if len(dialect.sep) == 1 else _UNIT_SEPARATOR).decode(),
-            quote_char=dialect.quote.decode() or False,
-            newlines_in_values=True,
-        ),
-        pyarrow.csv.ConvertOptions(
-            check_utf8=False,
-            column_types=dict.fromkeys(names, pa.string()),
-            null_values=[""],
-            strings_can_be_null=True,
-        ),
-    )
+    def _read(self, data: bytes, names: list[str]) -> pa.Table:
+        sep = self.dialect.sep
+        return pyarrow.csv.read_csv(
+            arrow_input(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=names
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=(sep if len(sep) == 1 else _UNIT_SEPARATOR).decode(),
+                quote_char=self.dialect.quote.decode() or False,
+                newlines_in_values=True,
+                ignore_empty_lines=bool(names[1:] or self.options.skip_empty_rows),
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
 
 
 def _look_like_rows(lines: list[list[str]], joined: list[str], sep: str) -> bool:

@@ -13,9 +13,10 @@ from merlin.loader.errors import TextError
 from merlin.loader.io.text.options import TextOptions
 from merlin.loader.io.types.fields import MAX_COLUMNS
 from merlin.loader.kernels.memory import empty
-from merlin.loader.storage.text import MAX_LINE_BYTES, Block
+from merlin.loader.storage.text import MAX_LINE_BYTES, Block, as_text
 
 COMMENT = re.compile(rb"# (?!of )[^\r\n]*[\r\n]+")  # "# of clicks" is a name.
+REST_ADVICE = "Pass rest_in_last=True if the last column takes the rest of each line."
 # On a tie the earlier wins: the later ones are common inside cells.
 _SEPARATORS = ("\t", "\x01", "::", ";", ",", "|")
 _SAMPLE_ROWS = 200
@@ -66,7 +67,7 @@ class Dialect:
         cells, start = [], 0
         for match in re.finditer(cell + rb"(?:(%b)|\r\n?|\n)" % sep, data):
             text = match[1][1:-1].replace(2 * self.quote, self.quote) if match[1] else match[2]
-            cells.append(text.decode())
+            cells.append(as_text(text))
             if not match[3] or len(cells) > MAX_COLUMNS:
                 yield Row(cells, start, match.end())
                 if match[3]:

@@ -2,24 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
 from merlin.loader.errors import TextError
 from merlin.loader.io.text.cells import MISSING
-from merlin.loader.io.text.dialect import COMMENT, Row, usual_width
+from merlin.loader.io.text.dialect import COMMENT, REST_ADVICE, Row, usual_width
 from merlin.loader.io.text.options import TextOptions, too_many_columns
 from merlin.loader.io.types.fields import MAX_COLUMNS
-from merlin.loader.storage.text import Block
+from merlin.loader.storage.text import Block, as_text
 
 _NUMBER_OR_DATE = re.compile(r"[-+]?[.,]?\d[-+\d.,:/ ]*(?:[eET][-+\d:.]+Z?)?")
 
 _Header = tuple[tuple[str, ...], int]
 
 
-def find_header(
-    block: Block, sample: list[Row], options: TextOptions, note: Callable[[str], None]
-) -> _Header:
+def find_header(block: Block, sample: list[Row], options: TextOptions) -> _Header:
     """The names, with "" for a column that has none, and the byte at which the data begins."""
     if any(len(row.cells) > MAX_COLUMNS for row in sample):
         raise too_many_columns()
@@ -30,16 +27,11 @@ def find_header(
         return _given_names(block, rows, options)
     if len(rows) > 1 and all(row.cells[len(rows[0].cells) :] == [""] for row in rows[1:]):
         rows[0].cells.append("")  # Each line but the header ends with a separator.
-    index = _below_title(block, sample, rows) if options.skip_rows is None else 0
-    row, where = rows[index], block.describe(rows[index].start)
+    if options.skip_rows is None:
+        _refuse_title(block, rows)
     if options.header is None:
-        _check_is_header(block, rows[index:], note)
-    if index:
-        note(
-            f"{block.describe(rows[0].start)} is taken for a title and {where} for the header. "
-            f"Pass skip_rows={block.line_at(row.start) - 1} to confirm it."
-        )
-    return _checked_names(row.cells, where), row.stop
+        _check_is_header(block, rows)
+    return _checked_names(rows[0].cells, block.describe(rows[0].start)), rows[0].stop
 
 
 def is_number(cell: str) -> bool:
@@ -73,7 +65,7 @@ def _commented_header(
     last = comments[-1]
     if options.names is not None or options.header is False:
         return _given_names(block, rows, replace(options, header=False))[0], last.stop
-    text, where = block.data[last.start + 2 : last.stop].decode(), block.describe(last.start)
+    text, where = as_text(block.data[last.start + 2 : last.stop]), block.describe(last.start)
     own = [last.cells[0][2:], *last.cells[1:]] if last.cells[0] != "#" else last.cells[1:]
     for cells in text.split(","), own, text.split():
         if len(cells) == usual_width(rows):
@@ -89,7 +81,10 @@ def _given_names(block: Block, rows: list[Row], options: TextOptions) -> _Header
     names = options.names or tuple(f"column_{index}" for index in range(width))
     if len(names) != width and len(names) != len(rows[0].cells):
         if len(names) > width or any("".join(row.cells[len(names) :]).strip() for row in rows):
-            raise TextError(f"it has {width} columns but names= has {len(names)}. Check sep= too.")
+            rest = f" {REST_ADVICE}" * (len(names) < width)
+            raise TextError(
+                f"it has {width} columns but names= has {len(names)}. Check sep=.{rest}"
+            )
         names += ("",) * (width - len(names))
     if options.header is not None:
         return names, rows[0].stop if options.header else 0
@@ -103,8 +98,7 @@ def _given_names(block: Block, rows: list[Row], options: TextOptions) -> _Header
     return names, 0
 
 
-def _below_title(block: Block, sample: list[Row], rows: list[Row]) -> int:
-    """Return the index in `rows` of the first that is not part of a title."""
+def _refuse_title(block: Block, rows: list[Row]) -> None:
     width = usual_width(rows)
     used = len({index for row in rows for index, cell in enumerate(row.cells) if cell.strip()})
 
@@ -115,30 +109,21 @@ def _below_title(block: Block, sample: list[Row], rows: list[Row]) -> int:
         return len(row.filled) + unnamed_index >= min(used, width, 3)
 
     index = next((index for index, row in enumerate(rows) if is_full(row)), 0)
-    if index == 0 or _has_numbers(rows[index]):
-        return 0
-    set_apart = not sample[sample.index(rows[index]) - 1].filled
-    is_prose = all(len(row.filled) == 1 or row.cells[0].startswith("#") for row in rows[:index])
-    if set_apart or (is_prose and _words_above_numbers(rows[index:])):
-        return index
-    raise TextError(
-        f"either {block.describe(rows[0].start)} or {block.describe(rows[index].start)} could be "
-        f"its header. Pass skip_rows=0 or skip_rows={block.line_at(rows[index].start) - 1}, and "
-        "check sep=."
-    )
+    if index and not _has_numbers(rows[index]):
+        raise TextError(
+            f"{block.describe(rows[0].start)} looks like a title. Pass "
+            f"skip_rows={block.line_at(rows[index].start) - 1} if the header is "
+            f"{block.describe(rows[index].start)}, or else skip_rows=0, and check sep=."
+        )
 
 
-def _check_is_header(block: Block, rows: list[Row], note: Callable[[str], None]) -> None:
-    doubt = (
-        f"{block.describe(rows[0].start)} looks like data, not a header. Pass names=[...], or "
-        "header=False to number the columns, or header=True if it is the header."
-    )
-    if _has_numbers(rows[0]) and not _is_index_and_labels(rows):
-        raise TextError(doubt)
-    if not _words_above_numbers(rows) and (alike := _like_cells_below(rows)):
-        if any(re.search(r"\d", cell) and not cell.isidentifier() for cell in alike):
-            raise TextError(doubt)
-        note(doubt)  # Such cells could be names all the same.
+def _check_is_header(block: Block, rows: list[Row]) -> None:
+    has_values = _has_numbers(rows[0]) and not _is_index_and_labels(rows)
+    if has_values or (not _words_above_numbers(rows) and _is_like_rows_below(rows)):
+        raise TextError(
+            f"{block.describe(rows[0].start)} looks like data, not a header. Pass names=[...], or "
+            "header=False to number the columns, or header=True if it is the header."
+        )
     if len(rows) > 3 and not _has_numbers(rows[1]) and _words_above_numbers(rows[1:]) > 1:
         line = block.line_at(rows[1].start)
         raise TextError(
@@ -148,16 +133,15 @@ def _check_is_header(block: Block, rows: list[Row], note: Callable[[str], None])
         )
 
 
-def _like_cells_below(rows: list[Row]) -> list[str]:
-    """Return the first row's cells that recur in their columns, or have the form of most there."""
+def _is_like_rows_below(rows: list[Row]) -> bool:
+    """Whether a cell of the first row recurs in its column, or has the form of most there."""
     first = rows[0].cells
     below = [row.cells for row in rows[1:] if len(row.cells) == len(first) and row.cells != first]
-    return [
-        cell
+    return any(
+        cell in rest or 2 * list(map(_form, rest)).count(_form(cell)) > len(rest)
         for cell, *rest in zip(first, *below, strict=True)
         if cell.strip()
-        and (cell in rest or 2 * list(map(_form, rest)).count(_form(cell)) > len(rest))
-    ]
+    )
 
 
 def _form(cell: str) -> str | int:

@@ -18,7 +18,7 @@ from merlin.loader.io.text.options import too_many_columns
 from merlin.loader.io.text.survey import dotted
 from merlin.loader.io.types.fields import MAX_NESTING
 from merlin.loader.kernels import text as scans
-from merlin.loader.storage.text import BLOCK_BYTES, Block, TextFile, from_line
+from merlin.loader.storage.text import BLOCK_BYTES, INNER_RETURN, Block, TextFile, from_line
 
 _MAX_CELLS = 2**24
 _ONE_OBJECT_A_LINE = (
@@ -62,7 +62,8 @@ class JsonLinesFile:
         for block in from_line(self.text.blocks(BLOCK_BYTES, advance), 1 + self.skip_rows):
             if block.first_line == 1 and re.fullmatch(rb'\{"[^"]*":\{"0":.*\s*', block.data):
                 raise TextError(f"it holds a data frame column by column. {_ONE_OBJECT_A_LINE}")
-            yield from self._parse(block)
+            # Like a return, a tab is white space between values and invalid within them.
+            yield from self._parse(Block(block.data.replace(INNER_RETURN, b"\t"), block.first_line))
 
     def _parse(self, block: Block) -> Iterator[tuple[pa.Table, int]]:
         if block.data.isspace():

@@ -51,11 +51,11 @@ _NEAR_A_LIMIT = {
 }
 _ADVICE = {
     "long": "has more digits than a 64-bit number holds",
-    "local date": "is not an ISO date like 2024-01-31, so the order of day and month is unknown",
+    "local date": "is no ISO date, so the order of day and month is unknown (pass time_format=)",
     "separated": 'could have a decimal comma (pass decimal=","), separate its thousands (pass '
     'decimal=".") or be a list (pass list_sep=)',
     "list": "looks like a list (pass list_sep=)",
-    "amount": "is not a plain number",
+    "amount": "is not a plain number (a type of number drops a currency sign)",
     "other": "is unlike the other values (pass null_values= if it stands for no value)",
 }
 

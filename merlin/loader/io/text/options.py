@@ -8,6 +8,7 @@ from typing import Any
 from merlin.loader.errors import TextError
 from merlin.loader.io.text.cells import CellRules
 from merlin.loader.io.types.fields import MAX_COLUMNS
+from merlin.loader.io.types.time_text import FORMATS, is_time_format
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,15 @@ class TextOptions:
     escape: str | None = None
     null_values: tuple[str, ...] | Mapping[str, tuple[str, ...]] | None = None
     hex_columns: tuple[str, ...] = ()
+    time_format: Mapping[str, str] = field(default_factory=dict)
+    rest_in_last: bool | None = None
+    skip_empty_rows: bool | None = None
 
     def __post_init__(self) -> None:
         if self.names is not None:
             self._require("names", _are_names(self.names), "a list of different, non-empty strings")
             object.__setattr__(self, "names", tuple(self.names))
-        for name in ("list_sep", "dtypes"):
+        for name in ("list_sep", "dtypes", "time_format"):
             object.__setattr__(self, name, getattr(self, name) or {})
             self._require(name, isinstance(getattr(self, name), Mapping), "a dict by column name")
         self._require("sep", self.sep is None or _is_separator(self.sep), 'text such as ","')
@@ -41,7 +45,11 @@ class TextOptions:
             'like {"genres": "|"}',
         )
         self._require("decimal", self.decimal in (None, ".", ","), '"." or ","')
-        self._require("header", self.header is None or type(self.header) is bool, "True or False")
+        for name in ("header", "rest_in_last", "skip_empty_rows"):
+            self._require(name, isinstance(getattr(self, name), bool | None), "True or False")
+        has_width = not self.rest_in_last or self.names is not None or self.header is not False
+        self._require("names", has_width, "given with rest_in_last=True and header=False")
+        self._require("time_format", all(map(is_time_format, self.time_format.values())), FORMATS)
         self._require("quote", self.quote in (None, "", '"', "'"), '\'"\', "\'" or "" for none')
         self._require("escape", self.escape in (None, "\\"), "a backslash")
         skipped = self.skip_rows or 0
@@ -63,7 +71,8 @@ class TextOptions:
         """How the cells of column `name` are written."""
         nulls = self.null_values or ()
         own = nulls.get(name, ()) if isinstance(nulls, Mapping) else nulls
-        return CellRules(self.list_sep.get(name), own, self.decimal, name in self.hex_columns)
+        is_hex, times = name in self.hex_columns, self.time_format.get(name)
+        return CellRules(self.list_sep.get(name), own, self.decimal, is_hex, time_format=times)
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:

@@ -1,15 +1,17 @@
 """Settle each column's type over all the files, then convert the column to it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from merlin.loader.io.text.cells import CellRules, requested_type
 from merlin.loader.io.text.kinds import Kinds
 from merlin.loader.io.text.options import TextOptions
+from merlin.loader.io.types.time_text import time_type
 
 _VALUE, _LIST, _OBJECT = range(3)
 
@@ -56,38 +58,52 @@ class Survey:
             self.cells += len(array) - array.null_count
             if self.rules.is_hex:
                 self._add_hex(array)
-            elif self._wanted != pa.string():
+            elif self._wanted != pa.string() and not self.rules.time_format:
                 self.kinds.add(array, self.rules, path)
+                self._find_currency(array)
 
     @property
     def width(self) -> int:
         """The number of columns once objects are flattened."""
         return sum(child.width for child in self.children.values()) or 1
 
-    def leaves(self) -> list[str]:
-        """The names of those columns."""
-        return [name for child in self.children.values() for name in child.leaves()] or [self.name]
+    def leaves(self) -> dict[str, "Survey"]:
+        """Those columns, by name."""
+        below = (child.leaves().items() for child in self.children.values())
+        return {name: leaf for leaves in below for name, leaf in leaves} or {self.name: self}
 
     def settle(self, note: Callable[[str, str], object]) -> pa.DataType:
         """Return the type that holds every value, or the one that `dtypes` asks for.
 
-        `note` is given the name of each column that stays text against expectation, and a warning.
+        `note` is given the name of each column whose type is in doubt, and a message.
         """
         types = {key: child.settle(note) for key, child in self.children.items()}
         if types:
             return pa.list_(types[""]) if self.shape == _LIST else pa.struct(types.items())
         if self.rules.is_hex:
             return pa.int64() if self.kinds.highest < 2**63 else pa.uint64()
+        if self.rules.time_format:
+            return time_type(self.rules.time_format)
         found, surprise = self._found_type()
-        if self._wanted is not None:
-            return _type_to_parse(found, self._wanted)
-        if surprise:
-            note(
-                self.name,
-                f"Column {self.name!r} is read as text: {surprise}. Pass "
-                f"dtypes={{{self.name!r}: 'string'}} to confirm it, or another type.",
-            )
-        return pa.float64() if found is None else found
+        if (wanted := self._wanted) is None:
+            if surprise:
+                remedy = f"To read it as text, pass dtypes={{{self.name!r}: 'string'}}."
+                note(self.name, f"Column {self.name!r} has no clear type: {surprise}. {remedy}")
+            return pa.null() if found is None else found
+        if found is not None and pa.types.is_integer(found):
+            widest = max(-self.kinds.lowest, self.kinds.highest)  # It has the most digits.
+            if pa.types.is_floating(wanted) and widest >= (1e15 if wanted == pa.float64() else 1e7):
+                return found  # The data set's cast refuses to round an integer.
+            is_time = pa.types.is_timestamp(wanted)
+            if is_time and 1e5 <= widest < np.timedelta64(365, "D") / np.timedelta64(
+                1, wanted.unit
+            ):
+                note(
+                    self.name,
+                    f"Column {self.name!r} would lie in 1970, as {self.kinds.examples['integer']} "
+                    f"does. Give dtypes= its unit, or pass time_format={{{self.name!r}: ...}}.",
+                )
+        return _type_to_parse(found, wanted)
 
     def convert(self, array: pa.Array, type: pa.DataType) -> pa.Array:
         if array.null_count == len(array) or (self.shape == _OBJECT and not self.children):
@@ -114,6 +130,17 @@ class Survey:
         dtypes = self.options.dtypes
         return requested_type(dtypes[self.name]) if self.name in dtypes else None
 
+    def _find_currency(self, cells: pa.Array) -> None:
+        """Only the first sign is dropped, so any other in the column is an error."""
+        wants_numbers = self._wanted is not None and _is_number(self._wanted)
+        if (
+            wants_numbers
+            and not self.rules.currency
+            and self.kinds.counts.keys() & {"amount", "other"}
+        ):
+            signs = pc.extract_regex(cells, r"(?P<sign>\p{Sc})").drop_null()
+            self.rules = replace(self.rules, currency=signs[0][0].as_py() if len(signs) else None)
+
     def _add_hex(self, cells: pa.Array) -> None:
         if (pc.max(pc.binary_length(cells)).as_py() or 0) >= 16:
             highest = pc.max(self.rules.parse(cells, pa.uint64(), self.name)).as_py()
@@ -121,8 +148,8 @@ class Survey:
 
     def _found_type(self) -> tuple[pa.DataType | None, str]:
         found, surprise = self.kinds.settle()
-        if found is None:  # At most words such as NA, which are missing values only among others.
-            return pa.string() if self.cells else None, ""
+        if found is None:  # At most words such as NA, which JSON has in quotes.
+            return pa.string() if self.cells and self.keys in self.literals else None, ""
         values = self.kinds.counts.total()
         literals = self.literals.get(self.keys, values)
         if literals >= values or pa.types.is_temporal(found):
@@ -159,5 +186,8 @@ def _type_to_parse(found: pa.DataType | None, wanted: pa.DataType) -> pa.DataTyp
             return pa.float64()
         is_time = wanted == pa.date32() or pa.types.is_timestamp(wanted)
         return wanted if is_number or is_time or wanted == pa.bool_() else pa.string()
-    is_numeric = pa.types.is_integer(found) or pa.types.is_floating(found)
-    return wanted if is_number and is_numeric else found
+    return wanted if is_number and _is_number(found) else found
+
+
+def _is_number(type: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type) or pa.types.is_floating(type))

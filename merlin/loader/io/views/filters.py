@@ -128,6 +128,9 @@ class Condition:
             ) from None
 
     def _test(self, array: pa.Array | pa.ChunkedArray, operator: str) -> HostArray:
+        if pa.types.is_null(array.type) and self.value is not None:  # It compares with any type.
+            is_met = operator not in COMPARISONS and (operator == "in") == (None in self.value)
+            return np.full(len(array), is_met)
         if self._reads_times(array.type):
             array = self._as_times(array)
         if array.type == pa.float16():

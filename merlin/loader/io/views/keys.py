@@ -50,7 +50,8 @@ class Keys:
         if times and is_text(kinds[-1]):
             raise TypeError(
                 f"order_by needs numbers or times, but column {order_by!r} holds text. Open the "
-                f"data with dtypes={{{order_by!r}: 'datetime64[us]'}}, or with a type of number."
+                f"data with dtypes={{{order_by!r}: 'datetime64[us]'}}, or with a type of number. "
+                f"For a text file's times that are not ISO, pass time_format={{{order_by!r}: ...}}."
             )
         return cls(tuple(names), order_by, kinds)
 

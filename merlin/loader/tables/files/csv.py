@@ -9,9 +9,10 @@ from itertools import islice
 
 from merlin.loader.errors import IgnoredDataWarning
 from merlin.loader.io import Dataset
+from merlin.loader.io.text.cells import MISSING
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import suffix_of
-from merlin.loader.storage.text import TextFile
+from merlin.loader.storage.text import TextFile, as_text
 from merlin.loader.tables.files.parquet import blocks_of
 from merlin.loader.tables.files.request import Advance, TableRequest, VectorBlock
 from merlin.loader.tables.files.text import is_number
@@ -52,6 +53,7 @@ def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator
         sep=sep,
         names=names,
         header=True,
+        skip_empty_rows=True,
         encoding=request.encoding,
         cache_dir=request.cache_dir,
         storage_options=request.storage_options,
@@ -80,11 +82,14 @@ def _choose_columns(
 def _check_unread(vectors: list[str], unread: list[str], rows: Iterable[dict[str, str]]) -> None:
     """A column of numbers may be a part of the vectors, such as a bias. One of text cannot."""
     sample = list(islice(rows, _SAMPLE_ROWS))
-    cells = {name: [row[name].strip() for row in sample if row[name]] for name in unread}
+    cells = {
+        name: [row[name].strip() for row in sample if (row[name] or "") not in MISSING]
+        for name in unread
+    }
     numeric = [
         name
         for name, own in cells.items()
-        if own and all(is_number(cell.replace(",", ".")) for cell in own)
+        if 2 * sum(bool(is_number(cell.replace(",", "."))) for cell in own) > len(own)
     ]
     message = (
         f"The vectors would be the columns {vectors[0]!r} to {vectors[-1]!r}, without "
@@ -120,7 +125,7 @@ def _start(request: TableRequest, file: File) -> tuple[str, list[str], Iterator[
     text = TextFile(file, request.encoding)
     with text.named_in_errors():
         block = next(text.blocks(_HEADER_BYTES), None)
-    lines = map(bytes.decode, filter(None, bytes(block.data).splitlines() if block else []))
+    lines = map(as_text, filter(None, bytes(block.data).splitlines() if block else []))
     line = next(lines, "")
     seps = "\t;," if suffix_of(file.path) == ".csv" else "\t"
     sep = next((sep for sep in seps if sep in line), "\t")

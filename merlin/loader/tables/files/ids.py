@@ -14,7 +14,7 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of
 from merlin.loader.storage.listing import list_files
-from merlin.loader.storage.text import TextFile, split_lines
+from merlin.loader.storage.text import BLOCK_BYTES, TextFile, split_lines
 from merlin.loader.storage.urls import secrets_hidden
 from merlin.loader.tables.adapters.numpy import load_npy
 from merlin.loader.tables.files.parquet import open_parquet
@@ -65,12 +65,14 @@ def _read_parquet(path: str) -> pa.ChunkedArray:
 
 
 def _read_lines(file: File) -> pa.Array:
-    text = TextFile(file)
+    text = TextFile(file, remedy="Save it as UTF-8.")
     with text.named_in_errors():
-        content = text.read().rstrip("\r\n").encode()
+        content = b"".join(block.data for block in text.blocks(BLOCK_BYTES)).rstrip(b"\r\n")
+        if not content:
+            raise TextError("it holds no ids. For an empty vocabulary, pass an empty list.")
         if padded := re.search(rb"[^\r\n][ \t](?![^\r\n])", content):
             raise TextError(
                 f"line {len(content[: padded.end()].splitlines()):,} ends in a space, so its id "
                 "may never match. Remove the space, or if it belongs there, pass the ids as a list."
             )
-    return split_lines(content) if content else pa.array([], pa.large_string())
+    return split_lines(content)

@@ -25,7 +25,7 @@ _ReadVectors = Callable[[TableRequest, list[File], Advance], Iterator[VectorBloc
 _Ids: TypeAlias = pa.ChunkedArray | None
 
 # Raise this whenever the same file would be converted differently.
-_VERSION = 3
+_VERSION = 4
 _VECTORS, _IDS = "vectors.npy", "ids.parquet"
 _BY_SUFFIX: dict[str, _ReadVectors] = {
     ".npz": npz.read,

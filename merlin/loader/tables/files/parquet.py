@@ -12,6 +12,7 @@ from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import leaf
 from merlin.loader.io import Dataset
 from merlin.loader.io.dataset import contents_of
+from merlin.loader.io.types.fields import pandas_notes
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import Schema
 from merlin.loader.storage.file import File
@@ -93,7 +94,7 @@ def _find_ids(
 def _pandas_index(file: File) -> Any:
     """A column's name, the description of a range, or None."""
     with file.open() as opened:
-        levels = (pq.read_schema(opened).pandas_metadata or {}).get("index_columns", [])
+        levels = pandas_notes(pq.read_schema(opened)).get("index_columns", [])
     return levels[0] if len(levels) == 1 else None
 
 

@@ -46,17 +46,7 @@ def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator
         if re.search(r"\.bin(\.\w+)?$", file.path):
             raise TextError("binary models are not supported. Export the vectors as text.")
         blocks = text.blocks(BLOCK_BYTES, lambda size: advance(size / max(file.size, 1)))
-        certain = (_certain(block, text) for block in blocks)
-        yield from _blocks(lines for lines in map(_split, certain) if len(lines.text))
-
-
-def _certain(block: Block, text: TextFile) -> Block:
-    if text.notes:
-        raise TextError(
-            "it is not UTF-8, and ids that are read in a guessed encoding may never match. Name "
-            "its encoding, such as encoding='cp1252'."
-        )
-    return block
+        yield from _blocks(lines for lines in map(_split, blocks) if len(lines.text))
 
 
 def typed_ids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
