@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from merlin.loader.io.cluster import check_client, map_on_cluster
 from merlin.loader.io.contents import Contents
 from merlin.loader.io.source import Group, Leaf, Source, map_groups
 from merlin.loader.io.views.subsets import Masked
@@ -115,7 +116,11 @@ def _leaf_names(stored: Sequence[_Stored], concurrency: int, client: Any) -> dic
     if client is None:
         digests = map_in_threads(_digest, leaves, concurrency or min(8, pa.cpu_count()))
     else:
-        digests = client.gather(client.map(_digest, leaves, pure=False))
+        check_client(client)
+        ahead = 2 * max(1, sum(client.nthreads().values()))
+        digests = list(
+            map_on_cluster(client, lambda at: _digest(leaves[at]), range(len(leaves)), ahead)
+        )
     names, seen = {}, Counter[str]()
     for (place, each), digest in zip(places.items(), digests, strict=True):
         name = hashlib.sha256((digest + each.partition).encode()).hexdigest()[:32]
