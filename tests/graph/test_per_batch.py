@@ -54,6 +54,11 @@ def test_a_workflow_encodes_them_for_training_only(tmp_path):
     assert list(workflow.transform({"item": 70}).to_dict()) == ["item"]
 
 
+def test_a_graph_without_a_loader_gives_them_as_extras_too():
+    result = (sampled([80]) >> ops.Cast({"neg": "int8"})).transform({"item": IDS})
+    assert (result.extras["neg"].tolist(), result.extras["neg"].dtype) == ([80] * 5, np.int8)
+
+
 def test_a_function_finds_them_among_the_extras_and_later_operators_still_reach_them():
     def first(batch):
         return {"first": np.full(batch.num_rows, batch.extras["neg"][0])}

@@ -70,7 +70,7 @@ def _run_as_given(node: Node, request: Mapping[str, Any]) -> Batch:
 
     schema = Schema(_describe(name, column, request.get(name)) for name, column in batch.items())
     binder = Binder(schema, sample, sample, limits := _Limited(rows=batch.num_rows), node)
-    view = binder.bind(node)
+    view = binder.output(node)
     for step in binder.steps:
         if isinstance(step, OperatorStep) and step.schema:
             limits.check(step.schema)
