@@ -89,7 +89,7 @@ def _open_object(data: Any) -> Source:
     if isinstance(data, Chain):  # Data sets that were joined.
         return data
     if isinstance(data, pa.Table):
-        return MemorySource(data)
+        return with_range_index(MemorySource(data))
     for (module, name), convert in _OBJECTS.items():
         if is_instance(data, module, name):
             return convert(data)

@@ -173,6 +173,7 @@ def test_each_file_has_its_own_range_index(tmp_path):
     assert read(dataset.filter([("user", ">=", 7), ("user", "<", 11)]))["x"] == [20, 18, 14]
     features, _ = next(iter(LoaderBase(dataset, 10, shuffle=True)))
     assert (features["x"].values == 2 * features["user"].values).all()
+    assert read(Dataset(pq.read_table(tmp_path / "in" / "b.parquet")))["user"] == users[5:]
     stale = pq.read_table(tmp_path / "in" / "a.parquet")[1:]
     assert list(read(Dataset(write(tmp_path / "stale.parquet", stale)))) == ["x"]
 

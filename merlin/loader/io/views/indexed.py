@@ -1,4 +1,4 @@
-"""A file with the index that pandas stored as a range, and not as a column."""
+"""A file or a table with the index that pandas stored as a range, and not as a column."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -7,30 +7,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.source import FileSource, Source, ValueRange
+from merlin.loader.io.source import Leaf, Source, ValueRange
 from merlin.loader.io.types.fields import Field, named_range
 from merlin.loader.io.types.flatten import flat_table
 from merlin.loader.io.views.projected import Projected
 from merlin.loader.kernels.memory import HostArray
 
 
-def with_range_index(file: FileSource) -> Source:
+def with_range_index(leaf: Leaf) -> Source:
     """Like pandas, this passes over a range of another length, which was left by other rows."""
-    index = named_range(file.stored_schema)
-    if index is None or index[0] in file.fields or len(index[1]) != sum(file.group_rows):
-        return file
-    return Indexed(file, *index)
+    index = named_range(leaf.stored_schema)
+    if index is None or index[0] in leaf.fields or len(index[1]) != sum(leaf.group_rows):
+        return leaf
+    return Indexed(leaf, *index)
 
 
 class Indexed(Projected):
-    whole: FileSource
+    whole: Leaf
 
-    def __init__(self, file: FileSource, name: str, values: range) -> None:
-        super().__init__(file, {one: one for one in file.fields})
-        self.fields = {**file.fields, name: Field(pa.int64(), path=(name,))}
-        self.stored_schema = file.stored_schema.append(pa.field(name, pa.int64()))
-        self.device, self._name, self._values = file.device, name, values
-        self._starts = list(accumulate(file.group_rows, initial=0))
+    def __init__(self, leaf: Leaf, name: str, values: range) -> None:
+        super().__init__(leaf, {one: one for one in leaf.fields})
+        self.fields = {**leaf.fields, name: Field(pa.int64(), path=(name,))}
+        self.stored_schema = leaf.stored_schema.append(pa.field(name, pa.int64()))
+        self.device, self._name, self._values = leaf.device, name, values
+        self._starts = list(accumulate(leaf.group_rows, initial=0))
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
         stored = self._stored(names)
@@ -63,7 +63,8 @@ class Indexed(Projected):
         return super().bounds(group, name)
 
     def version(self, names: Sequence[str]) -> Any:
-        return [self.whole.version(self._stored(names)), list(names)]
+        stored = self._stored(names)
+        return [self.whole.version(stored) if stored else None, list(names), str(self._values)]
 
     def _stored(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name != self._name]

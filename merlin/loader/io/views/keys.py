@@ -18,6 +18,7 @@ from merlin.loader.io.specs import ColumnSpec, complete_field
 from merlin.loader.io.types.cast import cast
 from merlin.loader.io.types.fields import Field, is_text, numpy_dtype
 from merlin.loader.io.types.nested import whole_array
+from merlin.loader.io.types.zones import on_clocks
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.kernels.memory import HostArray, empty
 from merlin.loader.schema import ColumnSchema
@@ -110,7 +111,9 @@ class Keys:
         if self.decimals is not None:
             return self._ticks(array)
         if pa.types.is_date(kind) and pa.types.is_timestamp(array.type):
-            return _numbers(array.cast(kind))  # The day in the column's own zone.
+            if zone := array.type.tz:
+                array = on_clocks(array.cast(pa.timestamp(array.type.unit)), zone)
+            return _numbers(array.cast(kind))
         return _numbers(cast(array, kind))
 
     def _ticks(self, times: pa.Array) -> HostArray:
