@@ -2,9 +2,11 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from merlin.loader import Batch, ColumnSelector, Dataset
+from merlin.loader.io.sources.frames import to_arrow
 
 
 def nested(depth, wrap=lambda inner: [inner]):
@@ -48,6 +50,26 @@ def test_deep_values_are_refused(use, make):
 def test_a_deep_value_among_strings_is_refused_too():
     with pytest.raises(ValueError, match="'x'"):
         Dataset({"x": ["a", nested(100_000)]})
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, None],
+        [1, 2.5],
+        [True, None],
+        [None],
+        [[], [None]],
+        [(1,), None, [2.5]],
+        [[[1], []], [None]],
+        [np.ones(1, "f"), [1]],
+        pd.Series([1, float("nan")], dtype=object),
+        pd.Series([[1], float("nan")]),
+    ],
+    ids=str,
+)
+def test_the_type_is_the_one_that_arrow_would_find(values):
+    assert to_arrow(values).equals(pa.array(values))
 
 
 def test_values_at_the_limit_are_read():

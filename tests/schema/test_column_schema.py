@@ -136,3 +136,12 @@ def test_an_arrow_type_that_numpy_lacks_is_not_taken_for_strings(kind):
 
 def test_arrows_date32_counts_days():
     assert ColumnSchema("a", dtype=pa.date32()).dtype == np.dtype("datetime64[D]")
+
+
+def test_reading_facts_leaves_no_trace_in_copies_or_pickles():
+    column = ColumnSchema("a").with_facts(fill=1)
+    before = pickle.dumps(column)
+    assert column.facts.fill == 1
+    assert pickle.dumps(column) == before
+    assert column.with_facts(fill=2).facts.fill == 2
+    assert column.with_tags("new").properties is not column.properties

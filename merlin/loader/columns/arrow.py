@@ -35,9 +35,9 @@ def as_column(value: Any) -> Column:
         return ScalarColumn(value.filled(0), ~np.ma.getmaskarray(value))
     objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     if len(value if objects or isinstance(value, list | tuple) else ()):
-        check_nesting(value)
+        kind = check_nesting(value).arrow_type
         try:
-            return from_arrow(_from_python(value))
+            return from_arrow(_from_python(value, kind))
         except OverflowError:
             raise ValueError("These integers do not all fit 64 bits; use strings.") from None
         except (pa.ArrowInvalid, pa.ArrowTypeError):
@@ -45,9 +45,9 @@ def as_column(value: Any) -> Column:
     return ScalarColumn(value)
 
 
-def _from_python(values: Any) -> pa.Array:
+def _from_python(values: Any, kind: pa.DataType | None) -> pa.Array:
     try:
-        return pa.array(values)
+        return pa.array(values, kind)
     except OverflowError:  # Arrow takes integers for int64, and NumPy would make floats of these.
         return pa.array(values, _unsigned(pa.infer_type(values)))
 

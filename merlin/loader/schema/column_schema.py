@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -67,6 +67,7 @@ class ColumnSchema:
     properties: Mapping[str, Any]
     dtype: np.dtype[Any] | None
     shape: Shape
+    _facts = None
 
     def __init__(
         self,
@@ -128,7 +129,11 @@ class ColumnSchema:
     @property
     def facts(self) -> Facts:
         """What the loader has recorded of the column among its properties."""
-        return Facts.of(self.properties) if self.properties else _NO_FACTS
+        if not self.properties:
+            return _NO_FACTS
+        if self._facts is None:  # Operators ask for each batch.
+            vars(self)["_facts"] = Facts.of(self.properties)
+        return cast(Facts, self._facts)
 
     def with_facts(self, **changes: Any) -> Self:
         """A copy with other `facts`.
@@ -136,7 +141,7 @@ class ColumnSchema:
         Args:
             **changes: The new value of each fact, by name.
         """
-        return replace(self, properties=replace(self.facts, **changes).stated_in(self.properties))
+        return self._with(properties=replace(self.facts, **changes).stated_in(self.properties))
 
     def with_name(self, name: str) -> Self:
         """A copy with another name.
@@ -152,7 +157,7 @@ class ColumnSchema:
         Args:
             tags: One tag or several.
         """
-        return replace(self, tags=with_overrides(self.tags, tags))
+        return self._with(tags=with_overrides(self.tags, tags))
 
     def with_properties(self, properties: Mapping[str, Any]) -> Self:
         """A copy that has `properties` as well as its own.
@@ -177,7 +182,7 @@ class ColumnSchema:
             is_list: Merlin's way to change the shape too: whether each row is a list.
             is_ragged: Likewise, whether the lists vary in length.
         """
-        column = replace(self, dtype=None if dtype is None else value_dtype(dtype))
+        column = self._with(dtype=None if dtype is None else value_dtype(dtype))
         if is_list in (None, self.is_list) and is_ragged in (None, self.is_ragged):
             return column
         flagged = ColumnSchema(self.name, is_list=is_list, is_ragged=is_ragged)
@@ -195,7 +200,17 @@ class ColumnSchema:
             properties.pop("value_count", None)
         if count:
             properties["value_count"] = count
-        return replace(self, properties=properties, shape=sizes)
+        return self._with(properties=properties, shape=sizes)
+
+    def _with(self, **checked: Any) -> Self:
+        """Binding a graph makes many copies, and would spend its time on checking them again."""
+        column = object.__new__(type(self))
+        vars(column).update(self.__getstate__(), properties=dict(self.properties))
+        vars(column).update(checked)
+        return column
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_facts"}
 
     def _domain(self, floats: bool) -> Domain | None:
         if not (stated := self.properties.get("domain")):

@@ -39,15 +39,18 @@ class Schema:
         self,
         column_schemas: Iterable[ColumnSchema | str] | Mapping[str, ColumnSchema] | None = None,
     ) -> None:
-        given = column_schemas.values() if isinstance(column_schemas, Mapping) else column_schemas
         self._columns: dict[str, ColumnSchema] = {}
+        if isinstance(column_schemas, Schema):
+            self._columns.update(column_schemas._columns)
+            return
+        given = column_schemas.values() if isinstance(column_schemas, Mapping) else column_schemas
         for entry in [given] if isinstance(given, str) else () if given is None else given:
             column = ColumnSchema(entry) if isinstance(entry, str) else entry
             if not isinstance(column, ColumnSchema):
                 raise TypeError(f"A schema is made of names and ColumnSchemas, got {column!r}.")
             if column.name in self._columns:
                 raise ValueError(f"Column {column.name!r} is listed twice; rename or drop one.")
-            self[column.name] = column
+            self._columns[column.name] = column
 
     @classmethod
     def load(
@@ -95,7 +98,7 @@ class Schema:
         Args:
             names: One name or several. An unknown one is an error.
         """
-        return Schema(self[name] for name in each_name(names))
+        return _schema_of({name: self[name] for name in each_name(names)})
 
     def excluding_by_name(self, names: Names) -> "Schema":
         """The columns other than the named ones.
@@ -104,7 +107,9 @@ class Schema:
             names: One name or several. Unknown ones are ignored.
         """
         excluded = set(each_name(names))
-        return Schema(column for column in self if column.name not in excluded)
+        return _schema_of(
+            {name: one for name, one in self._columns.items() if name not in excluded}
+        )
 
     def select_by_tag(self, tags: TagsLike, pred_fn: Quantifier = any) -> "Schema":
         """The columns that match `tags`.
@@ -174,7 +179,7 @@ class Schema:
         """The columns of both; where a name is in both, `other` describes it."""
         if not isinstance(other, Schema):
             return NotImplemented
-        return Schema(self._columns | other._columns)
+        return _schema_of(self._columns | other._columns)
 
     def __sub__(self, other: "Schema") -> "Schema":
         if not isinstance(other, Schema):
@@ -200,6 +205,12 @@ class UnknownColumnError(KeyError, ValueError):
         hint = f" Did you mean {close[0]!r}?" if close else ""
         more = f" and {len(known) - 30} more" if len(known) > 30 else ""
         return f"There is no column {name!r}.{hint} The columns are {known[:30]}{more}."
+
+
+def _schema_of(checked: dict[str, ColumnSchema]) -> Schema:
+    schema = object.__new__(Schema)
+    schema._columns = checked
+    return schema
 
 
 def find_schema(filesystem: fsspec.AbstractFileSystem, folder: str) -> Schema | None:
@@ -228,4 +239,4 @@ def rider_names(schema: Schema) -> list[str]:
 
 
 def target_names(schema: Schema) -> list[str]:
-    return schema.select_by_tag(Tags.TARGET).column_names
+    return [each.name for each in schema if Tags.TARGET in each.tags]

@@ -95,7 +95,7 @@ def holds_only_nulls(kind: pa.DataType) -> bool:
 
 def _check_form(each: Input, values: Any) -> None:
     """Arrow would take time and memory to find a type for whatever it is given."""
-    levels, has_dicts = nesting_of(values, each.row_axes + 1)
+    levels, has_dicts, _ = nesting_of(values, each.row_axes + 1)
     if has_dicts:
         raise TypeError("It holds numbers, strings or lists of them, but got a struct.")
     if levels > each.row_axes + 1:
@@ -121,11 +121,11 @@ def _exact_times(each: Input, values: Any, array: pa.Array) -> pa.Array:
     kind, axes, items = innermost_type(array.type), axes_of(array.type), values
     for _ in range(axes):
         items = chain.from_iterable(filter(lambda row: hasattr(row, "__len__"), items))
-    moments = (one for one in items if isinstance(one, datetime.datetime) and one == one)
-    if len({one.tzinfo is None for one in moments}) > 1:
+    own = [one for one in items if isinstance(one, datetime.datetime | datetime.timedelta)]
+    if len({getattr(one, "tzinfo", None) is None for one in own if one == one}) > 1:
         raise ValueError("Some of its times have a zone, and some have none. Give them all one.")
     stored = each.spec.stored.arrow_type
-    if kind.id != stored.id or stored.unit != "ns":
+    if kind.id != stored.id or stored.unit != "ns" or not own:  # NumPy's have their own unit.
         return array
     finest = pa.timestamp("ns", kind.tz) if pa.types.is_timestamp(kind) else stored
     return pa.array(values, Field(finest, (None,) * (axes + 1)).column_type(), from_pandas=True)

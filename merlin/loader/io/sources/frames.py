@@ -97,15 +97,27 @@ def _from_numpy(values: Any) -> pa.Array:
     if flat.dtype.kind in "OUST":
         items = _from_objects(flat.astype(object, copy=False))
     else:
-        items = pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
+        items = pa.array(flat.astype(_arrow_dtype(flat.dtype), copy=False))
     return nested_array(items, len(values), values.shape[1:])
 
 
+def _arrow_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Arrow has no times that count minutes, hours, weeks, months or years."""
+    unit = np.datetime_data(dtype)[0] if dtype.kind in "mM" else None
+    if dtype.kind == "M" and unit in ("W", "M", "Y"):
+        return np.dtype("M8[D]")
+    if unit in ("m", "h") or (dtype.kind == "m" and unit in ("D", "W")):
+        return np.dtype(f"{dtype.kind}8[s]")
+    return dtype.newbyteorder("=")
+
+
 def _from_objects(values: Any) -> pa.Array:
-    if holds_objects(values):
-        check_nesting(values)
+    nesting = check_nesting(values if holds_objects(values) else ())
+    if nesting.levels == 1 and nesting.innermost in ({np.datetime64}, {np.timedelta64}):
+        # Arrow takes these only if all have one unit, and one that it knows.
+        return _from_numpy(np.array(list(values), next(iter(nesting.innermost))))
     try:
-        return _checked_dates(pa.array(values), values)
+        return _checked_dates(pa.array(values, nesting.arrow_type), values)
     except OverflowError:
         return pa.array(values, _unsigned(pa.infer_type(values)))
     except pa.ArrowInvalid:
