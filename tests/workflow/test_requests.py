@@ -84,6 +84,8 @@ def test_the_histories_of_a_later_data_set_are_cut(tmp_path):
     workflow = Workflow(["item_history"]).fit(short)
     for later in long, long.to_parquet(tmp_path / "long"), Dataset(long.compute()):
         assert_same(loaded(later, workflow), loaded(short, workflow))
+    expected = [[], [1], [1, 2], [2, 3], [3, 4], [4, 5]]
+    assert lists(loaded(short, workflow)) == {"item_history": expected}
 
 
 # Examples
@@ -156,6 +158,17 @@ def test_a_time_without_a_zone_is_in_that_of_the_column(server, zone):
         answer = lists(serve({"at": value}))
         assert answer == {"at": [1000 * TOKYO_TEN], "at_hour": [10], "at_day": [1]}, value
     assert lists(serve({"at": TEN.date()}))["at_hour"] == [0]
+
+
+@pytest.mark.parametrize("stored", ["s", "ns"])
+def test_numpys_times_may_have_any_unit(server, stored):
+    serve = server(times(stored, "Asia/Tokyo"), ["at"] >> ops.TimeParts("hour"))
+    for unit, hour in {"Y": 0, "M": 0, "D": 0, "h": 10, "m": 10, "us": 10}.items():
+        moment = np.datetime64(TEN, unit)
+        for value in moment, [moment], np.array([moment]):
+            assert lists(serve({"at": value})) == {"at_hour": [hour]}, value
+    mixed = [np.datetime64(TEN, "h"), None, np.datetime64(TEN, "s")]
+    assert lists(serve({"at": mixed})) == {"at_hour": [10, 24, 10]}
 
 
 def test_the_times_of_a_later_data_set_are_read_alike(tmp_path):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -206,7 +206,10 @@ class Reader:
             columns: dict[str, Column] = {}
             for name, (items, starts, stops) in found.pooled(list(ragged)).items():
                 whole = pa.table({name: pa.LargeListArray.from_arrays([0, len(items)], items)})
-                columns[name] = Spans.over(self._decode(whole, [ragged[name]])[name], starts, stops)
+                if length := ragged[name].length:  # It limits each row, and not the whole pool.
+                    starts = np.maximum(starts, stops - length)
+                pool = self._decode(whole, [replace(ragged[name], length=None)])[name]
+                columns[name] = Spans.over(pool, starts, stops)
             return columns
 
     def _read_arrow(
