@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset
+from merlin.loader import ColumnSelector, Dataset, Workflow, ops
 from tests.io.reading import read
 
 
@@ -102,6 +102,25 @@ def test_the_splits_that_are_allowed_leak_nothing(log, key):
         assert seen
         assert users(test, "item")
         assert not seen & users(test, "item")
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        ops.EmbeddingOperator(np.eye(60), embedding_name="made", combiner="mean"),
+        lambda batch: {"made": batch["item_history"].lengths},
+    ],
+    ids=["pooled", "function"],
+)
+def test_what_is_made_of_a_history_leaks_as_it_does(log, operator, tmp_path):
+    rows = log.with_history("item", "user", "time", 3)
+    graph = (ColumnSelector("item_history") >> operator)["made"] + ColumnSelector("user")
+    made = Workflow(graph).fit(rows).transform(rows)
+    for same in made, made.to_parquet(tmp_path / "out"), Dataset([made, made]):
+        with pytest.raises(ValueError, match=r"'made'.*split\(fractions, by='user'\)"):
+            same.split([0.5, 0.5])
+        assert len(same.split([0.5, 0.5], by="user")) == 2
+    assert len(Workflow(["user"]).fit(rows).transform(rows).split([0.5, 0.5])) == 2
 
 
 def test_sequences_of_histories_leak_as_histories_do(log):

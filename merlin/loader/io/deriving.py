@@ -201,11 +201,11 @@ def _as_feature(column: ColumnSchema) -> ColumnSchema:
 
 def _as_list(column: ColumnSchema, history: History) -> ColumnSchema:
     """A column of lists of `column`'s values. What it said of its own lists' lengths goes."""
-    if (inner := column.facts.history) and inner.of_own_rows:  # Its items can leak as before.
+    if inner := column.facts.own_rows:  # Its items can leak as before.
         by = tuple(name for name in history.by if name in inner.by)
         order_by = inner.order_by if inner.order_by == history.order_by else None
         history = replace(history, by=by, order_by=order_by, of_own_rows=True)
     properties = {key: value for key, value in column.properties.items() if key != "value_count"}
     tags = column.tags | {Tags.LIST, Tags.SEQUENCE}
     lists = ColumnSchema(column.name, tags, properties, column.dtype, (None, *column.shape))
-    return lists.with_facts(history=history, is_padded=False, fixed_sizes=())
+    return lists.with_facts(history=history, summed_up=None, is_padded=False, fixed_sizes=())

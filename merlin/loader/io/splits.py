@@ -59,12 +59,11 @@ def refuse_leaks(schema: Schema, by: Key = (), order_by: str | None = None) -> N
 
     The last two are safe if all the events of a history have the row's own value of `by`.
     """
-    found = {column.name: column.facts.history for column in schema}
-    histories = {name: one for name, one in found.items() if one and one.of_own_rows}
+    histories = {each.name: one for each in schema if (one := each.facts.own_rows)}
     for name, history in histories.items():
         if not (by and set(by) <= set(history.by) and order_by in (None, history.order_by)):
             raise ValueError(
-                f"Column {name!r} lists the events of other rows, so this split would put test "
+                f"Column {name!r} holds the events of other rows, so this split would put test "
                 f"events into training rows. Use {_safe_splits(list(histories.values()))}a filter "
                 "on the time, or split first and add the histories to each part."
             )

@@ -36,6 +36,8 @@ class Facts:
     """Read them as `column.facts`, and change them with `column.with_facts`."""
 
     history: History | None = None
+    summed_up: History | None = None
+    """It was computed from such lists, as a pooled vector is, and a split can leak it like them."""
     is_weight: bool = False
     """It weighs each row in the loss. As a feature it would give the label away."""
     is_coded: bool = False
@@ -62,6 +64,13 @@ class Facts:
         return self.history.events if self.history else ""
 
     @property
+    def own_rows(self) -> History | None:
+        """The history by which it holds what other rows of the same data set hold."""
+        return self.summed_up or (
+            self.history if self.history and self.history.of_own_rows else None
+        )
+
+    @property
     def layout(self) -> dict[str, Any]:
         """Those that hold for anything with a value at each of the column's places."""
         history = self.history and replace(self.history, column=None)
@@ -70,8 +79,9 @@ class Facts:
     @classmethod
     def of(cls, properties: Mapping[str, Any]) -> Self:
         stated = {name: properties[key] for name, key in _KEYS.items() if key in properties}
-        if history := stated.get("history"):
-            stated["history"] = History(**history | {"by": tuple(history["by"])})
+        for name in "history", "summed_up":
+            if history := stated.get(name):
+                stated[name] = History(**history | {"by": tuple(history["by"])})
         stated |= {name: tuple(one) for name, one in stated.items() if isinstance(one, list)}
         for name in "fill", "padding":
             if isinstance(one := stated.get(name), Mapping):
@@ -89,6 +99,7 @@ class Facts:
 
 _KEYS = {
     "history": "event_list",
+    "summed_up": "from_event_lists",
     "is_weight": "sample_weight",
     "is_coded": "categorified",
     "reserved": "reserved_codes",

@@ -21,8 +21,9 @@ def merged_column(columns: Sequence[ColumnSchema]) -> ColumnSchema:
     facts = [column.facts for column in columns]
     if any(one.is_weight for one in facts):
         merged = merged.with_facts(is_weight=True)
-    if histories := [one.history for one in facts if one.history]:
-        merged = merged.with_facts(history=reduce(common_history, histories))
+    for name in "history", "summed_up":
+        if histories := [getattr(one, name) for one in facts if getattr(one, name)]:
+            merged = merged.with_facts(**{name: reduce(common_history, histories)})
     return merged
 
 

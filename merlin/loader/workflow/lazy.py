@@ -1,7 +1,7 @@
 """A workflow's output as a source of rows, which are computed whenever they are read."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from merlin.loader.io.types.fields import Field
 from merlin.loader.io.views.typed import Computed
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.merging import common_history
 
 _BATCH_ROWS = 1 << 16
 
@@ -42,7 +43,8 @@ class TransformedSource(Computed):
         # Once they are stored, nulls could not be told from padding.
         self._program = with_null_checks(program, _is_padded)
         self._lineage, nulls = Lineage(program), nulls_of(program)
-        self.schema = Schema(_as_stored(each, nulls[each.name]) for each in program.output_schema)
+        stored = (_as_stored(each, nulls[each.name]) for each in program.output_schema)
+        self.schema = self._with_summed_up(stored)
         self._rows = self._contents.source
         fields, read = self._contents.fields, program.input_schema
         # After a user's function, every output has every input.
@@ -101,6 +103,17 @@ class TransformedSource(Computed):
 
     def locate(self, group: int) -> str:
         return f"a workflow's output for {self._rows.locate(group)}"
+
+    def _with_summed_up(self, columns: Iterable[ColumnSchema]) -> Schema:
+        """What is made of a history leaks in a split, even if the history itself is dropped."""
+        schema, inputs = Schema(columns), self._contents.schema
+        histories = {each.name: one for each in inputs if (one := each.facts.own_rows)}
+        for column in schema if histories else ():
+            origin = self._lineage.origin(column.name, self._program.outputs[column.name])
+            used = [one for name, one in histories.items() if name in origin.inputs]
+            if used and not column.facts.own_rows:
+                schema[column.name] = column.with_facts(summed_up=reduce(common_history, used))
+        return schema
 
     def _long_inputs(self, names: Sequence[str]) -> list[str]:
         """What those of `names` that vary in size are made from."""
