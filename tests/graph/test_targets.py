@@ -191,6 +191,13 @@ def test_labels_follow_the_lists_that_remain(sequences):
         step(sequences, (["item"] >> NEWEST) + ["price"])
 
 
+def test_labels_that_two_branches_change_are_refused_with_a_remedy(sequences):
+    items = ["item"] >> NEWEST >> ops.Padding(3)
+    with pytest.raises(ValueError, match=r"'y'.*select it beside them"):
+        step(sequences, items + (["y"] >> ops.Padding(3)))
+    assert step(sequences, ["item", "y"] >> NEWEST >> ops.Padding(3))[1] == [[1, 0, -100]]
+
+
 def test_a_list_target_of_unknown_events_needs_a_choice():
     data = Dataset({"s": [[1, 2, 3]], "y": [[0, 0, 1]]}, targets="y")
     with pytest.raises(ValueError, match=r"columns=\['s', 'y'\].*columns=\['s'\]"):

@@ -3,8 +3,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from merlin.loader import Dataset, Vocabulary, Workflow
-from merlin.loader.ops import Categorify, CountEncoding, Padding
+from merlin.loader import Dataset, Tags, Vocabulary, Workflow
+from merlin.loader.ops import AddTags, Categorify, CountEncoding, Padding, Rename
 from tests.graph.running import apply, load, make_loader, with_nulls
 
 WORDS = ["drama", "café noir", "007"]
@@ -123,6 +123,19 @@ def test_a_history_has_the_codes_of_its_column_and_counts_nothing_again(shared, 
     ids = list(map(name, [4, 5, 6, 7, 8, 9]))
     served = workflow.transform({"item": ids, "item_history": ids})
     assert served["item"].to_list() == served["item_history"].to_list()[0] == [0, 0, 2, 1, 0, 3]
+
+
+@pytest.mark.parametrize("as_target", [False, True])
+def test_a_history_knows_its_column_when_another_branch_renames_it(as_target):
+    pytest.importorskip("duckdb")
+    log = Dataset({"user": [1] * 4, "item": [9, 8, 7, 7], "time": range(4)})
+    rows = log.with_history("item", "user", "time", 3)
+    renamed = ["item"] >> Rename(name="first") >> Rename(name="next")
+    renamed = renamed >> AddTags([Tags.TARGET]) if as_target else renamed
+    workflow = Workflow((renamed + (["item_history"] >> Padding(1))) >> Categorify()).fit(rows)
+    served = workflow.transform({"item": [7, 8, 9], "item_history": [[7], [8], [9]]})
+    assert served["next"].to_list() == [1, 2, 3]
+    assert served["item_history"].to_list() == [[1], [2], [3]]
 
 
 def test_a_history_has_the_counts_of_its_column():

@@ -26,7 +26,7 @@ from merlin.loader.graph.node import (
 from merlin.loader.graph.operator import Operator, as_operator, name_of
 from merlin.loader.graph.per_batch import ColumnsAsExtras, lifted, reaches, shared_after
 from merlin.loader.graph.steps import Evaluation, MergeStep, OperatorStep, Step
-from merlin.loader.graph.view import View, choices_of, deciding_views, label_sources
+from merlin.loader.graph.view import View, choices_of, deciding_views, label_sources, link_histories
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.schema import rider_names
 
@@ -242,6 +242,7 @@ class Binder:
             self._shared |= {(name, len(self.steps)) for name in shared}
             if len(clashes) > len(targets) and not self._bindings.is_complete:
                 self.trial.run(self.steps)  # Raises unless each is one column, passed through.
+        link_histories(schema, sources, self.steps)
         return View({}, schema, sources, renamed).only(
             {n: chosen[n] for n in chosen if n in schema}
         )

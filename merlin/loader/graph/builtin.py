@@ -41,6 +41,8 @@ class Traits:
     """The columns that it makes can have nulls where their sources have none."""
     makes_targets: ColumnSelector | None = None
     """Those of its columns that it tags as targets."""
+    renames: bool = False
+    """The columns that it makes are their sources under other names."""
 
 
 class Formula(NamedTuple):

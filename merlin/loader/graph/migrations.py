@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from merlin.loader.columns.convert import holds
-from merlin.loader.graph.node import ColumnSelector, Node, as_selector
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.graph.node import ColumnSelector, as_selector
+from merlin.loader.schema import ColumnSchema
 
 VERSION = 2
 """That of pickled operators and of saved workflows."""
@@ -75,11 +75,6 @@ def explicit_fill(column: ColumnSchema, fill: Any) -> ColumnSchema:
     assert column.dtype is not None
     blank = {"O": "", "f": math.nan}.get(column.dtype.kind, 0)
     return column.with_facts(fill=fill if holds(column.dtype, fill) else blank)
-
-
-def explicit_node(old: Node, schema: Schema) -> Node:
-    """A node of a saved workflow that was fitted on `schema`. Its parents came through here."""
-    return old
 
 
 def explicit_input(old: Arguments) -> Arguments:

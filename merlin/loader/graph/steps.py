@@ -166,6 +166,12 @@ class MergeStep:
             versions = {id(column := evaluation.results[step][name]): column for step in steps}
             if len(versions) > 1 and name in self.before:
                 versions.pop(id(evaluation.results[self.before[name]][name]), None)
+            if len(versions) > 1 and name in self.before:
+                raise ValueError(
+                    f"Two branches of the graph give different columns named {name!r}, a target or "
+                    "weight that goes along every branch. Change it in one only: if it is cut with "
+                    "a sequence's lists, select it beside them, and pad it there."
+                )
             if len(versions) > 1:
                 raise ValueError(
                     f"Two branches of the graph give different columns named {name!r}. Rename "

@@ -4,14 +4,13 @@ Targets and a sample's weight ride along through every node, whether or not it s
 their names, or `Tags.TARGET`, put them among the columns that an operator works on.
 """
 
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Self, get_args
 
-from merlin.loader.graph.builtin import traits_of
+from merlin.loader.graph.builtin import BuiltinOperator, traits_of
 from merlin.loader.graph.node import Apply, Choice, ColumnSelector, Node, all_nodes
-from merlin.loader.graph.steps import Sources
+from merlin.loader.graph.steps import MergeStep, Sources, Step
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.schema import rider_names, target_names
 
@@ -26,10 +25,10 @@ class View:
     schema: Schema
     sources: Sources
     renamed: frozenset[str] = frozenset()  # The former names of riders.
+    riders: list[str] = field(init=False)
 
-    @cached_property
-    def riders(self) -> list[str]:
-        return rider_names(self.schema)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "riders", rider_names(self.schema))
 
     def only(self, chosen: Mapping[str, Choice]) -> Self:
         schema = self.schema.select_by_name([*chosen, *self.riders])
@@ -111,6 +110,29 @@ def deciding_views(target: str, views: Sequence[View]) -> Sequence[View]:
             "different places. Select the target too in the branch that it should follow."
         )
     return [*named, *in_step.values()] or views[:1]
+
+
+def link_histories(schema: Schema, sources: Sources, steps: Sequence[Step]) -> None:
+    """Where branches meet, tell each history of the name that another has given its column."""
+    histories = {each.name: one for each in schema if (one := each.facts.history) and one.column}
+    if not (lost := {name: one for name, one in histories.items() if one.column not in schema}):
+        return
+    names = {old: name for name, at in sources.items() for old in _former_names(name, at, steps)}
+    for name, history in lost.items():
+        if history.column in names:
+            linked = replace(history, column=names[history.column])
+            schema[name] = schema[name].with_facts(history=linked)
+
+
+def _former_names(name: str, number: int, steps: Sequence[Step]) -> Iterator[str]:
+    while number:
+        if isinstance(step := steps[number - 1], MergeStep):
+            number = step.candidates[name][0]
+            continue
+        if isinstance(step.operator, BuiltinOperator) and step.operator.traits.renames:
+            (name,) = (step.operator.lineage(step.selector) or {}).get(name, [name])
+            yield name
+        number = step.inputs.get(name, 0)
 
 
 def label_sources(graph: Node, schema: Schema) -> dict[int, set[str]]:

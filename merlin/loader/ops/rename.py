@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from merlin.loader.columns import Batch
-from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.graph import Columns, ColumnSelector, Traits
 from merlin.loader.ops.base import ColumnOperator
 from merlin.loader.ops.schemas import check_free, check_name
 from merlin.loader.schema import Schema
@@ -28,6 +28,7 @@ class Rename(ColumnOperator, builtin=True):
         ['years']
     """
 
+    traits = Traits(renames=True)
     unshown = ("mapping", "postfix", "name", "columns")
 
     def __init__(

@@ -17,7 +17,7 @@ from merlin.loader.graph.builtin import (
     traits_of,
     version_to_save,
 )
-from merlin.loader.graph.migrations import VERSION, explicit_fill, explicit_input, explicit_node
+from merlin.loader.graph.migrations import VERSION, explicit_fill, explicit_input
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, all_nodes
 from merlin.loader.graph.operator import FunctionOperator, Operator, as_operator, name_of
 from merlin.loader.io.request import Input
@@ -89,7 +89,7 @@ def _read(folder: Path, classes: Mapping[str, type[Operator]]) -> Fit:
     lessons, tried = {}, {}
     for entry in document["nodes"]:
         node = _decode_node({"version": version} | entry, nodes, decoder, classes)
-        nodes.append(node := explicit_node(node, schema) if version == 1 else node)
+        nodes.append(node)
         if isinstance(node, Apply) and "learned" in entry:
             learned = decoder.decode(entry["learned"])
             lessons[node] = Lesson(learned, node.operator.fitted(learned))
