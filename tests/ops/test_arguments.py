@@ -69,7 +69,7 @@ def test_ids_from_a_file_travel_with_the_pickle(tmp_path):
         ops.Categorify(path, columns="city"),
         ops.Categorify({"city": str(path), "x": [3]}),
         ops.Categorify(path, start={"city": 5}),
-        ops.NegativeSampler(path, 2, "others"),
+        ops.NegativeSampler(path, 2, "others", blind=True),
     ]
     path.unlink()
     assert operators[0].config()["vocabulary"] == path

@@ -31,7 +31,7 @@ TABLE = np.ones((3, 2), np.float32)
         ({"embeddings": TABLE.astype("int8"), "unknown_value": 0.5}, "int8 can hold"),
         ({"embeddings": TABLE.astype("float16"), "unknown_value": 1e6}, "float16 can hold"),
         ({"combiner": "max"}, "sqrtn"),
-        ({"on_unknown": "skip"}, "raise"),
+        ({"on_unknown": "ignore"}, "raise"),
         ({"weights": "w"}, "needs a combiner"),
         ({"max_sequence_length": 0}, "max_sequence_length"),
         ({"max_sequence_length": 2, "combiner": "sum"}, "not both"),

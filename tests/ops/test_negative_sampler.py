@@ -24,7 +24,7 @@ def negatives(loader):
 )
 def test_ids_are_drawn_in_proportion(weights, shares):
     ids = np.array([40, 10, 30, 20], "int32")
-    result = load(ROWS, [NegativeSampler(ids, 2000, "negatives", weights)])["negatives"]
+    result = load(ROWS, [NegativeSampler(ids, 2000, "negatives", weights, blind=True)])["negatives"]
     assert (result.shape, result.dtype) == ((12, 2000), np.int32)
     assert [(result.values == each).mean() for each in ids] == pytest.approx(shares, rel=0.05)
 
@@ -40,7 +40,7 @@ def test_the_alias_table_gives_each_id_exactly_its_share(weights):
 
 
 def test_draws_differ_by_step_and_epoch_and_resume_exactly():
-    sampler = [NegativeSampler(np.arange(10**6), 2, "negatives")]
+    sampler = [NegativeSampler(np.arange(10**6), 2, "negatives", blind=True)]
     loader = make_loader(ROWS, sampler, 4)
     first, second = negatives(loader), negatives(loader)
     assert len({str(batch) for batch in first + second}) == 6
@@ -113,7 +113,9 @@ def test_a_row_with_nothing_to_draw_is_an_error_and_not_a_hang():
 
 
 def test_the_rows_of_pad_last_get_no_negatives():
-    result = load({"item": [1]}, [NegativeSampler([5], 2, "n")], batch_size=2, pad_last=True)
+    result = load(
+        {"item": [1]}, [NegativeSampler([5], 2, "n", columns="item")], batch_size=2, pad_last=True
+    )
     assert with_nulls(result["n"]) == [[5, 5], [None, None]]
 
 
@@ -200,3 +202,11 @@ def test_power_applies_to_a_given_vocabulary():
 def test_arguments_that_contradict_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         load(ROWS, [NegativeSampler(k=1, name="n", **arguments)])
+
+
+@pytest.mark.parametrize("form", [lambda sampler: [sampler], lambda sampler: "*" >> sampler])
+def test_a_sampler_that_knows_no_positives_asks_for_them(form):
+    with pytest.raises(ValueError, match=r"own ids.*columns=.*blind=True"):
+        load({"item": [7]}, form(NegativeSampler([7, 8], 9, "n")))
+    named = NegativeSampler([7, 8], 9, "n", columns="item")
+    assert load({"item": [7]}, form(named))["n"].to_list() == [[8] * 9]

@@ -51,7 +51,8 @@ def test_padding_does_not_use_up_a_lookups_length(side):
         ["s"] >> ops.Padding(4, side=side) >> ops.EmbeddingOperator(TABLE, max_sequence_length=2)
     )
     vectors = load({"s": [[1, 2], [3], [4, 5, 6]]}, graph)["embeddings"]
-    assert vectors.to_list() == [[[1], [2]], [[3], [0]], [[4], [5]]]
+    short = [[0], [3]] if side == "left" else [[3], [0]]  # It stays in step with its mask.
+    assert vectors.to_list() == [[[1], [2]], short, [[4], [5]]]
 
 
 def test_the_vectors_of_padding_cannot_be_filled():

@@ -14,10 +14,10 @@ from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.arrays import Array
 from merlin.loader.arrays.deferred import Deferred
 from merlin.loader.columns import Batch, Column, ScalarColumn
-from merlin.loader.columns.backends import backend_of
+from merlin.loader.columns.backends import HOST, backend_of
+from merlin.loader.columns.conform import cut_lists
 from merlin.loader.columns.convert import holds
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
-from merlin.loader.columns.rows import without_padding
 from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
@@ -29,6 +29,7 @@ from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.column_schema import Shape
 from merlin.loader.schema.schema import each_name
 from merlin.loader.sharded.live_table import LiveTable
+from merlin.loader.sharded.routing.sequences import first_kept
 from merlin.loader.storage.urls import without_secrets
 from merlin.loader.tables import as_table, load_source
 from merlin.loader.tables.files import ConvertedTable, TableRequest, load_table
@@ -276,11 +277,15 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         return (None, self._length)
 
     def _cut(self, ids: Column, described: ColumnSchema, length: int) -> Column:
+        last = keeps_last(described, self._keep)
         if described.facts.is_padded and not (self._counts_padding or described.is_ragged):
-            ids = without_padding(ids)
+            lists, keep = HOST.as_lists(ids.cpu(), 1), "last" if last else "first"
+            first = first_kept([lists.offsets], HOST.valid_values(lists), length, keep, True)
+            starts = lists.offsets[:-1] + first
+            ids = cut_lists(lists, starts, np.minimum(starts + length, lists.offsets[1:]))
         ids = self._table.backend.move(ids)
         backend = backend_of(ids)  # Not the table's, if the ids are strings.
-        return backend.pad(backend.as_lists(ids, 1), length, last=keeps_last(described, self._keep))
+        return backend.pad(backend.as_lists(ids, 1), length, last=last)
 
     def _rows(self, ids: ScalarColumn, name: str) -> Array:
         if self._index is None:

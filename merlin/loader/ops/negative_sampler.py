@@ -57,7 +57,7 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             id's probability in one draw, and 0 for an id that is absent or is never drawn.
         per_batch: draw `k` ids for the whole batch, which may be any row's own. Later operators
             reach them and their `log_q`, which then leave the graph as extras.
-        columns: the positives, in place of the selected columns. In a list there are no others.
+        columns: the positives, in place of the selected columns. A list needs them.
         takes_codes: whether a given `Vocabulary` may be drawn from beside encoded columns.
         blind: count and draw ids as they are, with no regard to reserved codes, to histories, or
             to a row's own ids outside `columns`. Later operators then miss those of `per_batch`.
@@ -170,6 +170,11 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
         own = input_schema.select_by_name(self._id_names(col_selector))
         if not self._takes_codes:
             self._check_codes(own, input_schema.select_by_name(self._names(col_selector)))
+        if not (own or self._per_batch or self._is_blind or self._columns is not None):
+            raise ValueError(
+                f"Nothing says which columns hold a row's own ids, so {self.name!r} could draw "
+                "them. Name those with columns=, or pass blind=True to draw any id."
+            )
         pool = self._pool_for(own)
         for column in own:
             try:
