@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.io.types.fields import Field, is_plain, is_text, tensor_shape
@@ -41,7 +42,7 @@ def nested_array(values: pa.Array, rows: int, shape: Sequence[int]) -> pa.Array:
     return values
 
 
-def _follow(array: pa.Array, members: Sequence[str]) -> pa.Array:
+def _follow(array: pa.Array, members: list[str]) -> pa.Array:
     if is_plain(array.type):
         return array
     if isinstance(array.type, pa.FixedShapeTensorType):
@@ -50,11 +51,11 @@ def _follow(array: pa.Array, members: Sequence[str]) -> pa.Array:
         return _follow(values, members)
     if is_text(array.type):
         return array.cast(LARGE_TEXT[array.type.id])
-    if is_spark_vector(array.type) and members[0] in ("indices", "values"):
+    if members[:1] in (["indices"], ["values"]) and is_spark_vector(array.type):
         return spark_lists(array, members[0])
     if pa.types.is_struct(array.type):
         position = array.type.get_field_index(members[0])
-        member = array.flatten()[position] if array.null_count else array.field(position)
+        member = pc.struct_field(array, [position]) if array.null_count else array.field(position)
         return _follow(member, members[1:])
     return with_items(array, _follow(items_of(array), members))
 
