@@ -23,6 +23,12 @@ def test_partial_fit_cannot_move_rows_to_other_folds(limits):
         workflow.fit(events()).partial_fit(events())
 
 
+def test_text_that_is_now_stored_as_numbers_is_not_sent_to_a_remedy_that_it_has():
+    workflow = Workflow(["size"] >> ops.Categorify()).fit({"size": ["1.50"]})
+    with pytest.raises(ValueError, match=r"other values\. Store it as text"):
+        workflow.transform(Dataset({"size": [1.5]}, dtypes={"size": str}))
+
+
 def test_folds_of_raw_ids_or_of_lasting_codes_allow_partial_fit():
     raw = ["item"] >> ops.Categorify(min_count=2) >> ops.TargetEncoding("y", fold_by="user")
     coded = [

@@ -91,6 +91,8 @@ def _field_in(contents: Contents, each: Input) -> Field:
     elif is_text(ours) and not (is_text(theirs) or pa.types.is_integer(theirs)):
         # Only integers are printed as they were written: "12e3" and "1.50" are not.
         remedy = f"Read it with dtypes={{{name!r}: str}}."
+        if contents.opened[name].is_declared and is_text(contents.opened[name].kind):
+            remedy = "Store it as text: these values no longer show how they were written."
     elif pa.types.is_temporal(theirs) and not pa.types.is_temporal(ours):
         remedy = "Store it with the same type."
     elif getattr(theirs, "tz", None) and not each.spec.zone:
