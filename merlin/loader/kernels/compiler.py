@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from numba.np.arrayobj import get_itemsize, populate_array
+
+from merlin.loader.kernels.cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,34 +18,12 @@ _BYTE_POINTER = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
-class _DispensableCache(FunctionCache):  # type: ignore[misc]
-    """numba's cache, except that a damaged file or a full disk costs only a compilation."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            return super().load_overload(signature, context)
-        except Exception:  # Unpickling damaged bytes can raise anything.
-            self._drop_index()
-            return None
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        try:
-            super().save_overload(signature, compiled)
-        except Exception:
-            # The index is written first, and may now name a file of an older kernel's code.
-            self._drop_index()
-
-    def _drop_index(self) -> None:
-        with suppress(OSError):
-            Path(self._cache_file._index_path).unlink()
-
-
 def kernel(function: Function) -> Function:
     """Compile `function` on first use, to run without the GIL, and cache it on disk."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    # Raised when neither the install nor the user's cache folder is writable.
-    with suppress(RuntimeError):
-        compiled._cache = _DispensableCache(function)
+    # Raised when neither the install nor the user's cache folder is writable, or without sources.
+    with suppress(RuntimeError, OSError):
+        compiled._cache = KernelCache(function)
     return cast(Function, compiled)
 
 
