@@ -145,8 +145,10 @@ def test_a_column_that_is_empty_on_a_later_day_joins_any_type(day, cell):
 def test_an_integer_that_a_float_would_round_is_an_error(day):
     options = {"dtypes": {"x": "float32"}}
     assert columns(day("x\n1\n16777216\n", **options)) == {"x": [1, 16777216]}
-    with pytest.raises(ValueError, match="16777217"):
-        columns(day("x\n1\n16777217\n", **options))
+    assert columns(day("x\n0.5\n16777217\n", **options)) == {"x": [0.5, 16777216]}
+    for dtype, value in ("float32", 2**24 + 1), ("float32", -(2**24) - 1), ("float64", 2**53 + 1):
+        with pytest.raises(ValueError, match=f"holds {value}"):
+            day(f"x\n+1\nNA\n{value}\n", dtypes={"x": dtype})
 
 
 def test_a_saved_workflow_reads_requests_as_the_file_was_read(day, tmp_path):

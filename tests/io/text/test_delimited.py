@@ -114,7 +114,7 @@ def test_the_last_column_takes_the_rest_of_the_line_on_request(read):
         assert found["title"].to_pylist() == ["Planet", "Me, Myself", "Up"]
     with pytest.raises(ValueError, match='quote=""'):
         read(titles + '4,1999,"Up, up"\n', names=names, rest_in_last=True)
-    with pytest.raises(ValueError, match="'4' has 1 cells"):
+    with pytest.raises(ValueError, match="'4' has too few cells"):
         read(titles + "4\n", names=names, rest_in_last=True)
 
 
@@ -133,6 +133,8 @@ def test_a_user_may_be_followed_by_any_number_of_items(read):
     ("data", "message", "remedy", "values"),
     [
         ("1,2\n3,4\n", "looks like data", {"names": ["a", "b"]}, {"a": [1, 3], "b": [2, 4]}),
+        ("a,b\n1,2\n,\n,\n", "skip_empty_rows=", {"skip_empty_rows": True}, {"a": [1], "b": [2]}),
+        ("a,b\n,\n,\n", "=False", {"skip_empty_rows": False}, {"a": [None] * 2, "b": [None] * 2}),
         ("1,x\n", "header=False", {"header": False}, {"column_0": [1], "column_1": ["x"]}),
         ("land,2020\nx,4\n", "header=True", {"header": True}, {"land": ["x"], "2020": [4]}),
         ("a;b,c\nx;y,z\n", 'sep=";"', {"sep": ";"}, {"a": ["x"], "b,c": ["y,z"]}),

@@ -174,3 +174,23 @@ def test_a_column_of_numbers_with_gaps_is_not_left_out_of_the_vectors(look_up, t
     (tmp_path / "a.csv").write_text("id,0,1,bias\n7,0.5,1,NA\n8,0.5,1,2.5\n")
     with pytest.raises(ValueError, match=r"'bias'.*vector_columns="):
         look_up([7], tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("ids", [["tea", "rum"], [7, 8]])
+def test_a_row_of_totals_is_no_vector(look_up, tmp_path, ids):
+    rows = "id,0,1\n{},0.5,1\n{},0.25,2\n".format(*ids)
+    (tmp_path / "a.csv").write_text(f"{rows}Total,0.75,3\n")
+    with pytest.raises(ValueError, match="'Total'"):
+        look_up(ids, tmp_path / "a.csv")
+
+
+def test_the_word_total_may_have_a_vector(look_up, tmp_path):
+    (tmp_path / "a.csv").write_text("id,0,1\ntea,0.5,1\ntotal,0.25,2\n")
+    assert look_up(["total"], tmp_path / "a.csv").tolist() == [[0.25, 2]]
+
+
+def test_numbered_columns_out_of_order_need_their_order_given(look_up, tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,d2,d0,d1\n7,2.5,0.5,1.5\n")
+    with pytest.raises(ValueError, match="vector_columns="):
+        look_up([7], path)
+    assert look_up([7], path, vector_columns=["d0", "d1", "d2"]).tolist() == [[0.5, 1.5, 2.5]]

@@ -92,9 +92,7 @@ def convert_text(
     starts = ("",) if columns is None else tuple(f"{column}." for column in columns)
     found = json.loads((folder / _NOTES).read_text())["refusals"]
     if refusals := [note for name, note in found.items() if f"{name}.".startswith(starts)]:
-        raise ValueError(
-            "\n".join([*refusals[:_MAX_NOTES], "Or leave such columns out with columns=."])
-        )
+        raise ValueError("\n".join([*refusals[:_MAX_NOTES], "Or leave it out with columns=."]))
     return [folder / name for name in names]
 
 

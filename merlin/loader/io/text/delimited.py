@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow import csv
 
 from merlin.loader.errors import TextError
 from merlin.loader.io.text.cells import MISSING
@@ -39,6 +38,7 @@ from merlin.loader.storage.text import (
 _UNIT_SEPARATOR = b"\x1f"
 # Each column of a block has a fixed cost, so wide files take larger blocks.
 _BLOCK_BYTES_A_COLUMN = 2**14
+_EMPTY_ADVICE = "Pass skip_empty_rows=False to read nulls there, or else skip_empty_rows=True."
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,9 @@ class DelimitedFile:
         yield pa.table([pa.array([], pa.string())] * len(names), names), 0  # If no row follows.
         size = min(max(BLOCK_BYTES, len(names) * _BLOCK_BYTES_A_COLUMN), MAX_LINE_BYTES)
         blocks = unescaped(self.text.blocks(size, advance), self.options)
+        table, read = pa.table({}), self._split if self.options.rest_in_last else self._parse
         for block, is_untidy in whole_rows(from_line(blocks, self.first_line), self.dialect):
-            if self.options.rest_in_last:
-                table = self._split(block, names)
-            else:
-                table = self._parse(block, names, is_untidy)
+            table = read(block, names, is_untidy)
             if self.options.quote is None and self.dialect.quote and b'"' in block.data:
                 self._refuse_joined_rows(block, table)
             if len(names) == 1 and skips is None and table[0].null_count:
@@ -124,16 +122,14 @@ class DelimitedFile:
             if skips and len(names) > 1:
                 table = table.filter(functools.reduce(pc.or_, map(pc.is_valid, table.columns)))
             yield table, len(block.data)
+        if skips is None and names[1:] and {one[-2:].null_count for one in table.columns} == {2}:
+            raise TextError(f"it ends in rows of only separators, as a sheet may. {_EMPTY_ADVICE}")
 
     def _refuse_blank_lines(self, block: Block) -> None:
-        for match in re.finditer(
-            rb"%b|(?:\A|\n|\r(?!\n))()(?=[\r\n])" % self.dialect.quoted, block.data
-        ):
+        blank = rb"%b|(?:\A|\n|\r(?!\n))()(?=[\r\n])" % self.dialect.quoted
+        for match in re.finditer(blank, block.data):
             if match.lastindex:
-                raise TextError(
-                    f"line {block.line_at(match.end()):,} is blank, which in one column may be a "
-                    "null. Pass skip_empty_rows=False if it is, or else skip_empty_rows=True."
-                )
+                raise TextError(f"line {block.line_at(match.end()):,} is blank. {_EMPTY_ADVICE}")
 
     def _refuse_joined_rows(self, block: Block, table: pa.Table) -> None:
         """Two stray quotes make one valid cell of the lines between them, which look like rows."""
@@ -155,23 +151,16 @@ class DelimitedFile:
                         "characters in this file, or quote='\"' to confirm it."
                     )
 
-    def _split(self, block: Block, names: list[str]) -> pa.Table:
+    def _split(self, block: Block, names: list[str], _: bool) -> pa.Table:
         """Split each line into no more cells than `names`. The last may be absent."""
-        sep, quote = self.dialect.sep, self.dialect.quote
-        if quote and (
-            block.data[:1] == quote or any(e + quote in block.data for e in (sep, b"\n"))
-        ):
+        sep, quote, gaps = self.dialect.sep, self.dialect.quote, len(names) - 1
+        if quote and any(edge + quote in b"\n" + block.data for edge in (sep, b"\n")):
             raise TextError('rest_in_last=True reads no cells in quotes. Pass quote="" as well.')
-        lines = split_lines(block.data)
-        rows = pc.split_pattern(
-            lines.filter(pc.not_equal(lines, "")), sep, max_splits=len(names) - 1
-        )
+        lines = (lines := split_lines(block.data)).filter(pc.not_equal(lines, ""))
+        rows = pc.split_pattern(lines, sep, max_splits=gaps)
         starts, widths = rows.offsets.to_numpy()[:-1], rows.value_lengths().to_numpy()
-        for short in np.flatnonzero(widths < len(names) - 1):
-            line = excerpt(sep.decode().join(rows[short].as_py()))
-            raise TextError(
-                f"the line {line} has {widths[short]} cells, not {len(names)}. Mend it."
-            )
+        for short in lines.filter(widths < gaps):
+            raise TextError(f"the line {excerpt(short.as_py())} has too few cells. Mend it.")
         cells = pc.if_else(pc.equal(rows.values, ""), None, rows.values).cast(pa.string())
         places = (pa.array(starts + at, mask=widths <= at) for at in range(len(names)))
         return pa.table(list(map(cells.take, places)), names)
@@ -179,7 +168,7 @@ class DelimitedFile:
     def _parse(self, block: Block, names: list[str], is_untidy: bool) -> pa.Table:
         data, sep, quote = block.data, self.dialect.sep, self.dialect.quote
         quoted, padding = self.dialect.quoted, self.dialect.padding
-        if is_untidy and padding and _may_pad_quotes(data, self.dialect):
+        if is_untidy and padding and (b" " + quote in data or quote + b" " in data):
             start = rb"(?:\A|(?<=[\r\n])|(?<=%b))" % re.escape(sep)
             data = re.sub(rb"%b *+(%b) *+" % (start, quoted), rb"\1", data)
         if len(sep) > 1:
@@ -207,29 +196,26 @@ class DelimitedFile:
         except pa.ArrowInvalid as error:
             for row in self.dialect.rows(block.data):
                 if row.filled and len(row.cells) != len(names):
+                    rest = f" {REST_ADVICE}" if len(row.cells) > len(names) else ""
                     raise TextError(
                         f"{block.describe(row.start)} has {len(row.cells)} cells, not "
                         f"{len(names)}. Mend that line, or check sep= (it is "
-                        f"{self.dialect.sep.decode()!r}) and skip_rows=."
-                        + f" {REST_ADVICE}"
-                        * (len(row.cells) > len(names))
+                        f"{self.dialect.sep.decode()!r}) and skip_rows=.{rest}"
                     ) from None
             raise TextError(f"from line {block.first_line:,} on: {error}") from error
 
     def _read(self, data: bytes, names: list[str]) -> pa.Table:
         sep = self.dialect.sep
-        return pyarrow.csv.read_csv(
+        return csv.read_csv(
             arrow_input(data),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 1, column_names=names
-            ),
-            pyarrow.csv.ParseOptions(
+            csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            csv.ParseOptions(
                 delimiter=(sep if len(sep) == 1 else _UNIT_SEPARATOR).decode(),
                 quote_char=self.dialect.quote.decode() or False,
                 newlines_in_values=True,
                 ignore_empty_lines=bool(names[1:] or self.options.skip_empty_rows),
             ),
-            pyarrow.csv.ConvertOptions(
+            csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],
@@ -247,10 +233,6 @@ def _look_like_rows(lines: list[list[str]], joined: list[str], sep: str) -> bool
         return sep != ","  # Prose has commas too.
     values = [[line[index] for index in numbers if line[index] not in MISSING] for line in lines]
     return all(cells and all(map(is_number, cells)) for cells in values)
-
-
-def _may_pad_quotes(data: bytes, dialect: Dialect) -> bool:
-    return b" " + dialect.quote in data or dialect.quote + b" " in data
 
 
 def _trim(cells: pa.ChunkedArray) -> pa.ChunkedArray:

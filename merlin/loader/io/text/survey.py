@@ -14,6 +14,7 @@ from merlin.loader.io.text.options import TextOptions
 from merlin.loader.io.types.time_text import time_type
 
 _VALUE, _LIST, _OBJECT = range(3)
+_MAY_ROUND = {pa.float32(): 10**7, pa.float64(): 10**15}
 
 
 class ShapeChangeError(Exception):
@@ -35,6 +36,7 @@ class Survey:
     children: dict[str, "Survey"] = field(default_factory=dict)
     kinds: Kinds = field(default_factory=Kinds)
     cells: int = 0
+    rounded: int | None = None  # An integer that the float which `dtypes` asks for does not hold.
 
     @cached_property
     def name(self) -> str:
@@ -60,7 +62,8 @@ class Survey:
                 self._add_hex(array)
             elif self._wanted != pa.string() and not self.rules.time_format:
                 self.kinds.add(array, self.rules, path)
-                self._find_currency(array)
+                if self._wanted is not None and _is_number(self._wanted):
+                    self._add_numbers(array, self._wanted)
 
     @property
     def width(self) -> int:
@@ -85,25 +88,11 @@ class Survey:
         if self.rules.time_format:
             return time_type(self.rules.time_format)
         found, surprise = self._found_type()
-        if (wanted := self._wanted) is None:
-            if surprise:
-                remedy = f"To read it as text, pass dtypes={{{self.name!r}: 'string'}}."
-                note(self.name, f"Column {self.name!r} has no clear type: {surprise}. {remedy}")
-            return pa.null() if found is None else found
-        if found is not None and pa.types.is_integer(found):
-            widest = max(-self.kinds.lowest, self.kinds.highest)  # It has the most digits.
-            if pa.types.is_floating(wanted) and widest >= (1e15 if wanted == pa.float64() else 1e7):
-                return found  # The data set's cast refuses to round an integer.
-            is_time = pa.types.is_timestamp(wanted)
-            if is_time and 1e5 <= widest < np.timedelta64(365, "D") / np.timedelta64(
-                1, wanted.unit
-            ):
-                note(
-                    self.name,
-                    f"Column {self.name!r} would lie in 1970, as {self.kinds.examples['integer']} "
-                    f"does. Give dtypes= its unit, or pass time_format={{{self.name!r}: ...}}.",
-                )
-        return _type_to_parse(found, wanted)
+        if doubt := self._doubt(found, surprise):
+            note(self.name, f"Column {self.name!r} {doubt}.")
+        if self._wanted is not None:
+            return _type_to_parse(found, self._wanted)
+        return pa.null() if found is None else found
 
     def convert(self, array: pa.Array, type: pa.DataType) -> pa.Array:
         if array.null_count == len(array) or (self.shape == _OBJECT and not self.children):
@@ -130,16 +119,29 @@ class Survey:
         dtypes = self.options.dtypes
         return requested_type(dtypes[self.name]) if self.name in dtypes else None
 
-    def _find_currency(self, cells: pa.Array) -> None:
-        """Only the first sign is dropped, so any other in the column is an error."""
-        wants_numbers = self._wanted is not None and _is_number(self._wanted)
-        if (
-            wants_numbers
-            and not self.rules.currency
-            and self.kinds.counts.keys() & {"amount", "other"}
-        ):
+    def _doubt(self, found: pa.DataType | None, surprise: str) -> str:
+        wanted, text = self._wanted, f"dtypes={{{self.name!r}: 'string'}}"
+        if wanted is None:
+            return surprise and f"has no clear type: {surprise}. To read it as text, pass {text}"
+        if found is None or not pa.types.is_integer(found):
+            return ""
+        if pa.types.is_timestamp(wanted):
+            year = np.timedelta64(365, "D") / np.timedelta64(1, wanted.unit)
+            if 1e5 <= self.kinds.highest < year:
+                return "would lie in 1970. Give dtypes= its unit, or pass time_format= for digits"
+        return f"holds {self.rounded}, which dtypes= would round. Use int64" * bool(self.rounded)
+
+    def _add_numbers(self, cells: pa.Array, wanted: pa.DataType) -> None:
+        """Only the first currency sign is dropped, so any other in the column is an error."""
+        kinds = self.kinds.counts.keys()
+        if not self.rules.currency and kinds & {"amount", "other"}:
             signs = pc.extract_regex(cells, r"(?P<sign>\p{Sc})").drop_null()
             self.rules = replace(self.rules, currency=signs[0][0].as_py() if len(signs) else None)
+        widest = max(-self.kinds.lowest, self.kinds.highest)  # No other has more digits.
+        if kinds == {"integer"} and widest >= _MAY_ROUND.get(wanted, np.inf):
+            exact = self.rules.parse(cells, pa.decimal128(38), self.name)
+            held = self.rules.parse(cells, wanted, self.name).cast(exact.type)
+            self.rounded = self.rounded or pc.max(exact.filter(pc.not_equal(exact, held))).as_py()
 
     def _add_hex(self, cells: pa.Array) -> None:
         if (pc.max(pc.binary_length(cells)).as_py() or 0) >= 16:

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+import numpy as np
+
 from merlin.loader.errors import IgnoredDataWarning
 from merlin.loader.io import Dataset
 from merlin.loader.io.text.cells import MISSING
@@ -19,6 +21,7 @@ from merlin.loader.tables.files.text import is_number
 
 _HEADER_BYTES = 2**20
 _SAMPLE_ROWS = 100
+_TOTAL = re.compile(r"(?i)\s*(grand |sub)?(totals?|sum|all)\W*")
 _UNNAMED = "Unnamed: "  # With its position, what pandas calls a column that has no name.
 
 
@@ -45,20 +48,39 @@ def read(request: TableRequest, files: list[File], advance: Advance) -> Iterator
     vectors, id_name, unread = _choose_columns(request, names)
     if unread and not request.vector_columns:
         _check_unread(vectors, unread, csv.DictReader(lines, names, delimiter=sep))
-    dataset = Dataset(
-        request.path,
-        "csv",
-        columns=[*vectors, *([id_name] if id_name else [])],
-        dtypes=dict.fromkeys(vectors, "float32"),
-        sep=sep,
-        names=names,
-        header=True,
-        skip_empty_rows=True,
-        encoding=request.encoding,
-        cache_dir=request.cache_dir,
-        storage_options=request.storage_options,
-    )
-    return blocks_of(dataset, vectors, id_name, None, advance)
+    try:
+        dataset = Dataset(
+            request.path,
+            "csv",
+            columns=[*vectors, *([id_name] if id_name else [])],
+            dtypes=dict.fromkeys(vectors, "float32"),
+            sep=sep,
+            names=names,
+            header=True,
+            skip_empty_rows=True,
+            encoding=request.encoding,
+            cache_dir=request.cache_dir,
+            storage_options=request.storage_options,
+        )
+    except ValueError as error:
+        error.add_note(
+            "Mend the file, as by removing a row of totals. For an option of Dataset, read the "
+            "file with that, and pass what its to_parquet writes."
+        )
+        raise
+    return _without_totals(blocks_of(dataset, vectors, id_name, None, advance))
+
+
+def _without_totals(blocks: Iterable[VectorBlock]) -> Iterator[VectorBlock]:
+    """Refuse a last row that is named like a total, and is the sum of the others."""
+    total, last = np.zeros(1), None
+    for last in blocks:
+        total = total + last.vectors.sum(0, np.float64)
+        yield last
+    if last and last.ids is not None and _TOTAL.fullmatch(label := str(last.ids[-1])):
+        vector = last.vectors[-1]
+        if np.linalg.norm(total - 2 * vector) < np.linalg.norm(vector) / 100:
+            raise ValueError(f"Its last row, {label!r}, is the sum of the others. Remove that row.")
 
 
 def _choose_columns(
@@ -110,6 +132,13 @@ def _numbered(names: list[str]) -> list[str]:
     for name in _named(names):
         if match := re.fullmatch(r"(.*?)0*([0-9]+)", name):
             runs[match[1]].append(match)
+    for run in runs.values():
+        numbers = [match[2] for match in run]
+        if not _counts_up(numbers) and _counts_up(sorted(numbers, key=int)):
+            raise ValueError(
+                f"The columns {[match[0] for match in run[:12]]} are not in the order of their "
+                "numbers. Give the order of the dimensions with vector_columns=."
+            )
     counting = (run for run in runs.values() if len(run) > 1 and _counts_up([m[2] for m in run]))
     found = {match[0] for run in counting for match in run}
     return [name for name in names if name in found]
