@@ -140,6 +140,18 @@ def test_a_samples_weight_stays_beside_any_graph_and_is_no_feature(sampled):
     assert step(sample, ["a"] + (["w"] >> ops.Clip(0, 1)))[0]["w"] == [1] * len(labels)
 
 
+def test_a_function_is_not_handed_a_weight_that_was_not_selected(sampled):
+    def join(batch):
+        return {"x": np.stack([batch[name].values for name in batch if name != "y"], axis=1)}
+
+    whole, sample = sampled
+    plain, graph = step(sample, None)[0], ColumnSelector("a") >> join
+    for each in graph, Workflow(graph).fit(whole), Workflow(graph).fit(sample):
+        assert step(sample, each)[0] == {"x": [[a] for a in plain["a"]], "w": plain["w"]}
+    named = step(sample, ColumnSelector(["a", "w"]) >> join)[0]
+    assert named["x"] == [list(pair) for pair in zip(plain["a"], plain["w"], strict=True)]
+
+
 def test_a_request_needs_no_weight(sampled):
     workflow = Workflow([ops.LogOp(columns="a")]).fit(sampled[1])
     assert list(workflow.transform({"a": 0.0})) == ["a"]

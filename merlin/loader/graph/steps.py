@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from merlin.loader.columns import Batch, Column
@@ -9,9 +10,9 @@ from merlin.loader.columns.backends import HOST, Backend, backend_of, to_host
 from merlin.loader.columns.convert import all_null, nulls_like
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, owned, read_only, spread
 from merlin.loader.graph.builtin import is_builtin
-from merlin.loader.graph.node import BoundSelector
+from merlin.loader.graph.node import BoundSelector, as_selector
 from merlin.loader.graph.operator import Operator, name_of
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.schema import ColumnSchema, Schema, Tags
 
 Sources = dict[str, int]
 """For each column, the number of the step that produces it. Step 0 is the input."""
@@ -91,10 +92,17 @@ class OperatorStep:
                 joined[name] = backend_of(*columns).concatenate(columns)
         return {name: whole[name] for name in self.riders} | joined
 
+    @cached_property
+    def _hidden(self) -> set[str]:
+        """The weights that only ride along. Code that joins all it is given would leak them."""
+        asked = {*self.selector.chosen, *as_selector(self.operator.dependencies or []).names}
+        riders = (self.selector.schema[name] for name in self.riders if name not in asked)
+        return {each.name for each in riders if Tags.TARGET not in each.tags}
+
     def _run_guarded(self, given: Batch) -> Batch:
         """Run a user's operator, so that it can harm neither other branches nor later batches."""
-        views = {name: read_only(column) for name, column in given.by_name.items()}
-        passed = {id(views[name]): column for name, column in given.by_name.items()}
+        views = {n: read_only(one) for n, one in given.by_name.items() if n not in self._hidden}
+        passed = {id(view): given[name] for name, view in views.items()}
         backend = backend_of(*views.values())
         try:
             with backend.active():
