@@ -404,6 +404,7 @@ NINE = datetime.datetime(2024, 3, 1, 9)
         (NINE.date(), "2024-03-01"),
         (Decimal("1.10"), "1.10"),
         (1e20, "1.0E20"),
+        (np.nan, "NaN"),
     ],
 )
 def test_a_workflow_that_took_a_partition_as_text_keeps_its_codes(tmp_path, value, text):

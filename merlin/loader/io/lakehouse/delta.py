@@ -211,7 +211,7 @@ def _stands_for(text: str, value: pa.Scalar) -> bool:
     try:
         texts = pa.array([text])
         parsed = parse_times(texts, False) if pa.types.is_temporal(value.type) else texts
-        return bool(parsed.cast(value.type)[0].equals(value))
+        return str(parsed.cast(value.type)[0]) == str(value)  # NaN equals nothing.
     except ValueError:
         return False
 
