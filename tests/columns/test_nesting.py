@@ -72,6 +72,14 @@ def test_the_type_is_the_one_that_arrow_would_find(values):
     assert to_arrow(values).equals(pa.array(values))
 
 
+@pytest.mark.parametrize("use", [Batch, ColumnSelector("x").transform])
+@pytest.mark.parametrize("wrap", [list, pd.Series])
+def test_dicts_are_refused_briefly_however_many_keys_they_have(use, wrap):
+    with pytest.raises(TypeError, match="got a struct") as caught:
+        use({"x": wrap([[{str(key): 1} for key in range(5000)]])})
+    assert len(str(caught.value)) < 1000
+
+
 def test_values_at_the_limit_are_read():
     assert Batch({"x": [nested(32)]})["x"].to_list() == [nested(32)]
     assert len(Dataset({"x": [nested(32)]}).schema["x"].shape) == 33

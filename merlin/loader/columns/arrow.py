@@ -29,13 +29,13 @@ def as_column(value: Any) -> Column:
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return from_arrow(value)
     if is_instance(value, "pandas", "Series"):
-        check_nesting(value if value.dtype == object else ())
+        _checked_type(value if value.dtype == object else ())
         return from_arrow(pa.array(value))
     if isinstance(value, np.ma.MaskedArray):
         return ScalarColumn(value.filled(0), ~np.ma.getmaskarray(value))
     objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     if len(value if objects or isinstance(value, list | tuple) else ()):
-        kind = check_nesting(value).arrow_type
+        kind = _checked_type(value)
         try:
             return from_arrow(_from_python(value, kind))
         except OverflowError:
@@ -43,6 +43,12 @@ def as_column(value: Any) -> Column:
         except (pa.ArrowInvalid, pa.ArrowTypeError):
             pass  # NumPy also knows rows of several axes.
     return ScalarColumn(value)
+
+
+def _checked_type(values: Any) -> pa.DataType | None:
+    if (nesting := check_nesting(values)).has_dicts:  # Arrow would make an array for every key.
+        raise TypeError("A column holds numbers, strings or lists of them, got a struct.")
+    return nesting.arrow_type
 
 
 def _from_python(values: Any, kind: pa.DataType | None) -> pa.Array:
