@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import ColumnSelector, Dataset, Workflow, ops
+from merlin.loader import ColumnSelector, Dataset, LoaderBase, Workflow, ops
 from tests.io.reading import read
 
 
@@ -138,3 +138,13 @@ def test_the_last_rows_need_the_whole_log_for_their_histories(log):
     rows = read(last.with_history("item", "user", "time", 3, events=log))
     assert rows["item_history"] == [[item - 15, item - 10, item - 5] for item in rows["item"]]
     assert Dataset([rest, last]).with_history("item", "user", "time", 3).num_rows == 60
+
+
+def test_a_blind_split_of_float_keys_resumes_a_state_of_version_1():
+    state = {"version": 1, "fingerprint": "53760cfb29e42810", "seed": 0, "shuffle": True}
+    state |= {"drop_last": False, "window_rows": 21333333, "parts_per_chunk": 1, "epoch": 0}
+    state |= {"drawn_seed": None, "stages": [[1, 3, 1]], "checksum": "bdd7381c2af3d669"}
+    data = Dataset({"user": np.arange(20.0)})
+    loader = LoaderBase(data.split([0.5, 0.5], by="user", blind=True)[0], 3, shuffle=True)
+    loader.load_state_dict(state)
+    assert [batch["user"].to_list() for batch, _ in loader] == [[9, 4, 16], [17, 10, 5], [13]]

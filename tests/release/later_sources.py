@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import merlin.loader
-from merlin.loader import ColumnSchema, Dataset, LoaderBase, Workflow, ops
+from merlin.loader import Dataset, LoaderBase, Workflow, ops
 
 STORED = Path(__file__).parent / "stored" / "3de99fc-states"
 ROWS = 120
@@ -63,14 +63,6 @@ def _history(dataset):
     return dataset.with_history(["item", "city"], "user", "time", 3)
 
 
-def _leaky(dataset):
-    """With histories that a random split accepts, as the upgrade notes say to resume such a job."""
-    rows = _history(dataset)
-    for name in "item_history", "city_history":
-        rows.schema[name] = ColumnSchema(name, rows.schema[name].tags)
-    return rows
-
-
 def _transformed(folder):
     graph = ["row"] + (["city"] >> ops.Categorify()) + (["price"] >> ops.Normalize())
     return Workflow(graph).fit_transform(_log(folder))
@@ -95,7 +87,7 @@ SOURCES = {
     "k_core": lambda tmp: _log(tmp).k_core(["item"], 8),
     "with_history": lambda tmp: _history(_log(tmp)),
     "with_history, split_last": lambda tmp: _history(_log(tmp)).split_last(2, "user", "time")[0],
-    "with_history, split": lambda tmp: _leaky(_log(tmp)).split([0.8, 0.2], seed=1)[0],
+    "with_history, split": lambda tmp: _history(_log(tmp)).split([0.8, 0.2], seed=1, blind=True)[0],
     "sample": lambda tmp: _log(tmp).sample(0.5, seed=4),
     "sample, weighted": lambda tmp: _log(tmp).sample({"Oslo": 0.25}, by="city", weight="weight"),
     "sample, redrawn": lambda tmp: _log(tmp).sample(0.5, weight="weight", redraw=True),

@@ -257,7 +257,12 @@ class Dataset:
         return Dataset(deriving.head(contents_of(self), _count("n", n, 0)))
 
     def split(
-        self, fractions: Iterable[float], seed: int = 0, *, by: Names | None = None
+        self,
+        fractions: Iterable[float],
+        seed: int = 0,
+        *,
+        by: Names | None = None,
+        blind: bool = False,
     ) -> list["Dataset"]:
         """Deal the rows at random into data sets that share none.
 
@@ -270,6 +275,8 @@ class Dataset:
             by: The columns of a key whose rows stay together. A hash of the key chooses its part,
                 so the shares are approximate, and a key goes to the same part in any data set.
                 A part that is split again by the same key draws anew.
+            blind: Split even where histories would leak, hash a float key by its bits, and take
+                no account of splits that were made before the rows were joined or written.
 
         Examples:
             >>> from merlin.loader import Dataset
@@ -277,7 +284,7 @@ class Dataset:
             >>> train.num_rows, test.num_rows
             (80, 20)
         """
-        return list(map(Dataset, deriving.split(contents_of(self), fractions, seed, by)))
+        return list(map(Dataset, deriving.split(contents_of(self), fractions, seed, by, blind)))
 
     def filter(self, filters: Sequence[Any]) -> "Dataset":
         """The rows that meet conditions, in their order.
@@ -352,6 +359,7 @@ class Dataset:
         by: Names,
         order_by: str,
         *,
+        blind: bool = False,
         client: Any = None,
         memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
     ) -> tuple["Dataset", "Dataset"]:
@@ -361,6 +369,7 @@ class Dataset:
             n: How many rows of each key go to `last`. A key with no more than `n` stays in `rest`.
             by: The columns of the key, such as the user.
             order_by: The column of times. Ties go by the order of the original source.
+            blind: Split even where histories by another key or time would leak.
             client: A Dask client whose cluster does the sorting, into a shared `cache_dir`.
             memory_limit: What sorting may use before it spills to the cache folder.
 
@@ -372,7 +381,7 @@ class Dataset:
             (3, 1)
         """
         rows, engine = self._to_sort(client, memory_limit)
-        rest, last = deriving.split_last(rows, n, by, order_by, engine)
+        rest, last = deriving.split_last(rows, n, by, order_by, engine, blind)
         return Dataset(rest), Dataset(last)
 
     def with_history(

@@ -19,7 +19,7 @@ from merlin.loader.io.splits import refuse_leaks
 from merlin.loader.io.views import sampling, subsets
 from merlin.loader.io.views.filters import Filters
 from merlin.loader.io.views.keys import Keys, column_names
-from merlin.loader.schema import ColumnSchema, Tags
+from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.facts import History
 from merlin.loader.schema.schema import Names
 
@@ -38,7 +38,7 @@ def filtered(rows: Contents, conditions: Filters | None) -> Contents:
 
 
 def split(
-    rows: Contents, fractions: Iterable[float], seed: int, by: Names | None
+    rows: Contents, fractions: Iterable[float], seed: int, by: Names | None, blind: bool
 ) -> list[Contents]:
     shares = list(map(float, fractions)) if isinstance(fractions, Iterable) else []
     if not (math.isclose(sum(shares), 1, abs_tol=1e-6) and min(shares) >= 0):
@@ -47,13 +47,15 @@ def split(
         )
     _refuse_redraws(rows, "split")
     seed = operator.index(seed)
+    checked = Schema() if blind else rows.schema
     if by is None:
-        refuse_leaks(rows.schema)
+        refuse_leaks(checked)
         return list(map(rows.with_rows, subsets.split(rows.source, shares, seed)))
     log = rows.typed()
-    keys = Keys.of(log.fields, by)
-    refuse_leaks(rows.schema, keys.by)
-    seeds = rows.splits.fresh_seeds(keys.by, seed)
+    keys = replace(Keys.of(log.fields, by), is_blind=blind)
+    refuse_leaks(checked, keys.by)
+    earlier = replace(rows.splits, draws=frozenset()) if blind else rows.splits
+    seeds = earlier.fresh_seeds(keys.by, seed)
     while (parts := sampling.split_by_key(log, keys, shares, fresh := next(seeds))) is None:
         if not rows.splits.has_drawn(fresh):  # If it has, it was under another name for the key.
             raise ValueError(
@@ -98,13 +100,13 @@ def k_core(rows: Contents, columns: Names, k: int, engine: EventEngine) -> Conte
 
 
 def split_last(
-    rows: Contents, n: int, by: Names, order_by: str, engine: EventEngine
+    rows: Contents, n: int, by: Names, order_by: str, engine: EventEngine, blind: bool
 ) -> tuple[Contents, Contents]:
     n = check_integer("n", n, 1)
     _refuse_redraws(rows, "split_last")
     log = rows.typed()
     keys = Keys.timed(log, by, order_by)
-    refuse_leaks(rows.schema, keys.by, order_by)
+    refuse_leaks(Schema() if blind else rows.schema, keys.by, order_by)
     rest, last = map(rows.with_rows, marks.split_last(log, keys, n, engine))
     return rest, replace(last, splits=replace(last.splits, is_last=True))
 

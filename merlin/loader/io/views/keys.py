@@ -40,6 +40,7 @@ class Keys:
     order_by: str | None
     kinds: tuple[pa.DataType, ...]
     decimals: int | None = field(default=None, compare=False)
+    is_blind: bool = False  # To what floats stand for, and to earlier splits.
 
     @classmethod
     def of(cls, fields: Mapping[str, Field], by: Names, order_by: str | None = None) -> Self:
@@ -102,7 +103,7 @@ class Keys:
         hashes: Any = np.uint64(0)
         for name in self.by:
             array = whole_array(table[name])
-            is_float = pa.types.is_floating(array.type)
+            is_float = pa.types.is_floating(array.type) and not self.is_blind
             hashes = hash_integers(hashes ^ (_id_bits(array) if is_float else _bits(array, 0)))
         return np.asarray(hashes)
 

@@ -41,8 +41,9 @@ class KeyPart(Masked):
 
     def _rule(self) -> Any:
         rule = ["split by", self._keys.by, self._seed, self._drawn]
-        # Release 0.1 gave float keys other parts, so its states must not pass for these.
-        return [*rule, "floats"] if any(map(pa.types.is_floating, self._keys.kinds)) else rule
+        # A blind split gives float keys other parts, so its states must not pass for these.
+        has_floats = any(map(pa.types.is_floating, self._keys.kinds))
+        return [*rule, "floats"] if has_floats and not self._keys.is_blind else rule
 
 
 def split_by_key(
@@ -66,7 +67,7 @@ def split_by_key(
 
     counted = map_groups(log, count)
     keys.refuse_missing([missing for missing, _ in counted.values()])
-    if _has_gap(np.flatnonzero(hit)):
+    if not keys.is_blind and _has_gap(np.flatnonzero(hit)):
         return None
     counts = np.zeros((len(fractions), len(log.group_rows)), np.int64)
     for group, (_, found) in counted.items():
