@@ -69,7 +69,7 @@ def without_padding(column: Column) -> Column:
     """A `(rows, size, ...)` column as host lists, less what is not valid at either end of each."""
     column = column.cpu()
     items, valid = leaf(HOST.as_lists(column, 1)), HOST.valid_values(column)
-    valid = valid.any(axis=tuple(range(2, valid.ndim)))
+    valid = np.asarray(valid.any(axis=tuple(range(2, valid.ndim))))
     inside = valid.cumsum(axis=1).astype(bool) & valid[:, ::-1].cumsum(axis=1)[:, ::-1].astype(bool)
     offsets = np.concatenate([[0], inside.sum(axis=1).cumsum()])
     return nest(HOST.take(items, np.flatnonzero(inside)), [offsets])

@@ -186,7 +186,9 @@ def _filled(column: Column, described: ColumnSchema, fill: Any) -> Column:
     values, valid = leaf(column), HOST.valid_values(column).copy()
     if described.facts.fill is not None:
         valid[: -1 if column.offsets is None else None] = True
-    if (fill := np.nan if values.dtype.kind == "f" else fill) is None:
+    if values.dtype.kind == "f":
+        fill = np.nan
+    if fill is None:
         return column
     data = values.stored
     data = (
