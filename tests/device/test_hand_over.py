@@ -88,6 +88,15 @@ def test_cuda_without_a_gpu_is_a_clear_error(framework, host):
         loader_class(framework)(host, 4, device="cuda")
 
 
+def test_a_driver_that_is_missing_stops_no_copy(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from merlin.loader.frameworks.torch.capture import apart_from_capture
+
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    with pytest.raises(ZeroDivisionError), apart_from_capture(uses_gpu=True):
+        _ = 1 / 0
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_can_be_captured_while_the_loader_works():
     if not has_gpu("torch"):

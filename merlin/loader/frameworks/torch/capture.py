@@ -2,13 +2,13 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import torch
 
-_RELAXED = 2
+_RELAXED, _SUCCESS = 2, 0
 
 
 @contextmanager
@@ -17,17 +17,21 @@ def apart_from_capture(uses_gpu: bool) -> Iterator[None]:
 
     PyTorch has no Python call for that, so the driver is asked.
     """
-    if not (uses_gpu and torch.version.cuda):
+    exchange = _find_exchange() if uses_gpu and torch.version.cuda else None
+    mode = ctypes.byref(ctypes.c_int(_RELAXED))  # Each exchange leaves the earlier mode in it.
+    if exchange is None or exchange(mode) != _SUCCESS:  # Only a capture can suffer from that.
         yield
         return
-    mode = ctypes.byref(ctypes.c_int(_RELAXED))  # Each exchange leaves the earlier mode in it.
-    _driver().cuThreadExchangeStreamCaptureMode(mode)
     try:
         yield
     finally:
-        _driver().cuThreadExchangeStreamCaptureMode(mode)
+        exchange(mode)
 
 
 @cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def _find_exchange() -> Callable[..., int] | None:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return driver.cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):
+        return None
