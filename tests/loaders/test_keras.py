@@ -148,9 +148,11 @@ def test_a_callback_may_set_the_epoch_of_an_endless_pass(keras, model, tf_loader
 
 
 @pytest.mark.parametrize("metrics", [{}, {"metrics": ["mae"]}, {"weighted_metrics": ["mae"]}])
-def test_no_loss_or_metric_counts_filler(model, tf_loader, metrics):
+@pytest.mark.parametrize("as_data_set", [False, True])
+def test_no_loss_or_metric_counts_filler(model, tf_loader, metrics, as_data_set):
     rows = Dataset({"id": range(5), "label": [row + 1.0 for row in range(5)]}, targets="label")
     loader = tf_loader(rows, 4, pad_last=True)
+    loader = loader.to_tf_dataset().prefetch(1) if as_data_set else loader
     model.compile("sgd", "mse", jit_compile=False, **metrics)
     logged = model.fit(loader, validation_data=loader).history
     results = model.evaluate(loader, verbose=0, return_dict=True)
@@ -168,6 +170,24 @@ def test_ranks_keep_their_filler_and_so_need_weighted_metrics(model, tf_loader):
     model.compile("sgd", "mse", jit_compile=False, metrics=["mae"])
     with pytest.raises(ValueError, match=r"count the filler.*weighted_metrics="):
         model.evaluate(ranks[0], verbose=0)
+
+
+def test_counts_are_exact_or_refused_where_filler_stays(keras, model, tf_loader):
+    rows = Dataset({"id": [1] * 5, "label": [1.0] * 5}, targets="label")
+    ranks = [tf_loader(rows, 4, pad_last=True, global_size=2, global_rank=rank) for rank in (0, 1)]
+    options = {"jit_compile": False, "weighted_metrics": [keras.metrics.TruePositives()]}
+    model.compile("sgd", keras.losses.MeanSquaredError(reduction="sum"), **options)
+    assert sum(model.evaluate(loader, verbose=0)[1] for loader in ranks) == 5
+    model.compile("sgd", "mse", **options)
+    with pytest.raises(ValueError, match=r"would be too high.*without pad_last"):
+        model.evaluate(ranks[0], verbose=0)
+
+
+def test_a_data_set_predicts_in_order_and_keeps_its_filler_for_other_loops(model, tf_loader, dense):
+    dataset = tf_loader(dense, 5, shuffle=True, pad_last=True).to_tf_dataset()
+    assert model.predict(dataset, verbose=0).ravel().tolist() == ALL
+    model.fit(dataset, shuffle=False)
+    assert np.concatenate([weights for *_, weights in dataset]).tolist() == [1] * ROWS + [0, 0]
 
 
 def test_steps_per_epoch_goes_on_across_epochs_and_calls(model, tf_loader, dense):

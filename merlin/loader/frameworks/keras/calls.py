@@ -4,11 +4,15 @@ Keras tells a data adapter nothing of the call, and drops `class_weight=` withou
 the call from the stack. A guess could shuffle predictions, so where that fails the loaders refuse.
 """
 
+import sys
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from merlin.loader.frameworks.stack import frames_in
+
+_METHODS = ("fit", "evaluate", "predict")
+_COUNTS = {"truepositives", "truenegatives", "falsepositives", "falsenegatives", "sum"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class KerasCall:
     replicas: int
     has_metrics: bool
     has_unweighted_metrics: bool
+    has_counts: bool  # Weighted metrics that add up, and are not divided by the weights.
+    sums_loss: bool
 
     def check_class_weight(self, pad_last: bool) -> None:
         if self.class_weight and pad_last:
@@ -44,6 +50,14 @@ def current_call() -> KerasCall | None:
     """None outside `fit`, `evaluate` and `predict`, or if Keras is not laid out as we expect."""
     found = _find_call()
     return found and _describe(*found)
+
+
+def call_on(thread: int) -> KerasCall | None:
+    """What Keras is running on another thread, for which tf.data is fetching on this one."""
+    for frame in frames_in("keras.", thread=thread):
+        if (name := frame.f_code.co_name) in _METHODS and "self" in (variables := frame.f_locals):
+            return _describe(name, variables, variables.get("epoch_iterator"), probing=False)
+    return None
 
 
 def current_epoch() -> KerasEpoch:
@@ -63,7 +77,7 @@ def _find_call() -> tuple[str, Any, Any, bool] | None:
         probing |= name.endswith("symbolic_build")
         if iterator is None and "EpochIterator." in frame.f_code.co_qualname:
             iterator = frame.f_locals.get("self")
-        if name in ("fit", "evaluate", "predict"):
+        if name in _METHODS:
             known = _is_known(frame, iterator, probing)
             return (name, frame.f_locals, iterator, probing) if known else None
     return None
@@ -93,6 +107,8 @@ def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> Kera
     strategy = getattr(variables["self"], "distribute_strategy", None)
     metrics = getattr(variables["self"], "_compile_metrics", None)
     unweighted = bool(getattr(metrics, "_user_metrics", None))
+    keras, loss = sys.modules["keras"], getattr(variables["self"], "loss", None)
+    weighted = keras.tree.flatten(getattr(metrics, "_user_weighted_metrics", None) or [])
     return KerasCall(
         training=training,
         predicting=method == "predict",
@@ -100,6 +116,13 @@ def _describe(method: str, variables: Any, iterator: Any, probing: bool) -> Kera
         endless=training and bool(getattr(iterator, "steps_per_epoch", None)),
         class_weight=variables.get("class_weight") if training else None,
         replicas=getattr(strategy, "num_replicas_in_sync", 1),
-        has_metrics=unweighted or bool(getattr(metrics, "_user_weighted_metrics", None)),
+        has_metrics=unweighted or any(each is not None for each in weighted),
         has_unweighted_metrics=unweighted,
+        has_counts=any(map(_is_count, weighted)),
+        sums_loss=all(getattr(each, "reduction", "") == "sum" for each in keras.tree.flatten(loss)),
     )
+
+
+def _is_count(metric: Any) -> bool:
+    names = [metric] if isinstance(metric, str) else [one.__name__ for one in type(metric).__mro__]
+    return any(name.replace("_", "").lower() in _COUNTS for name in names)

@@ -73,10 +73,7 @@ class Elements:
 
     def for_call(self, call: KerasCall) -> Callable[[], Iterator[Any]]:
         """What gives each pass of `call`."""
-        padded = self._keeps_filler(call)
-        if padded:  # Keras divides the loss by the rows of whole batches.
-            self._real_weight = self._slots / self.loader.dataset.num_rows
-        return partial(self._pass_for, call, padded)
+        return partial(self._pass_for, call, self._settle_filler(call))
 
     def follow(self, epoch: KerasEpoch) -> None:
         """Begin where `initial_epoch` implies, and hear of each step that has been trained."""
@@ -89,8 +86,12 @@ class Elements:
         others = [one for one in epoch.callbacks if type(one.on_train_batch_end) is not _Trained]
         epoch.callbacks[:] = ours, *others  # Before any that saves the position.
 
-    def one_pass(self) -> Iterator[Any]:
-        return self._run_pass(self.runtime.view())
+    def one_pass(self, call: KerasCall | None) -> Iterator[Any]:
+        """For a data set that the user holds, and may have given to `call`."""
+        self._real_weight = 1.0
+        padded = call is None or self._settle_filler(call)
+        runtime = self.runtime.in_data_order() if call and call.predicting else self.runtime
+        return self._run_pass(runtime.view(padded=padded))
 
     def samples(self) -> Iterator[Any]:
         """Elements to look at. The loader's position stays."""
@@ -101,6 +102,19 @@ class Elements:
         """An epoch's rows on all ranks, with the filler."""
         loader = self.loader
         return len(loader) // self.epochs * loader.batch_size * loader.global_size
+
+    def _settle_filler(self, call: KerasCall) -> bool:
+        """Whether filler stays. Real rows then weigh more, as a mean loss is over whole batches."""
+        padded = self._keeps_filler(call)
+        if padded and not call.sums_loss:
+            if call.has_counts:
+                raise ValueError(
+                    "With pad_last on several devices, real rows weigh more so that the loss is "
+                    "right, and metrics that count, such as TruePositives, would be too high. Use "
+                    "ratios such as Precision and Recall, or a loader without pad_last."
+                )
+            self._real_weight = self._slots / self.loader.dataset.num_rows
+        return padded
 
     def _keeps_filler(self, call: KerasCall) -> bool:
         """Keras' metrics count filler, so it gets short batches unless it cannot take them."""

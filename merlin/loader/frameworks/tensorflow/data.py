@@ -1,7 +1,9 @@
 """A loader as a `tf.data.Dataset`, whose elements are the tuples that Keras takes."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,6 +11,7 @@ import tensorflow as tf
 
 from merlin.loader.columns import ListColumn
 from merlin.loader.columns.flat import flat_names
+from merlin.loader.frameworks.keras.calls import call_on
 from merlin.loader.frameworks.keras.elements import Elements, KerasInput
 from merlin.loader.frameworks.tensorflow import specs
 from merlin.loader.frameworks.tensorflow.tensors import to_ragged
@@ -41,13 +44,13 @@ class TensorElements(Elements):
 
     def counted_dataset(self) -> Any:
         """A data set of passes, whose cardinality is the steps of a whole one."""
-        steps = len(self.loader)
+        steps, thread = len(self.loader), threading.get_ident()
         if not self.runtime.is_resuming:
-            dataset = self.dataset(self._whole_pass)
+            dataset = self.dataset(partial(self._whole_pass, thread))
             return dataset.apply(tf.data.experimental.assert_cardinality(steps))
         # The first pass is short, which tf.data would take for an error. Keras must still be
         # told the count, or it would cut every later epoch to the length of the first.
-        dataset = self.dataset(self.one_pass)
+        dataset = self.dataset(lambda: self.one_pass(call_on(thread)))
         dataset.cardinality = lambda: tf.constant(steps, tf.int64)
         return dataset
 
@@ -56,13 +59,13 @@ class TensorElements(Elements):
         """Not with a table that is being trained, whose vectors would be stale."""
         return not self.runtime.config.program.defers
 
-    def _whole_pass(self) -> Iterator[Any]:
+    def _whole_pass(self, thread: int) -> Iterator[Any]:
         if self.runtime.is_resuming:
             raise ValueError(
                 "This data set was made for whole epochs, but its loader now stands within one. "
                 "Call to_tf_dataset() after load_state_dict()."
             )
-        return self.one_pass()
+        return self.one_pass(call_on(thread))
 
     def masked(self, weights: Any, mask: Any, factor: float) -> Any:
         return tf.nest.map_structure(lambda each: _masked(each, mask, factor), weights)
