@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
     error.add_note("Install PyTorch with: pip install 'merlin-loader[torch]'")
     raise
 
-from merlin.loader.frameworks.torch import accelerate, lightning
+from merlin.loader.frameworks.torch import accelerate, hugging_face, lightning
 from merlin.loader.frameworks.torch.tensors import TorchTensors, TorchTransfer, find_device
 from merlin.loader.frameworks.torch.torchrec import TorchRecBatches, to_keyed_jagged_tensor
 from merlin.loader.frameworks.torch.workers import WorkerLog, WorkersPass, check_worker
@@ -140,6 +140,8 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         accelerate.check_accelerate(self)
         self._catch_up()
+        if self._epochs == 1:
+            hugging_face.check_resume(self, self._runtime)
         if accelerate.is_accelerate_iterating():  # It counts from 0, wherever the loader stands.
             epoch = max(epoch, self._runtime.next_epoch)
         super().set_epoch(epoch)
@@ -161,6 +163,8 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
         super().load_state_dict(state_dict)
         self._tell_workers()
         lightning.recount_steps(self, self._runtime, self._epochs)
+        if self._epochs == 1:  # After a resize, `Trainer` may think that no epoch is left to set.
+            hugging_face.check_resume(self, self._runtime)
 
     def _start(self) -> None:
         self._log = WorkerLog()

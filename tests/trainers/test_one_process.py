@@ -7,13 +7,15 @@ import tempfile
 
 import pytest
 
+from merlin.loader import Dataset
 from merlin.loader.ops import EmbeddingOperator, Padding
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader  # noqa: E402
 
 from merlin.loader.frameworks.torch import workers  # noqa: E402
-from tests.trainers.jobs import Recorder, make_loader  # noqa: E402
+from merlin.loader.torch import Loader  # noqa: E402
+from tests.trainers.jobs import Recorder, make_loader, recipes  # noqa: E402
 
 pytestmark = [
     pytest.mark.heavy,
@@ -174,3 +176,35 @@ def test_a_plain_trainer_says_what_to_override(tmp_path):
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
     with pytest.raises(ValueError, match=r"batches for one row.*get_train_dataloader"):
         transformers.Trainer(Recorder(), arguments, train_dataset=small()).train()
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "together", "saved", "is_refused"),
+    [(2, 1, 8, True), (8, 1, 4, True), (8, 1, 6, True), (2, 2, 8, False), (4, 1, 6, False)],
+)
+def test_a_resized_trainer_gives_the_unseen_rows_or_raises(
+    tmp_path, batch_size, together, saved, is_refused
+):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(Recorder):
+        def forward(self, id, labels):
+            return {"loss": super().forward({"id": id}, labels)}
+
+    def train(batch_size, together, checkpoint=None):
+        options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_steps": saved}
+        arguments = transformers.TrainingArguments(
+            tmp_path, num_train_epochs=2, gradient_accumulation_steps=together, **options
+        )
+        rows = Dataset({"id": range(24), "label": [1.0] * 24}, targets="label")
+        recipes()["train_with_trainer"](
+            model := Model(), arguments, Loader(rows, batch_size, shuffle=True), checkpoint
+        )
+        return [row for batch in model.seen for row in batch]
+
+    whole, checkpoint = train(4, 1), tmp_path / f"checkpoint-{saved}"
+    if is_refused:
+        with pytest.raises(ValueError, match=r"repeat or skip rows.*earlier ranks, batch_size"):
+            train(batch_size, together, checkpoint)
+    else:
+        assert sorted(train(batch_size, together, checkpoint)) == sorted(whole[4 * saved :])
