@@ -99,6 +99,23 @@ def halve(parameters):
         each.grad = each.grad / 2
 
 
+def replace_by_clamped(parameters):
+    for each in parameters:
+        each.grad = torch.clamp(each.grad, min=-700, max=700)
+
+
+def assign_clamped(parameters):
+    for each in parameters:
+        each.grad.data = each.grad.data.clip(-700, 700)
+        each.grad.data = each.grad.data / 1000
+
+
+def then_validated(model, optimizer):
+    plain(model, optimizer)
+    with torch.no_grad():
+        model(1)
+
+
 def frozen(model, optimizer):
     for parameter in model.parameters():
         parameter.requires_grad = False
@@ -141,6 +158,10 @@ LOOPS = {
     "largest entry": changed_by(lambda each: clip_grad_norm_(each, 1, np.inf)),
     "value": changed_by(lambda each: clip_grad_value_(each, 700)),
     "value, foreach": changed_by(lambda each: clip_grad_value_(each, 700, foreach=True)),
+    "clamped by hand": changed_by(lambda each: [one.grad.data.clamp_(-700, 700) for one in each]),
+    "replaced by a clamped copy": changed_by(replace_by_clamped),
+    "assigned a clamped copy": changed_by(assign_clamped),
+    "then validated": then_validated,
     "scaled by hand": changed_by(halve),
     "frozen": frozen,
     "scaler": scaled(),
@@ -193,6 +214,19 @@ def test_tables_in_no_optimizer_refuse_to_go_on_untrained(model):
     model.tables.requires_grad_(False)
     plain(model, optimizer)
     assert_close(model.found()["rows"], VIDEO - (np.arange(8) == 1)[:, None] * RATE / 2)
+
+
+def test_a_loop_that_always_clears_before_the_tables_step_is_refused(model):
+    for _ in range(10):
+        model(1).backward()
+        model.zero_grad()
+        model.tables.step()
+    with pytest.raises(RuntimeError, match=r"Call tables\.step\(\) before you clear"):
+        model(1)
+    model(1).backward()
+    model.tables.step()
+    model.zero_grad()
+    assert_close(model.found()["rows"][1], VIDEO[1] - RATE / 2)
 
 
 def test_tables_wait_for_their_own_optimizer(model):

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 _UNIT = 2.0**-40  # Too small to show in sums of gradients that users write themselves.
+_LIMIT = "_tables_limit"  # On a copy of a probe that has been clamped.
+_CLAMPS = (Tensor.clamp, Tensor.clip, torch.clamp, torch.clip)
+_CLAMPS_IN_PLACE = (Tensor.clamp_, Tensor.clip_, torch.clamp_, torch.clip_)
 
 
 class Owner(Protocol):
@@ -37,6 +40,11 @@ def factor_in(gradient: Tensor | None) -> float:
             "tables can follow only scaling, clipping and clearing, so leave that parameter out."
         )
     return float(scaled) / _UNIT
+
+
+def limit_in(gradient: Tensor | None) -> float:
+    """What a probe was clamped to, if the user has put the clamped copy in its place."""
+    return float(getattr(gradient, _LIMIT, torch.inf))
 
 
 class Probe(Tensor):
@@ -65,13 +73,24 @@ class Probe(Tensor):
             if func in (torch.linalg.vector_norm, torch._foreach_norm):  # `clip_grad_norm_`
                 norm = owner.norm(rest[0] if rest else kwargs.get("ord", 2))
                 (result if isinstance(result, Tensor) else result[place]).fill_(norm)
-            elif func is Tensor.clamp_:  # `clip_grad_value_`, in its two forms
-                owner.clip(rest[1] if len(rest) > 1 else kwargs.get("max", torch.inf))
+            elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                return probe  # So that clipping by hand, with `grad.data.clamp_`, is heard of.
+            elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                owner.clip(limit_in(rest[0]))
+            elif func in _CLAMPS:
+                setattr(result, _LIMIT, _upper_bound(rest, kwargs))
+            elif func in _CLAMPS_IN_PLACE:  # `clip_grad_value_`, in its two forms
+                owner.clip(_upper_bound(rest, kwargs))
             elif func is torch._foreach_clamp_max_:
                 owner.clip(rest[0])
             elif func is torch._amp_foreach_non_finite_check_and_unscale_:  # `GradScaler`
                 rest[0].clamp_(min=float(owner.check_overflow()))
         return first if isinstance(first, Probe) and result is first.plain else result
+
+
+def _upper_bound(bounds: list[Any], named: dict[str, Any]) -> float:
+    bound = bounds[1] if len(bounds) > 1 else named.get("max")
+    return torch.inf if bound is None else float(bound)
 
 
 def _plain(value: Any) -> Any:

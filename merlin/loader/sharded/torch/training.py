@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from merlin.loader.sharded.engine import SkippedRun
 from merlin.loader.sharded.placement import PlacedTable
 from merlin.loader.sharded.torch import hooks
-from merlin.loader.sharded.torch.anchor import Probe, factor_in, new_anchor
+from merlin.loader.sharded.torch.anchor import Probe, factor_in, limit_in, new_anchor
 from merlin.loader.sharded.torch.gradients import OverflowReport, Pending, by_shard, is_finite
 from merlin.loader.sharded.torch.group import ShardGroup
 from merlin.loader.sharded.torch.requests import Runs, ShardRuns, sum_by_row, update
@@ -23,6 +23,11 @@ _NOT_STEPPED = (
     "An optimizer has stepped, but the gradients of the sharded tables are unused, so they would "
     "never learn. Give the optimizer tables.parameters() too, call tables.step() after its step, "
     "or freeze the tables with tables.requires_grad_(False)."
+)
+_MOST_CLEARED = 10
+_CLEARED = (
+    f"The gradients of the sharded tables were cleared before tables.step() {_MOST_CLEARED} times "
+    "in a row, so they learn nothing. Call tables.step() before you clear the model's gradients."
 )
 
 
@@ -36,6 +41,7 @@ class Training:
         self._pending: dict[str, Pending] = defaultdict(list)
         self._is_due = False  # Only what all ranks do makes a step due, or done.
         self._is_done = False  # By an optimizer, which leaves nothing for `step` to do.
+        self._cleared_steps = 0  # In a row, that found their gradients cleared.
         self.optimizers: WeakSet[Optimizer] = WeakSet()
         self.drop()
         hooks.follow(self)
@@ -50,6 +56,9 @@ class Training:
 
     def refusal(self) -> Exception | None:
         """Why there must be no further lookup."""
+        if self._cleared_steps >= _MOST_CLEARED:
+            self._cleared_steps = 0
+            return RuntimeError(_CLEARED)
         return RuntimeError(_NOT_STEPPED) if self._is_passed_over else None
 
     def watched(self, table: PlacedTable, runs: ShardRuns, sums: Tensor) -> Tensor:
@@ -72,12 +81,14 @@ class Training:
         """The step that the user asks for."""
         if self._is_done and not self._is_due:
             return
+        had_gradients = bool(self._pending)
         self.withdraw()
+        self._cleared_steps = self._cleared_steps + 1 if had_gradients and not self._pending else 0
         scaler = scaler if scaler is not None and scaler.is_enabled() else self._scaler
         if scaler is not None and not self._is_unscaled:
             self._multiply(1 / (self._scale if scaler is self._scaler else scaler.get_scale()))
-        self._is_done = False
-        self._update(scaler, counts_empty=True)
+        was_done, self._is_done = self._is_done, False
+        self._update(scaler, counts_empty=not was_done)
 
     def step_with(self, optimizer: Optimizer) -> None:
         """Follow an optimizer that holds the anchor."""
@@ -107,6 +118,7 @@ class Training:
         """Take the probe away, and do to the gradients what has been done to it."""
         if self._is_probed:
             self._multiply(factor_in(self.anchor.grad))
+            self._limit = min(self._limit, limit_in(self.anchor.grad))
         self.anchor.grad, self._is_probed, self._backward = None, False, -1
 
     def norm(self, order: float) -> float:
