@@ -140,7 +140,7 @@ def _each_once(files: list[File], folder: str) -> list[File]:
 
     def is_linked(file: File) -> bool:
         own = os.path.dirname(file.path)
-        return real(own) != real(folder) + own[len(folder) :]
+        return bool(real(own) != real(folder) + own[len(folder) :])
 
     repeated = {file.path for file, _ in _repeats(sorted(files, key=is_linked))}
     return [file for file in files if file.path not in repeated]

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.json
 
+from merlin.loader.columns.nesting import MAX_NESTING
 from merlin.loader.errors import TextError
 from merlin.loader.io.text.options import too_many_columns
 from merlin.loader.io.text.survey import dotted
-from merlin.loader.io.types.fields import MAX_NESTING
 from merlin.loader.kernels import text as scans
 from merlin.loader.storage.text import BLOCK_BYTES, INNER_RETURN, Block, TextFile, from_line
 
