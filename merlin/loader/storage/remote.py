@@ -63,7 +63,10 @@ def retry(request: Callable[[], Result]) -> Result:
     if is_damage(failure):  # Its class would blame the file.
         failure = StoreError(str(failure))
     failure.add_note(f"Gave up on the file system at attempt {attempts}.")
-    raise failure
+    try:
+        raise failure
+    finally:  # Or a cycle through the traceback would keep every caller's objects alive.
+        del error, failure
 
 
 def without_query(text: str) -> str:
