@@ -70,4 +70,4 @@ def _bytes(column: Column) -> int:
     values = innermost(column)
     if isinstance(values, Strings):
         return values.nbytes
-    return int(math.prod(values.shape)) * column.dtype.itemsize
+    return int(math.prod(values.shape) * column.dtype.itemsize)
