@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.workloads import DATA
 
-COMMIT = "e5a5c48"
+COMMIT = "3de99fc"
 
 
 def use_release():

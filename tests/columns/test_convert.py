@@ -59,7 +59,10 @@ def test_serving_and_dataset_convert_alike(source):
             if len(shape) == 2:
                 array = pa.ListArray.from_arrays([0, 0, 2], array)
             trained, result = or_none(loaded, array, dtype), or_none(served, array, dtype, shape)
-            if trained is not None:
+            exact = {"f4": 2**24, "f8": 2**53}.get(source)
+            if exact and dtype[0] in "iu" and abs(values[0]) >= exact:
+                assert result is None  # The sender may have rounded an id.
+            elif trained is not None:
                 assert_same(result, trained)
             elif result is not None:
                 assert (source[0] in "iu", dtype[0]) == (True, "f"), (values, dtype)
@@ -108,8 +111,8 @@ def test_the_three_differ_as_documented(value, dtype, expected):
     ],
 )
 def test_a_time_is_not_served_as_the_digits_of_its_integer(times):
-    with pytest.raises(ValueError, match="'x' holds text, but got times"):
-        served(times, str)
+    with pytest.raises(ValueError, match=r"'x'.*held text in training, but got times"):
+        served(times, str, (None, None) if np.ndim(times) == 2 else None)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("Int8", "i1"), (pa.int8(), "i1"), ("string", object)])

@@ -268,3 +268,13 @@ def test_tracing_is_refused():
         assert codes(torch.tensor([6])).tolist() == [2]
         with pytest.raises(RuntimeError, match="outside the traced model"):
             torch.jit.trace(codes, torch.tensor([6]))
+
+
+def test_a_float_does_not_pass_for_the_text_of_an_id(tmp_path):
+    (path := tmp_path / "ids.csv").write_text("id\n1.10\nv2\n")
+    workflow = Workflow(["id"] >> ops.Categorify()).fit(
+        Dataset(path, dtypes={"id": str}, cache_dir=tmp_path)
+    )
+    assert workflow.transform({"id": ["1.10"]})["id"].to_list() == [1]
+    with pytest.raises(ValueError, match=r"'id'.*got floats.*Send strings"):
+        workflow.transform({"id": [1.1]})

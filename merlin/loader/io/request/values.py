@@ -144,6 +144,12 @@ def _as_stored(each: Input, values: pa.Array) -> pa.Array:
         return _parsed(each, partial(cast, values)) if pa.types.is_timestamp(stored) else values
     if cells and is_number and cells.null_values:
         values = pc.if_else(cells.blanked(values.cast(pa.string())).is_valid(), values, None)
+    is_printed = cells and is_text(stored) and pa.types.is_floating(kind)
+    if is_printed and _without_nan(values).null_count < len(values):
+        raise ValueError(
+            "It held text in training, but got floats, which do not say how they were written: "
+            "1.1 may be '1.10'. Send strings."
+        )
     if pa.types.is_temporal(kind):
         return _as_stored_times(each, values)
     if is_number and pa.types.is_floating(stored):
@@ -165,7 +171,9 @@ def _as_stored(each: Input, values: pa.Array) -> pa.Array:
 def _as_stored_times(each: Input, times: pa.Array) -> pa.Array:
     kind, stored = times.type, each.spec.stored.arrow_type
     if not pa.types.is_temporal(stored):
-        raise ValueError(f"It held {stored} in training, but got times.")
+        raise ValueError(
+            f"It held {'text' if is_text(stored) else stored} in training, but got times."
+        )
     if getattr(kind, "tz", None) and not each.spec.zone:
         raise ValueError(
             f"Its times had no zone in training, but these are in {kind.tz}. Send them without "

@@ -30,7 +30,7 @@ class ConvertedTable(NpyFileTable):
         self._request = replace(request, path=source, storage_options=None, cache_dir=cache)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _found_again, (self._path, self._contents, self._request, self._is_reachable)
+        return _found_again, (os.fspath(self), self._contents, self._request, self._is_reachable)
 
 
 def _found_again(
