@@ -67,7 +67,8 @@ class Dataset:
         dtypes: Types to read columns as, by name. A value that does not fit is an error. "hex"
             reads a text file's hexadecimal ids as integers.
         fill_null: What nulls hold: one value, or a dict by column. By default floats hold NaN, and
-            other columns 0, False or "", with a warning.
+            any other null is an error where it would reach a tensor. A target is filled only by
+            a dict.
         version: The version of a Delta table, or the id of an Iceberg table's snapshot. By default,
             the latest when the data set is made.
         cache: "memory" keeps decoded columns for later epochs, with no limit on their size. "disk"

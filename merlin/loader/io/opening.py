@@ -162,8 +162,8 @@ def _parquet_opener(options: Options) -> Callable[[File], FileSource]:
     return partial(CudfParquetSource, footers=footers, device=current_gpu())
 
 
-# What opens the files of one data set, by format. One line here adds a format. In a folder of
-# several, the first is read. Text is opened once it has been converted to Parquet.
+# What opens the files of one data set, by format. One line here adds a format.
+# Text is opened once it has been converted to Parquet.
 _FORMATS: dict[Format, Callable[[Options], Callable[[File], FileSource]]] = {
     PARQUET: _parquet_opener,
     ARROW: lambda _: IpcSource,
