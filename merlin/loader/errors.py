@@ -25,7 +25,7 @@ class AmbiguousDataWarning(LoaderWarning):
 
 
 class PerformanceWarning(LoaderWarning):
-    """The job takes more time or memory, or is shuffled less well, than it need be."""
+    """The job takes more time or memory than it needs to."""
 
 
 class UsageWarning(LoaderWarning):

@@ -42,10 +42,10 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
         seed_fn: Called once an epoch for its seed, in place of `seed`. Must agree across ranks.
         parts_per_chunk: The fewest row groups to mix at once, whatever `buffer_size` says.
         global_size: The number of ranks; `"auto"` to ask the framework; or `"launcher"` to ask
-            Slurm, MPI and `TF_CONFIG` too.
+            Slurm, MPI and `TF_CONFIG` too. A job of several processes must give it.
         global_rank: This process's rank.
         drop_last: Drop the rows that do not fill a batch on every rank.
-        transforms: A list of operators to run over all columns, or a graph.
+        transforms: A list of operators, a graph, or a fitted `Workflow`.
         device: Anything that `torch.device` takes. By default the CPU, or the data's GPU.
         seed: Decides the order of every epoch, and the draws of random operators.
         pad_last: Fill short batches, and add the feature `__mask__`, true for real rows.
