@@ -131,7 +131,8 @@ def _refuse_later_columns(source: Source, names: list[str]) -> None:
     if later := [name for name in source.later_names if name in names]:
         raise ValueError(
             f"Not every file has the columns {later[:10]}. For {later[0]!r}, "
-            f"{source.fields[later[0]].absence}. Choose the other columns with columns=."
+            f"{source.fields[later[0]].absence}. Choose the other columns with columns=, or if "
+            "the files are different tables, open each as its own Dataset."
         )
 
 

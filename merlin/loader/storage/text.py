@@ -28,6 +28,14 @@ MAX_LINE_BYTES = 32 * 2**20
 # In a block, stands for a carriage return that is text and ends no line. UTF-8 has no such byte.
 INNER_RETURN = b"\xfe"
 _CHUNK_BYTES = 2**18
+_PACKINGS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\0": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": lambda file: pa.CompressedInputStream(file, "zstd"),
+    rb"\x04\x22\x4d\x18": lambda file: pa.CompressedInputStream(file, "lz4"),
+    rb"PK\x03\x04": lambda file: _only_member(zipfile.ZipFile(file)),
+}
 
 
 @dataclass(frozen=True)
@@ -150,30 +158,12 @@ def from_line(blocks: Iterable[Block], line: int) -> Iterator[Block]:
             yield block
 
 
-def arrow_input(data: bytes) -> pa.BufferReader:
-    """Copy to Arrow's memory: its threads can hang an exit if they hold Python's."""
-    buffer = pa.allocate_buffer(len(data))
-    memoryview(buffer).cast("B")[:] = data
-    return pa.BufferReader(buffer)
-
-
 def _unpack(file: IO[bytes]) -> Any:
     """Decompress according to the first bytes, since names often mislead."""
     start = file.read(10)
     file.seek(0)
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file, mode="rb")
-    if re.match(rb"BZh\d(1AY&SY|\x17rE8P\x90)", start):
-        return bz2.BZ2File(file)
-    if start.startswith(b"\xfd7zXZ\0"):
-        return lzma.LZMAFile(file)
-    if re.match(rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", start):
-        return pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd")
-    if start.startswith(b"\x04\x22\x4d\x18"):
-        return pa.CompressedInputStream(pa.PythonFile(file, "r"), "lz4")
-    if start.startswith(b"PK\x03\x04"):
-        return _only_member(zipfile.ZipFile(file))
-    return file
+    unpack = next((unpack for magic, unpack in _PACKINGS.items() if re.match(magic, start)), None)
+    return unpack(file) if unpack else file
 
 
 def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:

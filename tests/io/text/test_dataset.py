@@ -164,3 +164,10 @@ def test_a_saved_workflow_reads_requests_as_the_file_was_read(day, tmp_path):
         assert {name: column.to_list() for name, column in served.items()} == columns(train)
     with pytest.raises(ValueError, match=r"time_format=\{'hour': '%y%m%d%H'\}"):
         workflow.transform(day(text, time_format={"t": formats["t"]}, dtypes={"price": "float32"}))
+
+
+def test_a_folder_of_different_tables_is_to_be_opened_file_by_file(tmp_path):
+    (tmp_path / "movies.csv").write_text("movie,title\n1,Up\n")
+    (tmp_path / "ratings.csv").write_text("user,movie\n7,1\n")
+    with pytest.raises(ValueError, match="different tables, open each as its own Dataset"):
+        Dataset(tmp_path, cache_dir=tmp_path / ".cache")

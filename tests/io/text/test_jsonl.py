@@ -46,7 +46,7 @@ def test_strings_stay_strings(rows):
     assert rows('{"id": "12", "flag": "true", "s": ""}') == [{"id": "12", "flag": "true", "s": ""}]
     with pytest.raises(ValueError, match="in quotes"):
         rows('{"a": 1}\n{"a": "2"}')
-    assert rows('{"a": "NA"}') == [{"a": "NA"}]
+    assert rows('{"a": "NA", "version": "1.10"}') == [{"a": "NA", "version": "1.10"}]
 
 
 def test_a_carriage_return_is_white_space(rows):

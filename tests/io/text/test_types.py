@@ -69,16 +69,32 @@ def test_the_type_holds_every_value(column, cells, type, values):
         (["1.5", "1.5e999"], "more digits"),
         (["1.5", "2.5", "#DIV/0!"], "#DIV/0!"),
         (["1,234", "5"], "decimal="),
-        (["2.5 kg", "3 kg"], "not a plain number"),
-        (["01/02/2024"], "order of day and month"),
-        (["2024-01-31", "2024-02-30"], "2024-02-30"),
-        (["2024-01-31 10:00", "2024-01-31 10:00Z"], "unlike"),
     ],
 )
 def test_values_that_no_type_holds_are_text_only_on_request(column, cells, reason):
     with pytest.raises(ValueError, match=f"Column 'x' has no clear type: .*{reason}.*'string'"):
         column(cells)
     assert column(cells, dtypes={"x": "string"}).to_pylist() == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "reason"),
+    [
+        (["2.5 kg", "3 kg"], "not a plain number"),
+        (["$12.5", "$3"], "give dtypes= a float type"),
+        (["S", "38", "40"], "'S' in"),
+        (["01/02/2024"], "order of day and month"),
+        (["2024-01-31", "2024-02-30"], "2024-02-30"),
+        (["2024-01-31 10:00", "2024-01-31 10:00Z"], "unlike"),
+    ],
+)
+def test_cells_in_doubt_are_text_on_request_or_as_json_strings(read, cells, reason):
+    data = "id\tx\n" + "".join(f"0\t{cell}\n" for cell in cells)
+    with pytest.raises(ValueError, match=f"Column 'x' has no clear type: .*{reason}.*'string'"):
+        read(data)
+    assert read(data, dtypes={"x": "string"})["x"].to_pylist() == cells
+    lines = "\n".join(json.dumps({"x": cell}) for cell in cells)
+    assert read(lines, "data.jsonl")["x"].to_pylist() == cells
 
 
 def test_a_late_value_in_a_later_block_counts(column, small_blocks):

@@ -59,11 +59,8 @@ class CellRules:
         if self.currency:
             sign = rf"\p{{Zs}}*[{self.currency}]\p{{Zs}}*"
             cells = pc.replace_substring_regex(cells, rf"^([-+]?){sign}(.)|(\d){sign}$", r"\1\2\3")
-        return (
-            cells
-            if self.decimal is None or self.time_format or self.is_hex
-            else _with_point(cells, self.decimal)
-        )
+        has_mark = not (self.time_format or self.is_hex)
+        return _with_point(cells, self.decimal) if self.decimal and has_mark else cells
 
     def split(self, cells: pa.Array, name: str) -> pa.ListArray:
         assert self.list_sep

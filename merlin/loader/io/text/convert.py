@@ -64,7 +64,7 @@ def convert_text(
             def attempt() -> Survey:
                 shapes.literals.clear()
                 survey = Survey(settled, shapes.literals)
-                _TextConverter(survey, settled, bar).run(readers, targets)
+                _TextConverter(survey, bar).run(readers, targets)
                 return survey
 
             try:
@@ -75,19 +75,17 @@ def convert_text(
                         deque(reader.tables(int), 0)
                 bar.reset()
                 survey = attempt()
-        refusals = _refusals(shapes, options)
-        survey.settle(refusals.setdefault)
+        leaves = survey.leaves()
         found: dict[str, object] = {
-            "refusals": refusals,
+            "refusals": _refusals(leaves, shapes, options),
             "decimal": settled.decimal,
-            "currencies": {name: leaf.rules.currency for name, leaf in survey.leaves().items()},
+            "currencies": {name: leaf.rules.currency for name, leaf in leaves.items()},
             "checksums": list(map(_checksum, files)),
         }
         (folder / _NOTES).write_text(json.dumps(found))
 
     dtypes = {name: str(requested_type(dtype)) for name, dtype in options.dtypes.items()}
-    settings = vars(options) | {"dtypes": dtypes, "list_sep": dict(options.list_sep)}
-    settings["time_format"] = dict(options.time_format)
+    settings = vars(options) | {"dtypes": dtypes}
     folder = convert_once("text", [_VERSION, format, settings], build, cache_dir, files)
     starts = ("",) if columns is None else tuple(f"{column}." for column in columns)
     found = json.loads((folder / _NOTES).read_text())["refusals"]
@@ -118,9 +116,7 @@ def _checksum(file: File) -> int:
     """Of the size and some of the bytes. Saved loader states hold it, so it never changes."""
     size = 2**16
     starts = [block * size for block in spread(-(-file.size // size), 4)]
-    ranges = [(start, min(start + size, file.size)) for start in starts]
-    with file.open(ranges) as opened:
-        blocks = [opened.read_at(stop - start, start) for start, stop in ranges]
+    blocks = [file.read(start, start + size) for start in starts]
     return zlib.crc32(b"".join([str(file.size).encode(), *blocks]))
 
 
@@ -135,7 +131,6 @@ class _FileForm:
 @dataclass(frozen=True)
 class _TextConverter:
     survey: Survey
-    options: TextOptions
     bar: Bar
 
     def run(self, files: list[_RowFile], targets: list[Path]) -> None:
@@ -144,10 +139,9 @@ class _TextConverter:
             with file.text.named_in_errors():
                 written.append(self.survey_and_write(file, target))
         with files[0].text.named_in_errors():
-            _check_columns(self.survey, self.options)
-        columns = self.survey.settle(lambda *_: None)
+            _check_columns(self.survey)
         for file, target, guess in zip(files, targets, written, strict=True):
-            if guess != (form := self.form(file, columns)):
+            if guess != (form := self.form(file)):
                 self.bar.reset(file.text.file.size, "Widening the types")
                 with file.text.named_in_errors():
                     self.write(self.rows(file), target, form)
@@ -156,11 +150,11 @@ class _TextConverter:
         """Survey the whole file. Return the form that it was written in, if one lasted."""
         blocks = self._surveyed(file)
         first = list(itertools.islice(blocks, 2))  # The first can be a header without rows.
-        guess = self._guess(file)
-        if guess is not None:
-            fitting = itertools.takewhile(lambda _: self._guess(file) == guess, blocks)
+        guess = self.form(file)
+        if guess.columns != pa.null():  # Or no row has had a key yet.
+            fitting = itertools.takewhile(lambda _: self.form(file) == guess, blocks)
             self.write(itertools.chain(first, fitting), target, guess)
-        lasted = self._guess(file) == guess
+        lasted = self.form(file) == guess
         deque(blocks, 0)
         return guess if lasted else None
 
@@ -168,22 +162,23 @@ class _TextConverter:
         """Yield blocks of rows, with their delimited cells split into lists."""
         for table, size in file.tables(self.bar.update):
             arrays = {name: whole_array(table[name]) for name in table.column_names}
-            for name in self.options.list_sep.keys() & arrays.keys():
+            for name in self.survey.options.list_sep.keys() & arrays.keys():
                 if arrays[name].type == pa.string():
-                    arrays[name] = self.options.rules(name).split(arrays[name], name)
+                    arrays[name] = self.survey.options.rules(name).split(arrays[name], name)
             if arrays:
                 yield pa.StructArray.from_arrays(list(arrays.values()), list(arrays)), size
             else:
                 yield pa.repeat(pa.scalar({}, pa.struct([])), len(table)), size
 
-    def form(self, file: _RowFile, columns: pa.StructType) -> _FileForm:
+    def form(self, file: _RowFile) -> _FileForm:
         """JSON may leave a key out, but a column that a header lacks must not appear as nulls."""
+        columns = self.survey.settle()
         if isinstance(file, DelimitedFile) and file.header:
             # A separator at the end of each line leaves a column with neither name nor values.
             names = zip(file.names, file.header, strict=True)
             kept = (name for name, given in names if given or self.survey.children[name].cells)
             columns = pa.struct([columns.field(name) for name in kept])
-        return _FileForm(columns, text_group_rows(self.survey.width))
+        return _FileForm(columns, text_group_rows(len(self.survey.leaves())))
 
     def write(self, blocks: Iterable[_SizedRows], target: Path, form: _FileForm) -> None:
         def pieces() -> Iterator[tuple[pa.RecordBatch, int]]:
@@ -199,14 +194,9 @@ class _TextConverter:
     def _surveyed(self, file: _RowFile) -> Iterator[_SizedRows]:
         for rows, size in self.rows(file):
             self.survey.add(rows, file.text.file.name)
-            if self.survey.width > MAX_COLUMNS:
+            if len(self.survey.leaves()) > MAX_COLUMNS:
                 raise too_many_columns()
             yield rows, size
-
-    def _guess(self, file: _RowFile) -> _FileForm | None:
-        if not self.survey.children:
-            return None
-        return self.form(file, self.survey.settle(lambda *_: None))
 
 
 def _examine(text: TextFile, format: str, options: TextOptions, shapes: Shapes) -> _RowFile:
@@ -225,9 +215,10 @@ def _with_decimal(files: list[_RowFile], options: TextOptions) -> TextOptions:
     return replace(options, decimal=options.decimal or ("," if marks == {","} else None))
 
 
-def _refusals(shapes: Shapes, options: TextOptions) -> dict[str, str]:
-    """For each key that changes shape, unless an option says how to read its text."""
-    return {
+def _refusals(leaves: Mapping[str, Survey], shapes: Shapes, options: TextOptions) -> dict[str, str]:
+    """For each type in doubt, and each key that changes shape unless an option reads its text."""
+    doubts = {name: leaf.doubt() for name, leaf in leaves.items()}
+    return {name: f"Column {name!r} {doubt}." for name, doubt in doubts.items() if doubt} | {
         name: f"Cannot read {change}. To keep it as text, pass dtypes={{{name!r}: str}}."
         for keys, change in shapes.changing.items()
         if (name := dotted(keys)) not in {*options.dtypes, *options.list_sep}
@@ -235,11 +226,11 @@ def _refusals(shapes: Shapes, options: TextOptions) -> dict[str, str]:
     }
 
 
-def _check_columns(survey: Survey, options: TextOptions) -> None:
+def _check_columns(survey: Survey) -> None:
     if not survey.children:
         raise TextError("it is empty.")
+    options, leaves = survey.options, list(survey.leaves())
     nulls = options.null_values if isinstance(options.null_values, Mapping) else {}
-    leaves = list(survey.leaves())
     for option, named, known in [
         ("list_sep", options.list_sep, list(survey.children)),
         ("null_values", nulls, leaves),

@@ -28,7 +28,6 @@ from merlin.loader.storage.text import (
     MAX_LINE_BYTES,
     Block,
     TextFile,
-    arrow_input,
     excerpt,
     from_line,
     split_lines,
@@ -207,7 +206,8 @@ class DelimitedFile:
     def _read(self, data: bytes, names: list[str]) -> pa.Table:
         sep = self.dialect.sep
         return csv.read_csv(
-            arrow_input(data),
+            # A copy in Arrow's memory: its threads can hang an exit if they hold Python's.
+            pa.scalar(data, pa.large_binary()).as_buffer(),
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             csv.ParseOptions(
                 delimiter=(sep if len(sep) == 1 else _UNIT_SEPARATOR).decode(),

@@ -2,10 +2,10 @@
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import multimode
 
 import numpy as np
 
@@ -103,15 +103,13 @@ class Dialect:
 
 def usual_width(rows: list[Row]) -> int:
     """Return the commonest number of cells, and of equally common numbers the largest."""
-    widths = Counter(len(row.cells) for row in rows if row.filled)
-    return max(widths, key=lambda width: (widths[width], width), default=0)
+    return max(multimode(len(row.cells) for row in rows if row.filled), default=0)
 
 
 def make_dialect(sep: str, quote: str | None) -> Dialect:
-    if len(sep.encode()) == 1:
-        return Dialect(sep.encode(), b'"' if quote is None else quote.encode())
     # Files use a long separator, as MovieLens does, so as to need no quotes.
-    return Dialect(sep.encode(), (quote or "").encode())
+    usual = '"' if len(sep.encode()) == 1 else ""
+    return Dialect(sep.encode(), (usual if quote is None else quote).encode())
 
 
 def detect_dialect(data: bytes, options: TextOptions) -> Dialect:
@@ -133,14 +131,12 @@ def detect_dialect(data: bytes, options: TextOptions) -> Dialect:
 
 def unescaped(blocks: Iterable[Block], options: TextOptions) -> Iterator[Block]:
     """Rewrite quotes that follow the escape character as doubled quotes."""
-    if options.escape is None:
-        yield from blocks
-        return
-    escape, quote = options.escape.encode(), (options.quote or '"').encode()
+    escape, quote = (options.escape or "").encode(), (options.quote or '"').encode()
     for block in blocks:
-        # UTF-8 has no byte 0xff, so that can stand for an escaped escape meanwhile.
-        data = block.data.replace(2 * escape, b"\xff").replace(escape + quote, 2 * quote)
-        yield Block(data.replace(b"\xff", escape), block.first_line)
+        if escape:  # UTF-8 has no byte 0xff, so that can stand for an escaped escape meanwhile.
+            data = block.data.replace(2 * escape, b"\xff").replace(escape + quote, 2 * quote)
+            block = Block(data.replace(b"\xff", escape), block.first_line)
+        yield block
 
 
 def whole_rows(blocks: Iterable[Block], dialect: Dialect) -> Iterator[tuple[Block, bool]]:

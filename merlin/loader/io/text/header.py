@@ -88,9 +88,10 @@ def _given_names(block: Block, rows: list[Row], options: TextOptions) -> _Header
         names += ("",) * (width - len(names))
     if options.header is not None:
         return names, rows[0].stop if options.header else 0
-    if _folded(rows[0].filled) == _folded([name for name in names if name]):
+    first, given = _folded(rows[0].cells), _folded(names)
+    if first == given:
         return names, rows[0].stop
-    if not _has_numbers(rows[0]) and (_words_above_numbers(rows) or _has_names(rows[0], names)):
+    if not _has_numbers(rows[0]) and (_words_above_numbers(rows) or sorted(first) == sorted(given)):
         raise TextError(
             f"{block.describe(rows[0].start)} looks like a header. Pass header=True to replace it "
             "with names=, or header=False if it is data."
@@ -170,13 +171,9 @@ def _words_above_numbers(rows: list[Row]) -> int:
     return count
 
 
-def _has_names(row: Row, names: tuple[str, ...]) -> bool:
-    return sorted(_folded(row.cells)) == sorted(_folded(list(names)))
-
-
 def _has_numbers(row: Row) -> bool:
     return any(map(is_number, row.cells))
 
 
-def _folded(cells: list[str]) -> list[str]:
-    return [cell.strip().casefold() for cell in cells]
+def _folded(cells: list[str] | tuple[str, ...]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells if cell.strip()]

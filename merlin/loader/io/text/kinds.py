@@ -55,7 +55,7 @@ _ADVICE = {
     "separated": 'could have a decimal comma (pass decimal=","), separate its thousands (pass '
     'decimal=".") or be a list (pass list_sep=)',
     "list": "looks like a list (pass list_sep=)",
-    "amount": "is not a plain number (a type of number drops a currency sign)",
+    "amount": "is not a plain number (give dtypes= a float type to drop a currency sign)",
     "other": "is unlike the other values (pass null_values= if it stands for no value)",
 }
 
@@ -111,11 +111,11 @@ class Kinds:
                 own = cells if is_all else cells.filter(chosen[numbers])
                 self._check_range(form.kind, own if form.is_plain else rules.plain(own), path)
 
-    def settle(self) -> tuple[pa.DataType | None, str]:
-        """Return the type, None without cells, and why it is text if that may be a surprise."""
+    def settle(self) -> tuple[pa.DataType, str]:
+        """Return the type, and why it is text if that may be a surprise."""
         kinds = set(self.counts)
         if not kinds:
-            return None, ""
+            return pa.null(), ""
         if kinds == {"integer"}:
             if self.lowest >= -(2**63) and self.highest < 2**63:
                 return pa.int64(), ""

@@ -1,6 +1,6 @@
 """What a user can say about text files."""
 
-import codecs
+import io
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,8 +36,9 @@ class TextOptions:
             self._require("names", _are_names(self.names), "a list of different, non-empty strings")
             object.__setattr__(self, "names", tuple(self.names))
         for name in ("list_sep", "dtypes", "time_format"):
-            object.__setattr__(self, name, getattr(self, name) or {})
-            self._require(name, isinstance(getattr(self, name), Mapping), "a dict by column name")
+            given = getattr(self, name) or {}
+            self._require(name, isinstance(given, Mapping), "a dict by column name")
+            object.__setattr__(self, name, dict(given))
         self._require("sep", self.sep is None or _is_separator(self.sep), 'text such as ","')
         self._require(
             "list_sep",
@@ -108,8 +109,7 @@ def _is_separator(sep: object) -> bool:
 
 def _is_encoding(name: str) -> bool:
     try:
-        codecs.getincrementaldecoder(name)
-        "".encode(name)  # Refuses codecs such as "hex" that are not for text.
+        io.TextIOWrapper(io.BytesIO(), name)  # Also refuses codecs such as "hex".
     except LookupError:
         return False
     return True

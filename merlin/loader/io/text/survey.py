@@ -1,6 +1,6 @@
 """Settle each column's type over all the files, then convert the column to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -65,34 +65,35 @@ class Survey:
                 if self._wanted is not None and _is_number(self._wanted):
                     self._add_numbers(array, self._wanted)
 
-    @property
-    def width(self) -> int:
-        """The number of columns once objects are flattened."""
-        return sum(child.width for child in self.children.values()) or 1
-
     def leaves(self) -> dict[str, "Survey"]:
-        """Those columns, by name."""
+        """The columns once objects are flattened, by name."""
         below = (child.leaves().items() for child in self.children.values())
         return {name: leaf for leaves in below for name, leaf in leaves} or {self.name: self}
 
-    def settle(self, note: Callable[[str, str], object]) -> pa.DataType:
-        """Return the type that holds every value, or the one that `dtypes` asks for.
-
-        `note` is given the name of each column whose type is in doubt, and a message.
-        """
-        types = {key: child.settle(note) for key, child in self.children.items()}
-        if types:
+    def settle(self) -> pa.DataType:
+        """Return the type that holds every value, or the one that `dtypes` asks for."""
+        if types := {key: child.settle() for key, child in self.children.items()}:
             return pa.list_(types[""]) if self.shape == _LIST else pa.struct(types.items())
         if self.rules.is_hex:
             return pa.int64() if self.kinds.highest < 2**63 else pa.uint64()
         if self.rules.time_format:
             return time_type(self.rules.time_format)
-        found, surprise = self._found_type()
-        if doubt := self._doubt(found, surprise):
-            note(self.name, f"Column {self.name!r} {doubt}.")
-        if self._wanted is not None:
-            return _type_to_parse(found, self._wanted)
-        return pa.null() if found is None else found
+        found, _ = self._found_type()
+        return found if self._wanted is None else _type_to_parse(found, self._wanted)
+
+    def doubt(self) -> str:
+        """Why a leaf's type may not be the one that is meant, if it may not."""
+        (found, surprise), wanted = self._found_type(), self._wanted
+        if wanted is None:
+            text = f"dtypes={{{self.name!r}: 'string'}}"
+            return surprise and f"has no clear type: {surprise}. To read it as text, pass {text}"
+        if pa.types.is_integer(found) and pa.types.is_timestamp(wanted):
+            year = np.timedelta64(365, "D") / np.timedelta64(1, wanted.unit)
+            if 1e5 <= self.kinds.highest < year:
+                return "would lie in 1970. Give dtypes= its unit, or pass time_format= for digits"
+        if pa.types.is_integer(found) and self.rounded:
+            return f"holds {self.rounded}, which dtypes= would round. Use int64"
+        return ""
 
     def convert(self, array: pa.Array, type: pa.DataType) -> pa.Array:
         if array.null_count == len(array) or (self.shape == _OBJECT and not self.children):
@@ -119,18 +120,6 @@ class Survey:
         dtypes = self.options.dtypes
         return requested_type(dtypes[self.name]) if self.name in dtypes else None
 
-    def _doubt(self, found: pa.DataType | None, surprise: str) -> str:
-        wanted, text = self._wanted, f"dtypes={{{self.name!r}: 'string'}}"
-        if wanted is None:
-            return surprise and f"has no clear type: {surprise}. To read it as text, pass {text}"
-        if found is None or not pa.types.is_integer(found):
-            return ""
-        if pa.types.is_timestamp(wanted):
-            year = np.timedelta64(365, "D") / np.timedelta64(1, wanted.unit)
-            if 1e5 <= self.kinds.highest < year:
-                return "would lie in 1970. Give dtypes= its unit, or pass time_format= for digits"
-        return f"holds {self.rounded}, which dtypes= would round. Use int64" * bool(self.rounded)
-
     def _add_numbers(self, cells: pa.Array, wanted: pa.DataType) -> None:
         """Only the first currency sign is dropped, so any other in the column is an error."""
         kinds = self.kinds.counts.keys()
@@ -148,19 +137,15 @@ class Survey:
             highest = pc.max(self.rules.parse(cells, pa.uint64(), self.name)).as_py()
             self.kinds.highest = max(self.kinds.highest, highest or 0)
 
-    def _found_type(self) -> tuple[pa.DataType | None, str]:
+    def _found_type(self) -> tuple[pa.DataType, str]:
         found, surprise = self.kinds.settle()
-        if found is None:  # At most words such as NA, which JSON has in quotes.
-            return pa.string() if self.cells and self.keys in self.literals else None, ""
-        values = self.kinds.counts.total()
-        literals = self.literals.get(self.keys, values)
-        if literals >= values or pa.types.is_temporal(found):
+        if pa.types.is_temporal(found) or self.keys not in self.literals or not self.cells:
             return found, surprise
-        if literals:
+        if not (literals := self.literals[self.keys]):  # JSON's strings are text, even "1.5".
+            return pa.string(), ""
+        if literals < self.kinds.counts.total():
             return pa.string(), surprise or "some of its values are in quotes and some are not"
-        if found == pa.float64():
-            return pa.string(), f"numbers such as {self.kinds.examples['real']} are in quotes"
-        return pa.string(), surprise
+        return found, surprise
 
     def _child(self, key: str) -> "Survey":
         if key not in self.children:
@@ -178,12 +163,10 @@ def dotted(keys: tuple[str, ...]) -> str:
     return ".".join(filter(None, keys))
 
 
-def _type_to_parse(found: pa.DataType | None, wanted: pa.DataType) -> pa.DataType:
+def _type_to_parse(found: pa.DataType, wanted: pa.DataType) -> pa.DataType:
     """Parse straight to the wanted type where Arrow can. The data set casts the others later."""
     is_number = pa.types.is_integer(wanted) or wanted in (pa.float32(), pa.float64())
-    if wanted == pa.string():
-        return wanted
-    if found is None or found == pa.string():
+    if found in (pa.null(), pa.string()):
         if pa.types.is_floating(wanted) and not is_number:
             return pa.float64()
         is_time = wanted == pa.date32() or pa.types.is_timestamp(wanted)
