@@ -1,7 +1,9 @@
 """PyTorch's own controls reach the tables, as they reach a dense `torch.nn.Embedding`."""
 
 import copy
+import inspect
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -110,6 +112,34 @@ def assign_clamped(parameters):
         each.grad.data = each.grad.data / 1000
 
 
+def replaced_by(change):
+    def replace(parameters):
+        for each in parameters:
+            each.grad = change(each.grad)
+
+    return replace
+
+
+def round_in_one_buffer(parameters):
+    gradients = [each.grad for each in parameters]
+    buffer = (torch.cat([each.flatten() for each in gradients]) / 4).half()
+    for each, part in zip(gradients, buffer.split([*map(torch.numel, gradients)]), strict=True):
+        each.copy_(part.view_as(each))
+
+
+def scale_what_was_kept(parameters):
+    gradients = [each.grad for each in parameters]
+    norm = torch.linalg.vector_norm(torch.stack([*map(torch.linalg.vector_norm, gradients)]))
+    for each in gradients:
+        each.detach().div_(norm)
+
+
+def log_and_clip(parameters):
+    assert all(each.grad.norm() > 0 for each in parameters)
+    clip_grad_norm_(parameters, 1)
+    assert all(each.grad.abs().max() > 0 for each in parameters)
+
+
 def then_validated(model, optimizer):
     plain(model, optimizer)
     with torch.no_grad():
@@ -161,6 +191,14 @@ LOOPS = {
     "clamped by hand": changed_by(lambda each: [one.grad.data.clamp_(-700, 700) for one in each]),
     "replaced by a clamped copy": changed_by(replace_by_clamped),
     "assigned a clamped copy": changed_by(assign_clamped),
+    "copied from a clamped copy": changed_by(
+        lambda each: [one.grad.copy_(one.grad.clamp(-700, 700)) for one in each]
+    ),
+    "scaled after the norm": changed_by(scale_what_was_kept),
+    "logged": changed_by(log_and_clip),
+    "multiplied by zero": cleared_by(
+        lambda model, _: [one.grad.mul_(0) for one in model.parameters() if one.grad is not None]
+    ),
     "then validated": then_validated,
     "scaled by hand": changed_by(halve),
     "frozen": frozen,
@@ -229,6 +267,14 @@ def test_a_loop_that_always_clears_before_the_tables_step_is_refused(model):
     assert_close(model.found()["rows"][1], VIDEO[1] - RATE / 2)
 
 
+def test_a_compiled_optimizer_steps_the_tables(model):
+    for each in (model, dense := Model()):
+        optimizer = torch.optim.SGD(each.parameters(), RATE)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        plain(each, optimizer)
+    assert_close(model.found(), dense.found())
+
+
 def test_tables_wait_for_their_own_optimizer(model):
     own, other = (torch.optim.SGD(each.parameters(), 0) for each in (model.tables, model.head))
     for _ in range(2):
@@ -239,11 +285,150 @@ def test_tables_wait_for_their_own_optimizer(model):
     assert_close(model.found()["rows"][1], VIDEO[1] - RATE)
 
 
-def test_noise_on_the_anchors_gradient_is_refused(model):
+@pytest.mark.parametrize(
+    "change",
+    [
+        replaced_by(lambda gradient: gradient.half().float()),
+        replaced_by(lambda gradient: (gradient / 3).bfloat16().float()),
+        lambda each: [one.grad.data.copy_(one.grad.to(torch.float16)) for one in each],
+        round_in_one_buffer,
+        replaced_by(lambda gradient: (gradient / 2).clamp(-30, 30).half().float() * 3),
+        replaced_by(lambda gradient: gradient.clone().div_(2).clamp_(-30, 30)),
+        lambda each: clip_grad_value_(each, 1e-4, foreach=True),
+        lambda each: clip_grad_value_(each, 1e-4, foreach=False),
+    ],
+)
+def test_rounded_and_tiny_gradients_train_the_tables(make, change):
+    model = Model(make(one_feature(), SGD(1)))
+    for each in (model, dense := Model()):
+        (100 * each(1, 6, 1)).backward()
+        change(list(each.parameters()))
+        torch.optim.SGD(each.parameters(), 1).step()
+    ours, expected = (each.found()["rows"] - VIDEO for each in (model, dense))
+    np.testing.assert_allclose(ours, expected, rtol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:Sharded tables and their activations stay float32")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_in_half_precision_trains_the_tables(model, dtype):
+    optimizer = torch.optim.SGD(model.to(dtype).parameters(), 0)
+    model.head(model.tables({"ids": [1]})["ids"].to(dtype)).sum().backward()
+    model.to(dtype)
+    optimizer.step()
+    assert_close(model.tables.weights("table")[1], VIDEO[1] - RATE / 2)
+
+
+@pytest.mark.parametrize("hook", ["fp16_compress_hook", "bf16_compress_hook"])
+def test_compressing_the_dense_gradients_leaves_the_tables_exact(make, hook):
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    def run(group):
+        model = Model(make(one_feature(), SGD(RATE), group))
+        parallel = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+        compress = getattr(default_hooks, hook)
+        # Under another name, since DDP allows bfloat16 by name only where there is NCCL.
+        parallel.register_comm_hook(group, lambda state, bucket: compress(state, bucket))
+        plain(parallel, torch.optim.SGD(parallel.parameters(), 0))
+        return model.found()["rows"]
+
+    counts = np.bincount([1, 6, 1, 2], minlength=8)[:, None]
+    assert_close(in_threads(2, run)[0], VIDEO - counts * RATE / 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda gradient: gradient + 0.1,
+        lambda gradient: gradient.sign(),
+        lambda gradient: gradient.tanh(),
+        lambda gradient: torch.minimum(gradient / 2, torch.tensor(0.1)),
+        lambda gradient: (gradient / 1e3).half().float(),
+        lambda gradient: (gradient / 1e6).half().float(),
+        lambda gradient: gradient * (gradient.abs() > 0.01),
+        lambda gradient: gradient / (gradient.norm() + 1e-6),
+        lambda gradient: gradient / (gradient**2).sum().sqrt(),
+    ],
+)
+def test_a_change_that_the_tables_cannot_repeat_is_refused(model, change):
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
     model(1).backward()
-    model.tables.anchor.grad.add_(0.1)
+    replaced_by(change)(model.parameters())
     with pytest.raises(RuntimeError, match="leave that parameter out"):
+        optimizer.step()
+    assert_close(model.found(), Model().found(), 0)
+    optimizer.zero_grad()
+    model(1).backward()
+    replaced_by(change)(one for name, one in model.named_parameters() if name[-6:] != "anchor")
+    optimizer.step()
+    assert_close(model.found()["rows"][1], VIDEO[1] - RATE / 2)
+
+
+def test_a_gradient_that_was_kept_from_an_earlier_pass_is_refused(model):
+    model(1).backward()
+    kept = model.tables.anchor.grad.clone()
+    model.zero_grad()
+    model(2).backward()
+    model.tables.anchor.grad += kept
+    with pytest.raises(RuntimeError, match="putting an earlier one back"):
         model.tables.step()
+    model.tables.zero_grad()
+    model.tables.anchor.grad = kept
+    with pytest.raises(RuntimeError, match="putting an earlier one back"):
+        model.tables.step()
+
+
+def test_averaging_tables_that_learn_is_refused(model):
+    averaged = torch.optim.swa_utils.AveragedModel
+    with pytest.raises(ValueError, match="only the dense part"):
+        averaged(model)
+    averaged(model.head).update_parameters(model.head)
+    model.tables.requires_grad_(False)
+    assert averaged(model)(1) == model(1)
+
+
+def test_the_error_tells_how_to_step_the_tables_less_often(model):
+    def loop(model, step):
+        optimizer = torch.optim.SGD(model.head.parameters(), RATE)
+        for row in range(4):
+            optimizer.zero_grad()
+            model(row).backward()
+            optimizer.step()
+            if row % 2:
+                step()
+
+    twin, dense = copy.deepcopy(model), Model()
+    with pytest.raises(RuntimeError, match=r"own = torch.optim.SGD\(tables.parameters\(\)\)"):
+        loop(twin, twin.tables.step)
+    loop(model, torch.optim.SGD(model.tables.parameters()).step)
+    second = torch.optim.SGD(dense.tables.parameters(), RATE)
+    loop(dense, lambda: (second.step(), second.zero_grad()))
+    assert model.tables.steps == 2
+    assert_close(model.found(), dense.found())
+
+
+@pytest.mark.usefixtures("model")
+def test_pytorchs_methods_are_wrapped_once_and_look_the_same(make):
+    in_threads(4, lambda group: make(one_feature(), SGD(), group))
+    parallel = torch.nn.parallel.DistributedDataParallel
+    for method in (torch.amp.GradScaler.scale, parallel.__init__):
+        original = method.__wrapped__
+        assert original.__code__.co_filename == inspect.getfile(inspect.getmodule(original))
+        assert inspect.signature(method) == inspect.signature(original)
+        assert method.__doc__ == original.__doc__
+        assert pickle.loads(pickle.dumps(method)) is method
+
+
+@pytest.mark.usefixtures("model")
+@pytest.mark.filterwarnings("error:backward hook")
+def test_a_model_without_tables_is_scaled_compiled_and_pickled_as_ever():
+    weight, scaler = torch.nn.Parameter(torch.ones(())), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight], 0.25)
+    torch.save(loss := scaler.scale(outputs=2 * weight), io.BytesIO())
+    loss.backward()
+    torch.compile(lambda: scaler.scale(weight), backend="eager")().backward()
+    scaler.unscale_(optimizer)
+    torch.compile(optimizer.step, backend="eager")()
+    assert pickle.loads(pickle.dumps(optimizer)).param_groups[0]["params"] == [0.25]
 
 
 def test_a_copy_takes_the_gradients_along_and_has_an_anchor_of_its_own(model):

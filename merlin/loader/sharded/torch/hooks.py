@@ -1,4 +1,4 @@
-"""Ties sharded tables to PyTorch's optimizers, gradient scalers and DistributedDataParallel.
+"""Ties sharded tables to PyTorch's optimizers, gradient scalers and wrappers of models.
 
 PyTorch has a hook for the step of any optimizer, but none for making an optimizer or a parallel
 module, or for scaling a loss. So those three methods are wrapped, once the first tables are made.
@@ -8,18 +8,21 @@ They do as they did for whatever has no tables in it.
 from collections.abc import Callable, Iterable
 from functools import cache, partial, wraps
 from itertools import count
+from threading import Lock
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.optim.swa_utils import AveragedModel
 
 
 class Tables(Protocol):
@@ -41,10 +44,12 @@ _TABLES: WeakValueDictionary[int, Tables] = WeakValueDictionary()
 # By the tables' id. An optimizer may step others within its step, and only the outermost counts.
 _STEPPING: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
 _SCALED: WeakKeyDictionary[GradScaler, int] = WeakKeyDictionary()  # The last backward pass.
+_INSTALLING = Lock()  # `cache` alone lets two threads in at once.
 
 
 def follow(tables: Tables) -> None:
-    _install()
+    with _INSTALLING:
+        _install()
     _TABLES[id(tables)] = tables
     _STEPPING.pop(id(tables), None)
 
@@ -62,11 +67,14 @@ def scaler_of(backward: int) -> GradScaler | None:
 
 @cache
 def _install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    # As torch.compiler.disable, but without the seconds that importing the compiler takes.
+    untraced: Any = torch._disable_dynamo  # type: ignore[attr-defined]
+    register_optimizer_step_pre_hook(untraced(_before_step))
+    register_optimizer_step_post_hook(untraced(_after_step))
+    register_module_module_registration_hook(_refuse_averaging)
     for owner, name, wrapper in [
         (Optimizer, "add_param_group", _add_param_group),
-        (GradScaler, "scale", _scale),
+        (GradScaler, "scale", untraced(_scale)),
         (DistributedDataParallel, "__init__", _make_parallel),
     ]:
         setattr(owner, name, _around(getattr(owner, name), wrapper))
@@ -154,14 +162,26 @@ def _inserted(items: list[Any], place: int, item: Any) -> list[Any]:
 def _scale(method: Any, scaler: GradScaler, outputs: Any) -> Any:
     """Lets tables that are in no optimizer find out that their gradients are scaled."""
 
-    def note(_: Tensor) -> None:
+    def note(_: object) -> None:
         _SCALED[scaler] = current_backward()
 
     scaled = method(scaler, outputs)
     for each in scaled if isinstance(scaled, list | tuple) else [scaled]:
-        if scaler.is_enabled() and isinstance(each, Tensor) and each.requires_grad:
-            each.register_hook(note)  # type: ignore[no-untyped-call]
+        if scaler.is_enabled() and isinstance(each, Tensor) and each.grad_fn is not None:
+            each.grad_fn.register_prehook(note)  # One on the tensor would warn when it is saved.
     return scaled
+
+
+def _refuse_averaging(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    if not isinstance(parent, AveragedModel) or child is None:
+        return
+    known = _by_anchor()
+    if any(id(each) in known and each.requires_grad for each in child.parameters()):
+        raise ValueError(
+            "AveragedModel averages parameters, and the rows of sharded tables are none, so its "
+            "copy of them would never change. Give it only the dense part of the model, and feed "
+            "that the activations of the trained tables."
+        )
 
 
 def _make_parallel(method: Any, parallel: Any, module: Any, *args: Any, **kwargs: Any) -> None:

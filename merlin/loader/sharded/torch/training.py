@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from merlin.loader.sharded.engine import SkippedRun
 from merlin.loader.sharded.placement import PlacedTable
 from merlin.loader.sharded.torch import hooks
-from merlin.loader.sharded.torch.anchor import Probe, factor_in, limit_in, new_anchor
+from merlin.loader.sharded.torch.anchor import Probe, check_unset, limit_in, new_anchor
 from merlin.loader.sharded.torch.gradients import OverflowReport, Pending, by_shard, is_finite
 from merlin.loader.sharded.torch.group import ShardGroup
 from merlin.loader.sharded.torch.requests import Runs, ShardRuns, sum_by_row, update
@@ -22,7 +22,9 @@ from merlin.loader.sharded.torch.requests import Runs, ShardRuns, sum_by_row, up
 _NOT_STEPPED = (
     "An optimizer has stepped, but the gradients of the sharded tables are unused, so they would "
     "never learn. Give the optimizer tables.parameters() too, call tables.step() after its step, "
-    "or freeze the tables with tables.requires_grad_(False)."
+    "or freeze the tables with tables.requires_grad_(False). To step them less often, keep an "
+    "optimizer for them alone, own = torch.optim.SGD(tables.parameters()), call own.step() in "
+    "place of tables.step(), and clear the rest with optimizer.zero_grad(), not model.zero_grad()."
 )
 _MOST_CLEARED = 10
 _CLEARED = (
@@ -42,6 +44,7 @@ class Training:
         self._is_due = False  # Only what all ranks do makes a step due, or done.
         self._is_done = False  # By an optimizer, which leaves nothing for `step` to do.
         self._cleared_steps = 0  # In a row, that found their gradients cleared.
+        self._passes = 0  # Backward ones.
         self.optimizers: WeakSet[Optimizer] = WeakSet()
         self.drop()
         hooks.follow(self)
@@ -51,6 +54,7 @@ class Training:
         self._pending.clear()
         self._limit, self._scale, self._backward = math.inf, 1.0, -1
         self._scaler: GradScaler | None = None
+        self._probe: Probe | None = None
         self._is_probed = self._is_unscaled = self._is_passed_over = False
         self.anchor.grad = None
 
@@ -110,15 +114,17 @@ class Training:
             self._is_passed_over = bool(self._pending)
 
     def offer(self) -> None:
-        """Give the anchor a new probe, if there are gradients for it to stand for."""
+        """Give the anchor a fresh probe, if there are gradients for it to stand for."""
         if self._pending:
             self._plant()
 
     def withdraw(self) -> None:
         """Take the probe away, and do to the gradients what has been done to it."""
-        if self._is_probed:
-            self._multiply(factor_in(self.anchor.grad))
+        if self._probe is not None and self._is_probed:
+            self._multiply(self._probe.factor_in(self.anchor.grad))
             self._limit = min(self._limit, limit_in(self.anchor.grad))
+        else:
+            check_unset(self.anchor.grad)
         self.anchor.grad, self._is_probed, self._backward = None, False, -1
 
     def norm(self, order: float) -> float:
@@ -166,7 +172,7 @@ class Training:
 
     def __getstate__(self) -> dict[str, Any]:
         self.withdraw()
-        state = vars(self) | {"optimizers": None, "_scaler": None}
+        state = vars(self) | {"optimizers": None, "_scaler": None, "_probe": None}
         self.offer()
         return state
 
@@ -183,11 +189,16 @@ class Training:
         self.withdraw()
         if (scaler := hooks.scaler_of(backward)) is not None:
             self._scaler, self._scale = scaler, scaler.get_scale()
+        self._passes += 1
         self._plant()
         self._backward, self._is_due = backward, True
 
     def _plant(self) -> None:
-        self.anchor.grad, self._is_probed = Probe.of(self, self.anchor.device), True
+        """The same probe until the gradients are dropped, since the user may have kept it."""
+        if self._probe is None:
+            self._probe = Probe.of(self, self.anchor)
+        self._probe.reset(self._passes)
+        self.anchor.grad, self._is_probed = self._probe, True
 
     def _multiply(self, factor: float) -> None:
         if factor == 0:
