@@ -92,34 +92,26 @@ def memory():
         print(f"| {rows:,} | {size / 1e6:.0f} MB |")
 
 
-def latency(version, rows):
+def latency(rows):
     """Median milliseconds for a request of Python lists, through 40 columns."""
-    from merlin.loader import Dataset, LoaderBase, ops
+    from merlin.loader import Dataset, Workflow, ops
 
     table = pq.read_table(WORKLOADS["dlrm"].files[0])[:100_000]
     table = table.append_column("history", [[[7, 3, 9]] * len(table)])
     data, request = Dataset(table), table[: int(rows)].to_pydict()
     dense, ids = DENSE >> ops.FillMissing(0) >> ops.LogOp(), [*IDS, "history"]
-    if version == "release":
-        vocabularies = {name: np.unique(table[name]) for name in IDS} | {"history": [3, 7, 9]}
-        dense >>= ops.Normalize(dict.fromkeys(DENSE, 0.5), dict.fromkeys(DENSE, 0.3))
-        graph = (dense >> ops.Stack("dense")) + (ids >> ops.Categorify(vocabularies))
-        serve, rest = graph.transform, [LoaderBase(data, 1, transforms=graph).input_schema]
-    else:
-        from merlin.loader import Workflow
-
-        graph = (dense >> ops.Normalize() >> ops.Stack("dense")) + (ids >> ops.Categorify())
-        serve, rest = Workflow(graph).fit(data).transform, []
+    graph = (dense >> ops.Normalize() >> ops.Stack("dense")) + (ids >> ops.Categorify())
+    serve = Workflow(graph).fit(data).transform
     seconds = []
     for _ in range(300):
         started = time.perf_counter()
-        serve(request, *rest)
+        serve(request)
         seconds.append(time.perf_counter() - started)
     return 1e3 * statistics.median(seconds)
 
 
 def serve():
-    print("| rows | `workflow.transform` | 0.1.0's `node.transform` | ratio |\n|--:|--:|--:|--:|")
+    print("| rows | `workflow.transform` | the last release | ratio |\n|--:|--:|--:|--:|")
     for rows in 1, 500:
         # One process is done in a fraction of a second, which a noisy neighbour can fill.
         rounds = [
@@ -142,7 +134,7 @@ if __name__ == "__main__":
         case ["latency", version, rows]:
             if version == "release":
                 use_release()
-            print(json.dumps(latency(version, rows)))
+            print(json.dumps(latency(rows)))
         case parts:
             for part in parts or ["fit", "memory", "serve"]:
                 {"fit": fit, "memory": memory, "serve": serve}[part]()

@@ -19,7 +19,10 @@ def prepare(workload):
         dense = DENSE >> LogOp() >> Stack("dense")
         transforms = dense + (IDS >> HashBucket(BUCKETS) >> Stack("sparse"))
     cache = "memory" if workload.cached else None
-    dataset = Dataset(workload.files, workload.engine, targets="label", cache=cache)
+    fills = dict.fromkeys(IDS, 0) if workload.data == "spark" else None  # As the peers do.
+    dataset = Dataset(
+        workload.files, workload.engine, targets="label", cache=cache, fill_null=fills
+    )
     if workload.width:
         dataset.schema["vector"] = dataset.schema["vector"].with_shape((None, workload.width))
     loader_class = importlib.import_module(f"merlin.loader.{workload.framework}").Loader
