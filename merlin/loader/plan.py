@@ -21,6 +21,8 @@ MAX_WINDOW_PIECES = 4096
 WINDOW_RUNS = 16
 """A window of sorted data mixes well if it draws on this many places in it."""
 _ENOUGH_GROUPS = 14
+_PAGE_ROWS = 20_000
+"""Where the common writers of Parquet end a page."""
 
 
 def derive_key(*parts: int | str) -> int:
@@ -183,6 +185,16 @@ class RankShare:
         return self.deal.given(self.rank, step)
 
 
+def _cuts(rows: int, run_rows: int) -> list[int]:
+    """Into about equal runs. A cut between two pages spares decoding one of them twice."""
+    count = -(-rows // run_rows)
+    even = [rows * cut // count for cut in range(count)]
+    paged = [*((at + _PAGE_ROWS // 2) // _PAGE_ROWS * _PAGE_ROWS for at in even), rows]
+    longest = run_rows * WINDOW_RUNS // _ENOUGH_GROUPS
+    is_fine = all(0 < stop - start <= longest for start, stop in pairwise(paged))
+    return paged if is_fine else [*even, rows]
+
+
 @dataclass(frozen=True)
 class Plan:
     """Everything that decides the order of rows, apart from the epoch and the topology."""
@@ -202,7 +214,7 @@ class Plan:
 
     @cached_property
     def run_rows(self) -> int | None:
-        """The most rows in a run, or None if every group is one run."""
+        """About the most rows in a run, or None if every group is one run."""
         total = sum(self.group_rows)
         if not (self.shuffle and self.cuts_groups and total > self.held_rows):
             return None
@@ -218,8 +230,7 @@ class Plan:
             if self.run_rows is None or rows <= self.run_rows:
                 runs.append(Run(group, 0, rows))
                 continue
-            count = -(-rows // self.run_rows)
-            cuts = (rows * cut // count for cut in range(count + 1))
+            cuts = _cuts(rows, self.run_rows)
             runs += (Run(group, start, stop) for start, stop in pairwise(cuts))
         return runs
 

@@ -75,3 +75,12 @@ def test_nothing_in_the_plan_grows_with_the_rows():
     shares = [plan.share(1, [Stage(3, 1000, 10**11)], 2, 7, rank) for rank in range(2)]
     left = sum(piece.rows for share in shares for piece in share.pieces)
     assert left == 7 * 10**15 - 3 * 1000 * 10**11
+
+
+def test_runs_end_where_pages_do_unless_they_would_be_uneven():
+    def cuts(group_rows, window_rows):
+        plan = Plan([group_rows] * 32, True, False, window_rows)
+        return [(run.start, run.stop) for run in plan.runs if run.group == 0]
+
+    assert cuts(125_000, 1_400_000) == [(0, 60_000), (60_000, 125_000)]
+    assert cuts(25_000, 280_000) == [(0, 12_500), (12_500, 25_000)]
