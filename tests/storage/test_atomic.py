@@ -93,7 +93,9 @@ def test_a_failure_between_two_renames_puts_the_old_folder_back(tmp_path, monkey
     assert read(target) == [b"old", b"old"]
 
 
-@pytest.mark.parametrize("owner", ["0123abcd-1-0123abcd", "k3_x9a0z", new_owner()])
+@pytest.mark.parametrize(
+    "owner", ["0123abcd-1-0123abcd", "k3_x9a0z", pytest.param(new_owner(), id="this process")]
+)
 def test_a_draft_that_may_be_alive_stays_until_it_has_been_idle_for_a_day(owner, tmp_path):
     (draft := tmp_path / f".result.{owner}.partial").mkdir()
     (other := tmp_path / ".result.mine.partial").mkdir()
