@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.workloads import WORKLOADS
 from merlin.loader import Dataset, LoaderBase
-from tests.io.lakehouse.tables import live_adds, set_vector
+from tests.lakehouse.tables import live_adds, set_vector
 
 BATCH_SIZE, DELETED = 4096, 0.01
 

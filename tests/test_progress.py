@@ -7,7 +7,7 @@ import pytest
 from tqdm import tqdm
 
 from merlin.loader import Dataset, LoaderBase, Workflow, progress
-from merlin.loader.io.events import engine
+from merlin.loader.events import engine
 from merlin.loader.ops import Normalize
 from merlin.loader.progress import Bar
 from merlin.loader.storage import cache

@@ -56,5 +56,5 @@ def test_no_modules_import_each_other_in_a_circle():
             if isinstance(node, ast.ImportFrom):
                 inner = [f"{node.module}.{alias.name}" for alias in node.names]
                 imports[module_name(path)] |= {n if n in modules else node.module for n in inner}
-    assert "merlin.loader.io.dataset" in imports
+    assert "merlin.loader.dataset.dataset" in imports
     graphlib.TopologicalSorter(imports).prepare()  # Raises CycleError, with the circle.

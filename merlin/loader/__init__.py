@@ -7,8 +7,8 @@ except ImportError as error:
     raise
 
 from merlin.loader.columns import Batch, ListColumn, ScalarColumn
+from merlin.loader.dataset import Dataset
 from merlin.loader.graph import ColumnSelector, LearningOperator, Operator
-from merlin.loader.io import Dataset
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.tables.vocabulary import Vocabulary

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import ColumnSchema, Dataset, Schema, Tags
-from merlin.loader.io.dataset import contents_of
-from merlin.loader.io.parquet import writer
-from merlin.loader.io.writing import shuffle
-from tests.io.reading import read, write
+from merlin.loader.dataset.dataset import contents_of
+from merlin.loader.dataset.writing import shuffle
+from merlin.loader.sources.parquet import writer
+from tests.dataset.reading import read, write
 
 EVENT = pa.struct({"at": pa.timestamp("us", "UTC"), "price": pa.decimal128(30, 4)})
 RICH = pa.table(

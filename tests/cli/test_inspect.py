@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import ColumnSchema, Schema, Tags
-from merlin.loader.io.inspection import advice, survey
-from tests.io.reading import write
+from merlin.loader.dataset.inspection import advice, survey
+from tests.dataset.reading import write
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_advice_goes_once_it_is_taken(
     write(Path("in.parquet"), columns, row_group_size=group_rows)
     (text,) = inspect("in.parquet")["advice"]
     assert cause in text
-    monkeypatch.setattr("merlin.loader.io.parquet.writer.GROUP_ROWS", 20_000)
+    monkeypatch.setattr("merlin.loader.sources.parquet.writer.GROUP_ROWS", 20_000)
     run("convert", "in.parquet", "out", *flags)
     assert inspect("out")["advice"] == []
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.io.reading import write
+from tests.dataset.reading import write
 
 COMMAND = [sys.executable, "-m", "merlin.loader"]
 

@@ -5,9 +5,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin.loader.io.parquet import writer
-from merlin.loader.io.writing import shuffle, stored
-from tests.io.reading import write
+from merlin.loader.dataset.writing import shuffle, stored_rows
+from merlin.loader.sources.parquet import writer
+from tests.dataset.reading import write
 
 
 def order(rows, seed, scratch, piece=100):
@@ -42,7 +42,7 @@ def test_one_large_row_group_is_mixed_whole_in_little_memory(run, monkeypatch):
     )
     assert pq.read_metadata("in.parquet").num_row_groups == 1
     monkeypatch.setattr(shuffle, "MEMORY_BYTES", 2**20)
-    monkeypatch.setattr(stored, "_PIECE_BYTES", 2**18)
+    monkeypatch.setattr(stored_rows, "_PIECE_BYTES", 2**18)
     monkeypatch.setattr(writer, "GROUP_BYTES", 2**19)
     held, sort, before = [], shuffle._sort, pa.total_allocated_bytes()
     monkeypatch.setattr(

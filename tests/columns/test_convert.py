@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import ColumnSchema, ColumnSelector, Dataset, Schema
-from merlin.loader.io.types.cast import cast
+from merlin.loader.arrow.cast import cast
 from merlin.loader.ops import Cast
 from tests.graph.running import apply, assert_same, load, with_nulls
 

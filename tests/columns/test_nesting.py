@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Batch, ColumnSelector, Dataset
-from merlin.loader.io.sources.frames import to_arrow
+from merlin.loader.sources.frames import to_arrow
 
 
 def nested(depth, wrap=lambda inner: [inner]):

@@ -11,7 +11,7 @@ from merlin.loader import Batch, Dataset, ListColumn, LoaderBase, arrays
 from merlin.loader.columns import Column
 from merlin.loader.columns.backends import backend_on
 from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
-from merlin.loader.io.dataset import contents_of
+from merlin.loader.dataset.dataset import contents_of
 
 IDS = np.random.default_rng(1).permutation(50)[:40] - 5
 VECTORS = np.random.default_rng(2).standard_normal((50, 3)).astype(np.float32)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset
-from merlin.loader.io.dataset import contents_of
+from merlin.loader.dataset.dataset import contents_of
 from tests.device.samples import assert_same_batches, table
 
 OPTIONS = {"targets": "label", "fill_null": {"item": 7, "history": 0, "price": -1}}

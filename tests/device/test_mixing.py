@@ -8,7 +8,7 @@ import pytest
 from merlin.loader import ColumnSchema, Dataset, ListColumn, LoaderBase, ScalarColumn, Schema
 from merlin.loader.arrays.device import device_of, is_device_array
 from merlin.loader.columns.leaves import all_offsets, leaf
-from merlin.loader.io.dataset import contents_of
+from merlin.loader.dataset.dataset import contents_of
 from tests.device.samples import (
     assert_same,
     assert_same_batches,

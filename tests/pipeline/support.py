@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin.loader import Dataset, LoaderBase
-from merlin.loader.io.dataset import contents_of
-from merlin.loader.io.sources.memory import MemorySource
+from merlin.loader.dataset.dataset import contents_of
+from merlin.loader.sources.memory import MemorySource
 
 ROW_BYTES = 12
 """What a row of one int64 takes of `buffer_size`."""

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from merlin.loader import LoaderBase
-from merlin.loader.io import limits
+from merlin.loader import LoaderBase, limits
 from merlin.loader.pipeline.environment import default_threads
 from tests.pipeline.support import batches, grouped
 

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
+from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.io.dataset import contents_of
 from tests.pipeline.support import ROW_BYTES, batches, flat, grouped, on_ranks, reads, stored
 
 ROWS = 12_000
@@ -27,7 +27,7 @@ CHEAP = [("city", "!=", "3")]
 
 @pytest.fixture(autouse=True)
 def large_groups(monkeypatch):
-    monkeypatch.setattr("merlin.loader.io.views.subsets._LARGE_GROUP_ROWS", 1000)
+    monkeypatch.setattr("merlin.loader.sources.views.subsets._LARGE_GROUP_ROWS", 1000)
 
 
 def parquet(folder, name="rows.parquet", table=TABLE, **options):

@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, LoaderBase, Workflow, ops
+from merlin.loader import Dataset, LoaderBase, Workflow, limits, ops
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.io import limits
 from merlin.loader.ops import Categorify, EmbeddingOperator
-from tests.io.reading import write
+from tests.dataset.reading import write
 
 EPOCH = """
 import sys
@@ -64,7 +63,7 @@ def test_a_filter_that_keeps_the_long_rows_does_not_overfill_the_buffer(tmp_path
 @pytest.fixture
 def read_whole(monkeypatch):
     """As a format whose groups cannot be read in parts."""
-    monkeypatch.setattr("merlin.loader.io.reader.Reader.seeks", False)
+    monkeypatch.setattr("merlin.loader.dataset.reader.Reader.seeks", False)
 
 
 def test_a_group_of_few_but_long_rows_is_warned_of(tmp_path, read_whole):

@@ -164,7 +164,7 @@ def test_a_checkpoints_file_of_ids_builds_the_table_that_serves_it(tmp_path):
 
 def test_loading_by_id_and_exporting_hold_no_table(tmp_path, monkeypatch):
     monkeypatch.setattr("merlin.loader.sharded.placement._BLOCK_BYTES", 100_000)
-    monkeypatch.setattr("merlin.loader.io.parquet.writer.GROUP_BYTES", 100_000)
+    monkeypatch.setattr("merlin.loader.sources.parquet.writer.GROUP_BYTES", 100_000)
     ids = np.random.default_rng(0).permutation(22_000)
     old, new = (
         ShardedEmbedding([FeatureConfig("f", TableConfig("t", dim=128, ids=own))], None, 2, seed=n)

@@ -21,9 +21,9 @@ from merlin.loader.ops import EmbeddingOperator
 from merlin.loader.storage import cache
 from merlin.loader.storage.cache import convert_once
 from merlin.loader.storage.file import File
-from merlin.loader.storage.ranges import RangeCache
+from merlin.loader.storage.range_cache import RangeCache
 from merlin.loader.storage.room import Cache
-from tests.io.reading import read
+from tests.dataset.reading import read
 from tests.storage.killing import dies_at, forked
 
 
@@ -108,7 +108,7 @@ def test_whichever_file_of_an_entry_is_damaged_the_rows_are_right(
 ):
     if use is open_events:
         pytest.importorskip("duckdb")
-    monkeypatch.setattr("merlin.loader.io.events.sorting._PART_ROWS", 5)
+    monkeypatch.setattr("merlin.loader.events.sorting._PART_ROWS", 5)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     (tmp_path / "log").mkdir()
     for name in "ab":

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from merlin.loader import Dataset
-from tests.io.reading import read, write
+from tests.dataset.reading import read, write
 
 
 @pytest.fixture

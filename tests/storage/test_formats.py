@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from merlin.loader import Dataset, Schema
-from tests.io.reading import ids, write
+from tests.dataset.reading import ids, write
 
 
 @pytest.mark.parametrize(

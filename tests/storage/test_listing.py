@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset
-from tests.io.reading import ids, read, write
+from tests.dataset.reading import ids, read, write
 
 
 @pytest.fixture

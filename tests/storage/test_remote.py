@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader import Dataset, LoaderBase, Schema
-from merlin.loader.io.dataset import contents_of
+from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.ops import EmbeddingOperator
 from merlin.loader.storage import remote
-from tests.io.reading import ids, notes, read
+from tests.dataset.reading import ids, notes, read
 from tests.tables.reference import apply
 
 pytestmark = pytest.mark.heavy

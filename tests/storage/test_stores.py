@@ -11,12 +11,12 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase, Schema, Workflow
 from merlin.loader.cli import main
+from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.io.dataset import contents_of
 from merlin.loader.ops import EmbeddingOperator, JoinExternal
 from merlin.loader.sharded import ShardedEmbedding
 from merlin.loader.storage import remote
-from tests.io.reading import ids, read, write
+from tests.dataset.reading import ids, read, write
 from tests.sharded.cases import one_feature
 from tests.storage.servers import Server
 

@@ -5,7 +5,7 @@ import fsspec
 import pytest
 
 from merlin.loader import Dataset
-from tests.io.reading import ids, write
+from tests.dataset.reading import ids, write
 
 LOGS = {"Delta": "_delta_log/x.json", "Iceberg": "metadata/v1.metadata.json", "Hudi": ".hoodie/x"}
 

@@ -20,8 +20,8 @@ from merlin.loader import (
     Workflow,
     ops,
 )
+from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import UsageWarning
-from merlin.loader.io.reader import Reader
 from tests.workflow.helpers import assert_same, lists, loaded
 
 pytestmark = pytest.mark.filterwarnings("error::merlin.loader.errors.LoaderWarning")

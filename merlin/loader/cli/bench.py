@@ -5,7 +5,7 @@ import math
 from time import perf_counter
 
 from merlin.loader.cli.flags import open_dataset
-from merlin.loader.io.inspection.advice import counted
+from merlin.loader.dataset.inspection.advice import counted
 from merlin.loader.loader_base import LoaderBase
 
 SUMMARY = "Measure rows a second, and where the time goes."

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Iterator
 
 from merlin.loader.cli.flags import open_dataset
-from merlin.loader.io.dataset import contents_of
-from merlin.loader.io.inspection.advice import counted, size_text
-from merlin.loader.io.writing.destination import OutputPath
+from merlin.loader.dataset.dataset import contents_of
+from merlin.loader.dataset.inspection.advice import counted, size_text
+from merlin.loader.dataset.writing.destination import OutputPath
 from merlin.loader.storage.drafts import draft_folder
 
 SUMMARY = "Rewrite data as well-sized Parquet, in order or fully shuffled."

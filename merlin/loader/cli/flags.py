@@ -4,7 +4,7 @@ import argparse
 import csv
 from typing import Any
 
-from merlin.loader.io import Dataset
+from merlin.loader.dataset import Dataset
 
 _ESCAPES = {r"\t": "\t", r"\x01": "\x01", r"\001": "\x01"}
 SOURCE_FLAGS = (

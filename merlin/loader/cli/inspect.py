@@ -9,8 +9,8 @@ from typing import Any
 
 from merlin.loader.cli.flags import open_dataset
 from merlin.loader.cli.messages import printable
-from merlin.loader.io.inspection.advice import advice, counted, size_text
-from merlin.loader.io.inspection.survey import survey
+from merlin.loader.dataset.inspection.advice import advice, counted, size_text
+from merlin.loader.dataset.inspection.survey import survey
 
 SUMMARY = "Show columns, layout and first rows, with advice."
 _VALUES_WIDTH = 56

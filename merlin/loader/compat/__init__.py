@@ -1,6 +1,6 @@
 """Accepts merlin-core's operators and graphs in place of ours.
 
-Its schemas are taken in `schema/merlin.py`, and its data sets in `io/sources/merlin.py`.
+Its schemas are taken in `schema/merlin.py`, and its data sets in `sources/merlin.py`.
 """
 
 import sys

@@ -21,7 +21,7 @@ from merlin.loader.graph.node import BoundSelector, ColumnSelector
 from merlin.loader.graph.nulls import with_problems, with_request_checks
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.steps import Evaluation, MergeStep, NullCheck, OperatorStep, Sources, Step
-from merlin.loader.io.request import Rows
+from merlin.loader.request import Rows
 from merlin.loader.schema import ColumnSchema, Schema
 
 MOST_ADDED = 2 * 10**9

@@ -6,12 +6,12 @@ from merlin.loader.columns import Batch
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.convert import holds
 from merlin.loader.columns.rows import concatenate
+from merlin.loader.dataset.contents import Contents
+from merlin.loader.dataset.dataset import Dataset, contents_of
+from merlin.loader.dataset.reader import Reader
 from merlin.loader.graph.binder import Sampler
-from merlin.loader.io.contents import Contents
-from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.reader import Reader
-from merlin.loader.io.specs import ColumnSpec
 from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.sources.specs import ColumnSpec
 
 _SAMPLE_ROWS = (61, 3)
 """Unlike each other and any likely width, so that an axis that depends on the rows shows it."""

@@ -10,7 +10,7 @@ from merlin.loader.columns.leaves import map_arrays
 from merlin.loader.graph.narrowing import Lineage, Purpose
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.repeating import Split, worth_sparing
-from merlin.loader.io.request import Input, Request
+from merlin.loader.request import Input, Request
 from merlin.loader.schema import Tags
 from merlin.loader.schema.schema import UnknownColumnError
 

@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from merlin.loader.arrays import library_of
 from merlin.loader.arrays.deferred import resolved
+from merlin.loader.arrow.fields import time_unit
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.convert import all_null
 from merlin.loader.columns.flat import unflatten
 from merlin.loader.columns.leaves import describe, leaf, map_arrays, owned
+from merlin.loader.dataset.to_column import empty_column
 from merlin.loader.graph.binder import Binder, Bindings
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_selector
@@ -22,11 +24,9 @@ from merlin.loader.graph.program import Program
 from merlin.loader.graph.repeating import check_added, padded_bytes, repeated
 from merlin.loader.graph.server import Server, lack_of
 from merlin.loader.graph.steps import OperatorStep
-from merlin.loader.io.decoder import empty_column
-from merlin.loader.io.request import Input, Request
-from merlin.loader.io.request.forms import refuse_tracing
-from merlin.loader.io.request.values import as_column, innermost_type
-from merlin.loader.io.types.fields import time_unit
+from merlin.loader.request import Input, Request
+from merlin.loader.request.forms import refuse_tracing
+from merlin.loader.request.values import as_column, innermost_type
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import rider_names

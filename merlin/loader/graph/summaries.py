@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from merlin.loader.cluster import check_client, map_on_cluster
 from merlin.loader.columns import Batch
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.leaves import read_only
+from merlin.loader.dataset.reader import Reader
 from merlin.loader.graph.learning import LearningOperator
 from merlin.loader.graph.node import BoundSelector
 from merlin.loader.graph.operator import name_of
 from merlin.loader.graph.program import Program
-from merlin.loader.io.cluster import check_client, map_on_cluster
-from merlin.loader.io.reader import Reader
 from merlin.loader.progress import Bar
 from merlin.loader.threads import map_in_threads, stream_in_threads
 

@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.arguments import check_integer
+from merlin.loader.arrow.nested import map_values
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.backends import Backend
 from merlin.loader.columns.convert import DType, holds
-from merlin.loader.io.sources.frames import to_arrow
-from merlin.loader.io.types.nested import map_values
 from merlin.loader.ops.base import as_codes
 from merlin.loader.ops.schemas import with_codes
 from merlin.loader.schema import ColumnSchema
+from merlin.loader.sources.frames import to_arrow
 from merlin.loader.tables.index import IdIndex
 from merlin.loader.tables.vocabulary import Vocabulary
 

@@ -15,9 +15,9 @@ from merlin.loader.arrays import Array
 from merlin.loader.arrays.deferred import Deferred
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST, backend_of
-from merlin.loader.columns.conform import cut_lists
 from merlin.loader.columns.convert import holds
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.reshape import cut_lists
 from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN

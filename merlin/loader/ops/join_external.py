@@ -11,14 +11,13 @@ from merlin.loader.arrays import Strings
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST
 from merlin.loader.columns.backends.host import Parts
-from merlin.loader.columns.conform import reshape
 from merlin.loader.columns.convert import holds
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
+from merlin.loader.columns.reshape import reshape
 from merlin.loader.columns.rows import concatenate, pad_rows
+from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
 from merlin.loader.graph.samples import typed_schema
-from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.sources.frames import from_mapping
 from merlin.loader.ops.base import schema_of
 from merlin.loader.ops.schemas import blank_value, check_free, check_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
@@ -26,6 +25,7 @@ from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns
 from merlin.loader.schema.schema import Names, each_name, rider_names
 from merlin.loader.schema.shapes import held_shape
+from merlin.loader.sources.frames import from_mapping
 from merlin.loader.tables.ids import as_ids, described_as_ids, refuse_codes
 from merlin.loader.tables.index import IdIndex
 

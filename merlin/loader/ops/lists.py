@@ -8,7 +8,7 @@ import numpy as np
 from merlin.loader.arguments import check_integer
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.backends import HOST
-from merlin.loader.columns.conform import cut_lists, reshape
+from merlin.loader.columns.reshape import cut_lists, reshape
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import ColumnOperator, schema_of

@@ -7,9 +7,9 @@ import numpy as np
 from merlin.loader.arguments import check_number
 from merlin.loader.columns import Batch, Column, ListColumn, ScalarColumn
 from merlin.loader.columns.backends import HOST
-from merlin.loader.columns.conform import reshape
 from merlin.loader.columns.convert import convert, fit_for
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread
+from merlin.loader.columns.reshape import reshape
 from merlin.loader.graph import Columns, ColumnSelector, Traits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.lists import TargetMaker, common_lengths

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from merlin.loader.arguments import check_choice
+from merlin.loader.arrow.times import on_clocks
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, nest, valid_values
 from merlin.loader.graph import Columns, ColumnSelector
-from merlin.loader.io.types.zones import on_clocks
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import DerivingOperator, as_codes, host_values
 from merlin.loader.ops.codes import Buckets

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.dataset.dataset import Dataset, contents_of
+from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import PerformanceWarning
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import samplers, typed_schema
-from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.reader import Reader
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle
 from merlin.loader.plan import Deal, Plan
 from merlin.loader.schema import Schema

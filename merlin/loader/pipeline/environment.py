@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from merlin.loader.arguments import check_integer
-from merlin.loader.io.limits import cpu_quotas
+from merlin.loader.limits import cpu_quotas
 
 RankArgument = int | Literal["auto", "launcher"] | None
 

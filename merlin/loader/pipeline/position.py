@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from merlin.loader.arguments import check_integer
-from merlin.loader.io.contents import Fingerprint
+from merlin.loader.dataset.contents import Fingerprint
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.plan import Plan, Stage, derive_key
 

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns.arrow import as_column
-from merlin.loader.columns.conform import reshape
 from merlin.loader.columns.leaves import leaf
+from merlin.loader.columns.reshape import reshape
 from merlin.loader.errors import IgnoredDataWarning
-from merlin.loader.io.parquet.writer import by_decoded_size, write_file
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.placement import PlacedTable, Rows, RowValues
+from merlin.loader.sources.parquet.writer import by_decoded_size, write_file
 from merlin.loader.storage.atomic import atomic_path, naming
 from merlin.loader.storage.urls import without_secrets
 from merlin.loader.tables.files import describe_unknown, read_ids

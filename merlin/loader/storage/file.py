@@ -25,7 +25,7 @@ from merlin.loader.storage import remote
 from merlin.loader.storage.atomic import atomic_path, finish_swap
 from merlin.loader.storage.leases import ENTRY, Lease, lease_on
 from merlin.loader.storage.owners import host
-from merlin.loader.storage.ranges import RangeCache
+from merlin.loader.storage.range_cache import RangeCache
 from merlin.loader.storage.remote import ByteRange, retry
 from merlin.loader.storage.stores import look_at, reconnected, speaks
 from merlin.loader.storage.urls import without_secrets

@@ -13,10 +13,10 @@ import fsspec
 
 from merlin.loader.storage.file import File, Location, locate
 from merlin.loader.storage.formats import PARQUET, Format, choose_format, is_side_file
+from merlin.loader.storage.manifest import check_complete
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry, without_query
 from merlin.loader.storage.table_logs import TableLogs
 from merlin.loader.storage.urls import secrets_hidden, without_secrets
-from merlin.loader.storage.written import check_complete
 from merlin.loader.threads import map_in_threads
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

@@ -11,12 +11,16 @@ import contextlib
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
+import fsspec
+
 from merlin.loader.storage.atomic import atomic_path, flush, naming
+from merlin.loader.storage.remote import retry
+from merlin.loader.storage.urls import without_secrets
 
 MANIFEST = "manifest.json"
 _BLOCK_BYTES = 2**16
@@ -26,6 +30,8 @@ Manifest = dict[str, Any]
 """Its `format`, `version` and `files`, which has a `Record` by name, and what a format adds."""
 Record = dict[str, Any]
 """A file's `size` and `crc32`. Earlier formats have only a `crc32`, only a `sha256`, or nothing."""
+_DATA_HEADER = {"format": "merlin-loader data set", "version": 1}
+_DATA_MANIFEST = f".merlin/{MANIFEST}"  # Hidden, so other readers pass over it.
 
 
 def seal(folder: Path, header: Mapping[str, Any], name: str = MANIFEST) -> None:
@@ -124,3 +130,32 @@ def _measure(blocks: Iterable[bytes | memoryview]) -> Record:
 
 def _text(manifest: Manifest) -> str:
     return json.dumps(manifest, indent=1) + "\n"
+
+
+def seal_data(folder: Path) -> None:
+    """Seal a folder of Parquet files that we wrote, so that it shows when one is lost."""
+    seal(folder, _DATA_HEADER, _DATA_MANIFEST)
+
+
+def check_complete(filesystem: fsspec.AbstractFileSystem, found: Container[str], path: str) -> None:
+    """If `path` is from `seal_data`, refuse a search that `found` only some of its files.
+
+    Users may add files or write them again, and the pages have checksums of their own.
+    """
+    if not path.endswith(f"/{_DATA_MANIFEST}"):
+        return
+    folder = path.removesuffix(f"/{_DATA_MANIFEST}")
+    content = retry(lambda: filesystem.cat_file(path))
+    try:
+        names = list(json.loads(content)["files"])
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"{without_secrets(path)} is damaged. Copy the whole folder again, or delete that file."
+        ) from None
+    missing = [name for name in names if f"{folder}/{name}" not in found]
+    if 0 < len(missing) < len(names):  # With none of them, the folder has been put to other use.
+        raise FileNotFoundError(
+            f"{without_secrets(folder)} lacks {len(missing):,} of the {len(names):,} files that "
+            f"were written there, such as {missing[0]}. Copy or write it again. To read the rest, "
+            f"delete its {_DATA_MANIFEST}."
+        )

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from merlin.loader.arguments import check_integer
+from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.graph.node import BoundSelector, Columns, as_selector
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import typed_schema
 from merlin.loader.graph.summaries import Learner, summarize
-from merlin.loader.io.dataset import Dataset, contents_of
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.tables.counts import CountIds, Counts
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
+from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.graph.binder import Bindings, Sampler
 from merlin.loader.graph.narrowing import Purpose
 from merlin.loader.graph.node import Apply, Node
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.graph.server import Server
-from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.request import Input
+from merlin.loader.request import Input
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import rider_names
 from merlin.loader.workflow.folds import check_folds, require_folds

@@ -20,7 +20,7 @@ from merlin.loader.graph.builtin import (
 from merlin.loader.graph.migrations import VERSION, explicit_fill, explicit_input
 from merlin.loader.graph.node import Apply, ColumnSelector, Drop, Node, Select, Union, all_nodes
 from merlin.loader.graph.operator import FunctionOperator, Operator, as_operator, name_of
-from merlin.loader.io.request import Input
+from merlin.loader.request import Input
 from merlin.loader.schema import Schema
 from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns

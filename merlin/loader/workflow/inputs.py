@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from merlin.loader.arrow.fields import Field, is_text
+from merlin.loader.arrow.sizes import innermost
+from merlin.loader.dataset.contents import Contents
+from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.errors import UsageWarning
 from merlin.loader.graph.samples import samplers
-from merlin.loader.io.contents import Contents
-from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.request.inputs import Input, magnitudes
-from merlin.loader.io.sources.frames import to_arrow
-from merlin.loader.io.specs import ColumnSpec
-from merlin.loader.io.text.cells import leading_zeros
-from merlin.loader.io.types.fields import Field, is_text
-from merlin.loader.io.types.sizes import innermost
+from merlin.loader.request.inputs import Input, magnitudes
 from merlin.loader.schema import Schema
+from merlin.loader.sources.frames import to_arrow
+from merlin.loader.sources.specs import ColumnSpec
+from merlin.loader.sources.text.cells import leading_zeros
 
 
 def inputs_of(dataset: Dataset, schema: Schema) -> dict[str, Input]:

@@ -10,22 +10,22 @@ import pyarrow.compute as pc
 
 from merlin.loader.arrays import Strings, Values
 from merlin.loader.arrays.deferred import resolved
+from merlin.loader.arrow.fields import Field
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, valid_values
+from merlin.loader.dataset.dataset import Dataset, contents_of
+from merlin.loader.dataset.reader import Reader
 from merlin.loader.graph.narrowing import Lineage
 from merlin.loader.graph.nulls import Held, Nulls, nulls_of, with_null_checks
 from merlin.loader.graph.program import Program
-from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.reader import Reader
-from merlin.loader.io.source import Source
-from merlin.loader.io.sources.frames import to_arrow
-from merlin.loader.io.specs import ColumnSpec
-from merlin.loader.io.types.fields import Field
-from merlin.loader.io.views.typed import Computed
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.merging import common_history
+from merlin.loader.sources.frames import to_arrow
+from merlin.loader.sources.source import Source
+from merlin.loader.sources.specs import ColumnSpec
+from merlin.loader.sources.views.typed import Computed
 
 _BATCH_ROWS = 1 << 16
 

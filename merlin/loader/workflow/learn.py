@@ -12,7 +12,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from merlin.loader.arrow.fields import Field
 from merlin.loader.columns import Batch
+from merlin.loader.dataset.dataset import Dataset, contents_of
+from merlin.loader.dataset.to_column import empty_column
 from merlin.loader.graph.binder import Binder, Bindings, Sampler
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.learning import LearningOperator, needs_fit
@@ -22,11 +25,8 @@ from merlin.loader.graph.operator import Operator, name_of
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.steps import OperatorStep
 from merlin.loader.graph.summaries import Learner, summarize
-from merlin.loader.io.dataset import Dataset, contents_of
-from merlin.loader.io.decoder import empty_column
-from merlin.loader.io.specs import ColumnSpec
-from merlin.loader.io.types.fields import Field
 from merlin.loader.schema import Schema
+from merlin.loader.sources.specs import ColumnSpec
 
 
 @dataclass(frozen=True)

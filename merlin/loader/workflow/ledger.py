@@ -14,11 +14,11 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.io.cluster import check_client, map_on_cluster
-from merlin.loader.io.contents import Contents
-from merlin.loader.io.source import Group, Leaf, Source, map_groups
-from merlin.loader.io.views.subsets import Masked
+from merlin.loader.cluster import check_client, map_on_cluster
+from merlin.loader.dataset.contents import Contents
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.sources.source import Group, Leaf, Source, map_groups
+from merlin.loader.sources.views.subsets import Masked
 from merlin.loader.threads import map_in_threads
 
 _PROBES, _PROBE_BYTES = 8, 1 << 15

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from merlin.loader.columns import Batch
+from merlin.loader.dataset.dataset import Dataset
 from merlin.loader.graph.binder import Sampler
 from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import samplers
 from merlin.loader.graph.steps import OperatorStep, Sources
-from merlin.loader.io.dataset import Dataset
 from merlin.loader.schema import Schema
 from merlin.loader.workflow.fit import Fit
 

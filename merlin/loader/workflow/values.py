@@ -17,13 +17,13 @@ import pyarrow.parquet as pq
 
 from merlin.loader import arrays
 from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.arrow.nested import whole_array
 from merlin.loader.graph.node import ColumnSelector, Node, as_selector
-from merlin.loader.io.parquet.writer import by_decoded_size, write_file
-from merlin.loader.io.request.inputs import named_type
-from merlin.loader.io.sources.frames import to_arrow
-from merlin.loader.io.types.nested import whole_array
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.request.inputs import named_type
 from merlin.loader.schema import Tags
+from merlin.loader.sources.frames import to_arrow
+from merlin.loader.sources.parquet.writer import by_decoded_size, write_file
 from merlin.loader.storage.manifest import Record, open_checked
 from merlin.loader.tables.adapters.numpy import NpyFileTable
 from merlin.loader.tables.vocabulary import Vocabulary

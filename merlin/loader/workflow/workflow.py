@@ -9,11 +9,11 @@ import numpy as np
 
 from merlin.loader import compat
 from merlin.loader.columns import Batch
+from merlin.loader.dataset.dataset import Dataset
 from merlin.loader.graph.narrowing import Purpose
 from merlin.loader.graph.operator import Operator, name_of
 from merlin.loader.graph.program import as_graph
 from merlin.loader.graph.steps import OperatorStep
-from merlin.loader.io.dataset import Dataset
 from merlin.loader.ops.categorify import Categorify
 from merlin.loader.ops.codes import Coding
 from merlin.loader.schema import Schema

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from merlin.loader.ops import EmbeddingOperator
-from tests.io.reading import notes, write
+from tests.dataset.reading import notes, write
 
 VECTORS = np.arange(12, dtype=np.float32).reshape(4, 3) / 4
 IDS = np.array([70, -3, 2**62, 5])

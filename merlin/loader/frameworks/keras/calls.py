@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from merlin.loader.frameworks.stack import frames_in
+from merlin.loader.frameworks.call_stack import frames_in
 
 _METHODS = ("fit", "evaluate", "predict")
 _COUNTS = {"truepositives", "truenegatives", "falsepositives", "falsenegatives", "sum"}

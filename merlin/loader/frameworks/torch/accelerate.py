@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from merlin.loader.arrays.device import is_instance
-from merlin.loader.frameworks.stack import frames_in
+from merlin.loader.frameworks.call_stack import frames_in
 from merlin.loader.loader_base import LoaderBase
 
 _MODULE = "accelerate.data_loader"

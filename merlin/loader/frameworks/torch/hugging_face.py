@@ -6,7 +6,7 @@ count. After a resize it would repeat or skip rows, and nothing lets a loader co
 
 import math
 
-from merlin.loader.frameworks.stack import frames_in
+from merlin.loader.frameworks.call_stack import frames_in
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.pipeline.runtime import LoaderRuntime
 

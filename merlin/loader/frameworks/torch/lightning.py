@@ -7,7 +7,7 @@ It ends an epoch by its own count of steps.
 from dataclasses import dataclass
 from typing import Any
 
-from merlin.loader.frameworks.stack import frames_in
+from merlin.loader.frameworks.call_stack import frames_in
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.pipeline.runtime import LoaderRuntime
 

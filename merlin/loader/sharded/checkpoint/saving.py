@@ -19,7 +19,6 @@ import pyarrow as pa
 from merlin.loader.arguments import check_integer
 from merlin.loader.arrays import Tensor, to_numpy
 from merlin.loader.errors import UsageWarning
-from merlin.loader.io.parquet.writer import by_decoded_size, write_file
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sharded.checkpoint.folder import (
     FORMAT,
@@ -33,6 +32,7 @@ from merlin.loader.sharded.checkpoint.folder import (
 )
 from merlin.loader.sharded.checkpoint.processes import Gather, Together, gather_alone, run_alone
 from merlin.loader.sharded.placement import PlacedTable, Placement
+from merlin.loader.sources.parquet.writer import by_decoded_size, write_file
 from merlin.loader.storage.atomic import claim, flush, naming, read_steadily
 from merlin.loader.storage.drafts import draft_folder
 from merlin.loader.storage.file import local_path

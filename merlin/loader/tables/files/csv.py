@@ -9,9 +9,9 @@ from itertools import islice
 
 import numpy as np
 
+from merlin.loader.dataset import Dataset
 from merlin.loader.errors import IgnoredDataWarning
-from merlin.loader.io import Dataset
-from merlin.loader.io.text.cells import MISSING
+from merlin.loader.sources.text.cells import MISSING
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import suffix_of
 from merlin.loader.storage.text import TextFile, as_text

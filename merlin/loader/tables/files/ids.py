@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import pyarrow as pa
 
+from merlin.loader.arrow.fields import named_range
+from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.errors import TextError
-from merlin.loader.io.dataset import contents_of
-from merlin.loader.io.lakehouse import find_snapshot
-from merlin.loader.io.types.fields import named_range
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.lakehouse import find_snapshot
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of
 from merlin.loader.storage.listing import list_files

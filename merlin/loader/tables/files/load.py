@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin.loader.io.lakehouse import Snapshot, find_snapshot
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.lakehouse import Snapshot, find_snapshot
 from merlin.loader.storage.cache import convert_once, progress_bar
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import NPY, PARQUET, format_by_start, suffix_of

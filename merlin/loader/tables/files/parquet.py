@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin.loader.arrays.strings import Strings
+from merlin.loader.arrow.fields import pandas_notes
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import leaf
-from merlin.loader.io import Dataset
-from merlin.loader.io.dataset import contents_of
-from merlin.loader.io.types.fields import pandas_notes
+from merlin.loader.dataset import Dataset
+from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import Schema
 from merlin.loader.storage.file import File

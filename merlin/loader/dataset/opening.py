@@ -1,0 +1,243 @@
+"""Recognises what a user has passed, and opens it as a `Source`."""
+
+import os
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+
+from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.errors import PerformanceWarning
+from merlin.loader.lakehouse import find_snapshot
+from merlin.loader.sources.frames import from_mapping, from_pandas, from_polars
+from merlin.loader.sources.ipc import IpcSource
+from merlin.loader.sources.memory import DeviceArraySource, MemorySource, are_on_device
+from merlin.loader.sources.orc import OrcSource
+from merlin.loader.sources.parquet.footers import Footers
+from merlin.loader.sources.parquet.source import ParquetSource
+from merlin.loader.sources.source import FileSource, Source
+from merlin.loader.sources.text import TextOptions, convert_text, text_checksums
+from merlin.loader.sources.views.chain import Chain
+from merlin.loader.sources.views.filters import Filters
+from merlin.loader.sources.views.hive import partition_columns, possible_files
+from merlin.loader.sources.views.pandas_index import with_range_index
+from merlin.loader.storage.file import File
+from merlin.loader.storage.formats import ARROW, CSV, JSONL, ORC, PARQUET, Format
+from merlin.loader.storage.listing import Listing, list_files, natural_key
+from merlin.loader.storage.range_cache import RangeCache
+from merlin.loader.storage.remote import OPENING_CONCURRENCY, without_query
+from merlin.loader.threads import map_in_threads
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: str | None
+    storage_options: Mapping[str, Any] | None
+    cache_dir: str | os.PathLike[str] | None
+    text: TextOptions
+    dtypes: Mapping[str, np.dtype[Any]]
+    filters: Filters | None
+    version: int | None
+    ranges: RangeCache | None
+    columns: list[str] | None
+
+
+def open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
+    """The source, and its files if it has any."""
+    engines = [engine for format in _FORMATS for engine in format.engines]
+    if options.engine is not None and options.engine not in engines:
+        raise ValueError(f"engine must be None or one of {engines}, got {options.engine!r}.")
+    if options.engine in (None, *PARQUET.engines) and (
+        snapshot := find_snapshot(data, options.version, options.storage_options)
+    ):
+        _refuse_text_options(options.text, f"the table {snapshot.root}")
+        # The table says what its files' types are, and `dtypes` applies to those.
+        open_files = partial(_open_table_files, replace(options, dtypes={}))
+        return snapshot.open(options.filters, options.dtypes, open_files)
+    if options.version is not None:
+        raise ValueError(
+            "version= is for a Delta table's folder, or an Iceberg table or its metadata file. "
+            "They need the extra 'merlin-loader[delta]' or [iceberg]."
+        )
+    if isinstance(data, Iterator | set) and not hasattr(data, "__arrow_c_stream__"):
+        data = list(data)
+        if all(isinstance(item, str | os.PathLike) for item in data):
+            data.sort(key=lambda path: natural_key(str(path)))  # `Path.glob` has no order.
+    items = list(data) if isinstance(data, list | tuple) else [data]
+    if not items:
+        raise ValueError("The list of files is empty.")
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        default = CSV if options.text.given else None
+        listing = list_files(items, options.engine, options.storage_options, [*_FORMATS], default)
+        return _open_files(listing, options), listing
+    what = "joined data sets" if isinstance(data, Chain) else f"a {type(items[0]).__name__}"
+    _refuse_text_options(options.text, what)
+    parts = [_open_object(item) for item in items]
+    if options.engine == "cudf" and not any(part.device for part in parts):
+        raise ValueError("engine='cudf' reads Parquet files. Pass a cuDF frame, or leave it out.")
+    if len(parts) == 1:
+        return parts[0], None
+    return Chain(parts, [f"item {number} of the list" for number in range(len(parts))]), None
+
+
+def _open_object(data: Any) -> Source:
+    if isinstance(data, Chain):  # Data sets that were joined.
+        return data
+    if isinstance(data, pa.Table):
+        return with_range_index(MemorySource(data))
+    for (module, name), convert in _OBJECTS.items():
+        if is_instance(data, module, name):
+            return convert(data)
+    if isinstance(data, Mapping):
+        return DeviceArraySource(data) if are_on_device(data) else MemorySource(*from_mapping(data))
+    if hasattr(data, "__arrow_c_stream__"):
+        return MemorySource(pa.table(data))
+    raise TypeError(
+        "A Dataset reads a path, a list of paths, a pandas, Polars or Dask frame, an Arrow table, "
+        f"a Hugging Face data set or a dict of arrays, got a {type(data).__name__}."
+    )
+
+
+def _open_cudf(frame: Any) -> Source:
+    from merlin.loader.sources.cudf import CudfFrameSource
+
+    return CudfFrameSource(frame)
+
+
+def _open_dask(frame: Any) -> Source:
+    from merlin.loader.sources.dask import open_dask
+
+    return open_dask(frame)
+
+
+def _open_hugging_face(rows: Any) -> Source:
+    if rows.format["type"] == "custom":
+        raise ValueError(
+            "This data set has a transform, which its stored rows lack. Pass "
+            "rows.with_format(None).map(transform, batched=True) to apply it, or "
+            "rows.with_format(None) to read the rows without it."
+        )
+    return MemorySource(rows.with_format("arrow"))
+
+
+def _refuse_series(_: Any) -> Source:
+    raise TypeError("A series is one column. Pass series.to_frame(), or a dict {name: series}.")
+
+
+def _refuse_splits(splits: Any) -> Source:
+    raise TypeError(f"Choose one of the splits {list(splits)}, as in Dataset(splits['train']).")
+
+
+def _refuse_stream(_: Any) -> Source:
+    raise TypeError("A streamed data set has no length. Load it whole, or pass its Parquet files.")
+
+
+# The objects of other libraries, by module and class. One line here adds a source.
+_OBJECTS: dict[tuple[str, str], Callable[[Any], Source]] = {
+    ("pandas", "DataFrame"): lambda frame: MemorySource(*from_pandas(frame)),
+    ("polars", "DataFrame"): lambda frame: MemorySource(*from_polars(frame)),
+    ("polars", "LazyFrame"): lambda frame: MemorySource(*from_polars(frame.collect())),
+    ("datasets", "Dataset"): _open_hugging_face,
+    ("pandas", "Series"): _refuse_series,
+    ("polars", "Series"): _refuse_series,
+    ("datasets", "DatasetDict"): _refuse_splits,
+    ("datasets", "IterableDataset"): _refuse_stream,
+    ("datasets", "IterableDatasetDict"): _refuse_stream,
+    ("cudf", "DataFrame"): _open_cudf,
+    ("dask.dataframe", "DataFrame"): _open_dask,
+}
+
+
+def _parquet_opener(options: Options) -> Callable[[File], FileSource]:
+    footers = Footers(options.dtypes)
+    if options.engine != "cudf":
+        return partial(ParquetSource, footers=footers)
+    from merlin.loader.sources.cudf import CudfParquetSource, current_gpu
+
+    return partial(CudfParquetSource, footers=footers, device=current_gpu())
+
+
+# What opens the files of one data set, by format. One line here adds a format.
+# Text is opened once it has been converted to Parquet.
+_FORMATS: dict[Format, Callable[[Options], Callable[[File], FileSource]]] = {
+    PARQUET: _parquet_opener,
+    ARROW: lambda _: IpcSource,
+    CSV: _parquet_opener,
+    JSONL: _parquet_opener,
+    ORC: lambda _: OrcSource,
+}
+
+
+def _open_files(listing: Listing, options: Options) -> Source:
+    files, format = listing.files, next(one for one in _FORMATS if one.name == listing.format)
+    paths = [without_query(file.path) for file in files]
+    constants = partition_columns(paths, listing.root, options.dtypes)
+    if format.is_text:
+        # Every file is converted, so that neither types nor the cache depend on the filters.
+        stored = _convert(listing, options, partitions=constants.keys())
+    else:
+        _refuse_text_options(options.text, files[0].name)
+        stored = _with_cache(files, options.ranges)
+    opener, wanted = cache(_FORMATS[format](options)), list(range(len(files)))
+    if options.filters and constants:
+        [first] = _open_each(opener, [stored[possible_files(options.filters, constants, {})[0]]])
+        fields = {name: one for name, one in first.fields.items() if name not in options.dtypes}
+        wanted = possible_files(options.filters, constants, fields)
+        constants = {name: values.take(wanted) for name, values in constants.items()}
+    parts = _open_each(opener, [stored[number] for number in wanted])
+    if format.is_text:  # Types change with the options, and a loader's state outlasts that.
+        checksums = text_checksums(stored[0])
+        parts = [
+            one.copy_with(text_checksum=checksums[at])
+            for one, at in zip(parts, wanted, strict=True)
+        ]
+    labels = [files[number].name for number in wanted]
+    return Chain(list(map(with_range_index, parts)), labels, constants)
+
+
+def _open_table_files(options: Options, files: list[File]) -> list[FileSource]:
+    return _open_each(_parquet_opener(options), _with_cache(files, options.ranges))
+
+
+def _open_each(opener: Callable[[File], FileSource], files: list[File]) -> list[FileSource]:
+    def open_file(file: File) -> FileSource:
+        try:
+            return opener(file)
+        except Exception as error:
+            if file.name not in str(error):
+                error.add_note(f"While opening {file.name}.")
+            raise
+
+    return map_in_threads(open_file, files, 1 if files[0].is_local else OPENING_CONCURRENCY)
+
+
+def _with_cache(files: list[File], ranges: RangeCache | None) -> list[File]:
+    if ranges is None:
+        return files
+    if unknown := [file.name for file in files if not (file.is_local or file.is_versioned)]:
+        warnings.warn(
+            f"The store gives no version for {unknown[0]}, so a copy could be out of date, and "
+            "none is kept. Use cache='memory', or download the data.",
+            PerformanceWarning,
+            stacklevel=5,
+        )
+    return [replace(file, ranges=ranges) if file.is_versioned else file for file in files]
+
+
+def _convert(listing: Listing, options: Options, partitions: Container[str]) -> list[File]:
+    dtypes = {name: dtype for name, dtype in options.dtypes.items() if name not in partitions}
+    text = replace(options.text, dtypes=dtypes)
+    converted = convert_text(
+        listing.files, listing.format, text, options.cache_dir, options.columns
+    )
+    return [File.at(fsspec.filesystem("file"), str(path)) for path in converted]
+
+
+def _refuse_text_options(text: TextOptions, what: str) -> None:
+    if text.given:
+        raise ValueError(f"{text.given[0]} is for CSV and JSON Lines files, not for {what}.")

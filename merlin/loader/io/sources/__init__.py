@@ -1,1 +1,0 @@
-"""One file per kind of data, each behind `merlin.loader.io.source.Source`."""

@@ -1,0 +1,28 @@
+import pytest
+
+from merlin.loader.events import lists, sorting
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """The folder of sorted events, which is the test's own."""
+    pytest.importorskip("duckdb")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "merlin-loader" / "events"
+
+
+@pytest.fixture
+def tiny_groups(monkeypatch):
+    """Has a few dozen rows cross every seam that billions would: parts, groups and pieces."""
+    monkeypatch.setattr(sorting, "_PART_ROWS", 48)
+    monkeypatch.setattr(sorting, "_TASK_ROWS", 30)
+    monkeypatch.setattr(sorting, "_GROUP_ROWS", 8)
+    monkeypatch.setattr(sorting, "_READ_BYTES", 500)
+    monkeypatch.setattr(lists, "_GROUP_BYTES", 150)
+
+
+@pytest.fixture(params=["kernel", "duckdb"])
+def either_sort(request, monkeypatch):
+    """Runs a test again as if no part fitted in memory."""
+    if request.param == "duckdb":
+        monkeypatch.setattr(sorting, "_COPIES", 2**40)
