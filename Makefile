@@ -16,7 +16,7 @@ test-quick: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy"
 
 test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu -rs
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -m gpu -rs
 
 # merlin-core on the oldest stack that we support. The import keeps a broken install from passing
 # by skipping, and two versions of numba would overwrite each other's cache.

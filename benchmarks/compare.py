@@ -20,6 +20,7 @@ NAMES = {
     "ours": "merlin-loader",
     "release": "last release",
     "read_ahead_loop": "read-ahead loop",
+    "gpu_loop": "GPU loop",
     "pyarrow_loop": "pyarrow loop",
     "polars_loop": "Polars loop",
     "vortex_loop": "Vortex loop",
@@ -33,7 +34,7 @@ OURS = {"ours", "release"}
 
 
 def runnable_workloads() -> list[str]:
-    """Those for a GPU only where PyTorch sees one, and those for cuDF where it is installed."""
+    """Those for a GPU only where PyTorch sees one, and those for CuPy or cuDF if installed."""
     probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
     has_gpu = shutil.which("nvidia-smi") and not subprocess.run(probe).returncode
     return [
@@ -41,6 +42,7 @@ def runnable_workloads() -> list[str]:
         for name, workload in WORKLOADS.items()
         if (has_gpu or not workload.device)
         and (not workload.engine or importlib.util.find_spec(workload.engine))
+        and (not workload.cupy_table or importlib.util.find_spec("cupy"))
     ]
 
 
@@ -48,8 +50,10 @@ def contenders_for(workload) -> list[str]:
     if workload.framework != "torch":
         return ["ours", "release", *["tf_data"] * (workload.framework == "tensorflow")]
     if workload.cached or workload.device:
-        return ["ours", "release", "read_ahead_loop", "pyarrow_loop", "polars_loop"]
-    left_out = {"tf_data"}
+        on_gpu = bool(workload.device) and (workload.cupy_table or not workload.lookup)
+        loops = ["read_ahead_loop", *["gpu_loop"] * on_gpu, "pyarrow_loop", "polars_loop"]
+        return ["ours", "release", *loops]
+    left_out = {"tf_data", "gpu_loop"}
     if not importlib.util.find_spec("vortex"):
         left_out.add("vortex_loop")
     if workload.stacked or workload.width or workload.data == "spark":

@@ -89,7 +89,7 @@ def main(contender: str, workload: str, warm_up: str = "check") -> None:
     module = importlib.import_module(f"benchmarks.contenders.{contender}")
     epoch = module.prepare(WORKLOADS[workload])
     if device := WORKLOADS[workload].device:
-        epoch = delivered(epoch, device, arrives_there=contender in ("ours", "release"))
+        epoch = delivered(epoch, device, arrives_there=contender in ("ours", "release", "gpu_loop"))
     before = reset_peak()
     if warm_up == "check":
         result = checked_epoch(epoch)

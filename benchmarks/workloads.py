@@ -26,7 +26,8 @@ class Workload:
     cached: bool = False  # Decoded data may be kept between epochs.
     framework: str = "torch"
     device: str | None = None  # Where the tensors must end up.
-    engine: str | None = None  # "cudf" also puts the table on the GPU.
+    engine: str | None = None
+    cupy_table: bool = False  # The table may be on the GPU.
 
     @property
     def files(self) -> list[str]:
@@ -52,7 +53,8 @@ WORKLOADS = {
     "clicks-65536-cuda": Workload("clicks", 65536, device="cuda"),
     "clicks-65536-cudf": Workload("clicks", 65536, device="cuda", engine="cudf"),
     "bags-cuda": Workload("bags", lookup="items", device="cuda"),
-    "bags-cudf": Workload("bags", lookup="items", device="cuda", engine="cudf"),
+    "bags-cupy": Workload("bags", lookup="items", device="cuda", cupy_table=True),
+    "bags-cudf": Workload("bags", lookup="items", device="cuda", engine="cudf", cupy_table=True),
 }
 
 

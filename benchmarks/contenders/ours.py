@@ -12,7 +12,7 @@ def prepare(workload):
     if workload.lookup:
         combiner = "mean" if workload.data == "bags" else None
         table, ids = table_vectors(), table_ids()
-        if workload.engine == "cudf":
+        if workload.cupy_table:
             table = importlib.import_module("cupy").asarray(table)
         transforms = [EmbeddingOperator(table, workload.lookup, "vectors", ids, combiner=combiner)]
     if workload.stacked:

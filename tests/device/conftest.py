@@ -3,7 +3,7 @@
 import pytest
 
 from merlin.loader.arrays.device import CupyDevice
-from tests.device.samples import table
+from tests.device.samples import on_gpu, table
 from tests.device.strict import StrictDevice
 from tests.pipeline.support import write_files
 
@@ -15,6 +15,17 @@ def gpu():
         pytest.skip("there is no GPU")
     # The last one, so that work which strays to the default GPU shows up.
     return CupyDevice(cupy.cuda.runtime.getDeviceCount() - 1)
+
+
+@pytest.fixture
+def torch():
+    """PyTorch, where it sees a GPU."""
+    return on_gpu("torch")
+
+
+@pytest.fixture
+def jax():
+    return on_gpu("jax")
 
 
 @pytest.fixture

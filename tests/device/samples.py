@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 from merlin.loader import Batch, Dataset, ListColumn, LoaderBase, arrays
 from merlin.loader.columns import Column
@@ -15,6 +16,22 @@ from merlin.loader.dataset.dataset import contents_of
 
 IDS = np.random.default_rng(1).permutation(50)[:40] - 5
 VECTORS = np.random.default_rng(2).standard_normal((50, 3)).astype(np.float32)
+
+
+def has_gpu(framework):
+    module = pytest.importorskip(framework)
+    if framework == "torch":
+        return module.cuda.is_available()
+    if framework == "jax":
+        return module.default_backend() == "gpu"
+    return bool(module.config.list_physical_devices("GPU"))
+
+
+def on_gpu(framework):
+    """The framework's module. Skips the test unless that sees a GPU."""
+    if not has_gpu(framework):
+        pytest.skip(f"{framework} sees no GPU")
+    return pytest.importorskip(framework)
 
 
 def table(rows, text=False):

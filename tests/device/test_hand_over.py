@@ -1,8 +1,6 @@
 """Batches reach each framework from a device, or on one."""
 
 import io
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import pytest
 from merlin.loader import Batch, Dataset, ListColumn, ScalarColumn, ops
 from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.transfer import StepTensors, to_device
-from tests.device.samples import VECTORS, assert_same, both, read_onto
+from tests.device.samples import VECTORS, assert_same, both, has_gpu, on_gpu, read_onto
 from tests.loaders.conftest import loader_class
 
 pytestmark = pytest.mark.heavy
@@ -27,20 +25,11 @@ def host(files):
     return Dataset(files, columns=COLUMNS, targets="label", fill_null=0)
 
 
-def has_gpu(framework):
-    module = pytest.importorskip(framework)
-    if framework == "torch":
-        return module.cuda.is_available()
-    if framework == "jax":
-        return module.default_backend() == "gpu"
-    return bool(module.config.list_physical_devices("GPU"))
-
-
 @pytest.fixture
 def make(framework, device):
     """A loader of a framework that can reach `device`."""
-    if device.name != "cpu" and not has_gpu(framework):
-        pytest.skip(f"{framework} sees no GPU")
+    if device.name != "cpu":
+        on_gpu(framework)
     return loader_class(framework)
 
 
@@ -97,45 +86,6 @@ def test_a_driver_that_is_missing_stops_no_copy(monkeypatch):
         _ = 1 / 0
 
 
-@pytest.mark.gpu
-def test_a_cuda_graph_can_be_captured_while_the_loader_works():
-    if not has_gpu("torch"):
-        pytest.skip("there is no GPU")
-    import torch
-
-    loader = loader_class("torch")(
-        {"id": np.arange(2**22)}, 2**16, device="cuda", buffer_size="4MB"
-    )
-    for features, _ in loader:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            doubled = features["id"] * 2
-        graph.replay()
-        assert torch.equal(doubled, features["id"] * 2)
-
-
-@pytest.mark.gpu
-def test_torch_takes_data_from_another_gpu():
-    cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
-    if torch.cuda.device_count() < 2:
-        pytest.skip("there are fewer than two GPUs")
-    with cupy.cuda.Device(1):
-        rows = Dataset({"id": cupy.arange(8)})
-    found = next(loader_class("torch")(rows, 8, device="cuda:0"))[0]["id"]
-    assert (found.device.index, found.tolist()) == (0, list(range(8)))
-
-
-@pytest.mark.gpu
-def test_the_default_device_starts_no_cuda_context():
-    if not has_gpu("torch"):
-        pytest.skip("there is no GPU")
-    script = (
-        "import torch; from merlin.loader.torch import Loader; "
-        "list(Loader({'id': [1, 2]}, 1)); assert not torch.cuda.is_initialized()"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
 @pytest.mark.parametrize("framework", ["jax"])
 def test_jax_narrows_no_id_in_silence(make, device):
     with pytest.raises(OverflowError, match="'id' holds 4294967301"):
@@ -181,28 +131,11 @@ def test_a_table_in_training_is_read_with_ids_from_the_device(make, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "cuda:0", 0])
 def test_host_data_is_delivered_on_the_gpu(framework, host, name):
-    if not has_gpu(framework):
-        pytest.skip(f"{framework} sees no GPU")
+    on_gpu(framework)
     make = loader_class(framework)
     found = list(make(host, 9, shuffle=True, device=name))
     assert_same(found, list(make(host, 9, shuffle=True, device="cpu")))
     assert any(word in str(found[0][0]["price"].device) for word in ("cuda:0", "GPU:0"))
-
-
-@pytest.mark.gpu
-def test_a_slow_stream_reads_each_batch_before_its_memory_is_used_again():
-    if not has_gpu("torch"):
-        pytest.skip("torch sees no GPU")
-    import torch
-
-    rows, sums = 1 << 22, []
-    loader = loader_class("torch")(Dataset({"id": np.arange(rows)}), 1 << 14, device="cuda")
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for features, _ in loader:
-            torch.cuda._sleep(2_000_000)
-            sums.append(features["id"].sum())
-    torch.cuda.synchronize()
-    assert [int(each) for each in sums] == np.arange(rows).reshape(-1, 1 << 14).sum(1).tolist()
 
 
 def test_only_managed_memory_is_copied_before_a_framework_sees_it(strict, monkeypatch):
@@ -225,8 +158,7 @@ def test_only_managed_memory_is_copied_before_a_framework_sees_it(strict, monkey
 
 @pytest.mark.gpu
 def test_managed_arrays_reach_the_framework(framework, gpu):
-    if not has_gpu(framework):
-        pytest.skip(f"{framework} sees no GPU")
+    on_gpu(framework)
     with gpu.xp.cuda.using_allocator(gpu.xp.cuda.malloc_managed):
         ids = gpu.xp.arange(6, dtype=np.int32)
     features, _ = next(loader_class(framework)(Dataset({"id": ids}), 6))
