@@ -55,7 +55,7 @@ def test_no_batch_is_read_before_a_slow_copy_has_ended(torch):
 
 @pytest.mark.parametrize("source", ["host", "cupy", "table"])
 def test_a_cuda_graph_can_be_captured_while_the_loader_works(torch, request, source):
-    """The threads are held back until a capture has begun, which is on each of PyTorch's streams."""
+    """The threads wait for a capture to begin. The captures use all of PyTorch's streams."""
     put = np.asarray if source == "host" else request.getfixturevalue("gpu").put
     capturing = threading.Event()
 

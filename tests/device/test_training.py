@@ -15,11 +15,12 @@ import pytest
 from merlin.loader import ops
 from merlin.loader.errors import SkippedStepWarning
 from merlin.loader.sharded import FTRL, SGD, Adagrad, Adam, ShardedEmbedding
+from tests.device.samples import on_gpu
 from tests.loaders.conftest import loader_class
 from tests.sharded.cases import assert_close, state, train
 from tests.sharded.click_model import DIM, TABLES, click_features, clicks
 
-pytestmark = [pytest.mark.gpu, pytest.mark.heavy]
+pytestmark = pytest.mark.heavy
 OPTIMIZERS = [SGD(0.1), Adagrad(0.1), Adagrad(0.1, rowwise=True), Adam(0.01), FTRL(0.1)]
 
 
@@ -30,7 +31,9 @@ def torch_tables(optimizer, **options):
 
 
 def arrays_of(tables, *state):
-    return {name: tables.slots(name, *state) | {"": tables.weights(name, *state)} for name in TABLES}
+    return {
+        name: tables.slots(name, *state) | {"": tables.weights(name, *state)} for name in TABLES
+    }
 
 
 def on_numpy(optimizer, **options):
@@ -44,6 +47,7 @@ def loss_of(activations):
     return sum((each**2).sum() / len(each) for each in activations.values())
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=repr)
 @pytest.mark.parametrize("routed", [True, False])
 def test_torch_tables_learn_as_numpys(torch, optimizer, routed, tmp_path):
@@ -67,6 +71,7 @@ def test_torch_tables_learn_as_numpys(torch, optimizer, routed, tmp_path):
     assert_close(arrays_of(back), arrays_of(expected))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("fused", [False, True])
 def test_torch_tables_follow_autocast_the_scaler_and_clipping(torch, fused):
     def trained(device):
@@ -91,6 +96,7 @@ def test_torch_tables_follow_autocast_the_scaler_and_clipping(torch, fused):
     assert_close(trained("cuda"), trained("cpu"), 1e-3)
 
 
+@pytest.mark.gpu
 def test_a_state_dict_or_a_pickle_moves_between_the_gpu_and_the_host(torch):
     def stored(value, device):
         torch.save(value, file := io.BytesIO())
@@ -111,6 +117,7 @@ def test_a_state_dict_or_a_pickle_moves_between_the_gpu_and_the_host(torch):
     assert_close(arrays_of(tables), arrays_of(on_numpy(Adam(0.01))))
 
 
+@pytest.mark.gpu
 def test_an_operator_reads_torch_tables_on_the_gpu(torch):
     tables = torch_tables(SGD(0.1), device="cuda")
     lookup = ops.EmbeddingOperator(tables.table("item"), "item")
@@ -120,6 +127,7 @@ def test_an_operator_reads_torch_tables_on_the_gpu(torch):
         tables.step()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=repr)
 def test_jax_tables_learn_as_numpys(jax, optimizer, tmp_path):
     from merlin.loader.sharded.jax import ShardedEmbedding as JaxEmbedding
@@ -142,9 +150,16 @@ def test_jax_tables_learn_as_numpys(jax, optimizer, tmp_path):
     assert_close(arrays_of(tables, tables.load(tmp_path)), arrays_of(on_numpy(optimizer)))
 
 
-@pytest.mark.parametrize("device", [None, "cuda"])
-def test_lightning_resumes_and_steps_the_tables(torch, device, tmp_path):
+@pytest.mark.parametrize(
+    ("accelerator", "device"),
+    [
+        ("cpu", None),
+        *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (None, "cuda")),
+    ],
+)
+def test_lightning_resumes_and_steps_tables_on_routed_ids(accelerator, device, tmp_path):
     lightning = pytest.importorskip("lightning")
+    torch = on_gpu("torch") if accelerator == "cuda" else pytest.importorskip("torch")
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -157,20 +172,21 @@ def test_lightning_resumes_and_steps_the_tables(torch, device, tmp_path):
 
         def training_step(self, step):
             activations = self.tables(step[0]["routed"])
-            assert step[1].device == activations["item"].device == torch.device("cuda:0")
+            assert step[1].device.type == activations["item"].device.type == accelerator
             return loss_of(activations)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = partial(lightning.Trainer, accelerator="cuda", devices=1, max_epochs=1, **quiet)
+    trainer = partial(lightning.Trainer, accelerator=accelerator, devices=1, max_epochs=1, **quiet)
     saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "saved", every_n_train_steps=2)
     trainer(max_steps=2, callbacks=[saver]).fit(Model())
     trainer(enable_checkpointing=False).fit(model := Model(), ckpt_path=tmp_path / "saved.ckpt")
     assert_close(arrays_of(model.tables), arrays_of(on_numpy(Adagrad(0.1))))
 
 
+@pytest.mark.gpu
 def test_the_recipe_for_accelerate_resumes(torch, tmp_path):
     accelerate = pytest.importorskip("accelerate")
     from tests.trainers.jobs import Recorder, Stopped, make_loader, recipes
@@ -187,6 +203,7 @@ def test_the_recipe_for_accelerate_resumes(torch, tmp_path):
     assert runs[0][:10] + runs[1] == [features["id"].tolist() for features, _ in make_loader()]
 
 
+@pytest.mark.gpu
 def test_the_dlrm_example_resumes_under_nccl_and_scores_as_on_the_host(torch, tmp_path):
     def run(folder, *flags):
         script = Path(__file__).parents[2] / "examples" / "dlrm.py"

@@ -58,7 +58,7 @@ def distribute(mesh: Any, routed: Routed) -> Routed:
         name: replace(routes, **{each: put(getattr(routes, each)) for each in buffers})
         for name, routes in routed.tables.items()
     }
-    return replace(routed, tables=tables, num_rows=routed.num_rows * mesh.size // local)
+    return Routed(tables, routed.num_rows * mesh.size // local, routed.slice_rows, routed.router)
 
 
 def together(mesh: Any, action: Callable[[], None]) -> None:

@@ -42,17 +42,18 @@ class TableRouting:
         return own._replace(keep=own.keep or keep)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Routed:
     """The result of `preprocess`. `router` made it; an engine takes only what its own made.
 
     `tables` has only those of the features that were asked for.
     """
 
-    tables: Mapping[str, Routes]
-    num_rows: int
-    slice_rows: int
-    router: "Router"
+    # Not a dataclass: Lightning rebuilds those in a batch, and fails on the frozen ones within.
+    def __init__(
+        self, tables: Mapping[str, Routes], num_rows: int, slice_rows: int, router: "Router"
+    ) -> None:
+        self.tables, self.router = tables, router
+        self.num_rows, self.slice_rows = num_rows, slice_rows
 
     @property
     def feature_names(self) -> list[str]:
@@ -152,7 +153,7 @@ class Router:
             table.name: routed.tables[table.name].only(names, table.layout, routed.slice_rows)
             for table in self.tables_reading(names)
         }
-        return replace(routed, tables=tables)
+        return Routed(tables, routed.num_rows, routed.slice_rows, routed.router)
 
     def _read(
         self, inputs: Mapping[str, Any], weights: Weights, names: list[str], keep: Mapping[str, str]
