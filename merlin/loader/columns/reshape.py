@@ -1,4 +1,6 @@
-"""Gives a column the shape that its schema declares."""
+"""Cuts lists, and gives a column the shape that its schema declares."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -24,6 +26,19 @@ def cut_lists(lists: Column, starts: HostArray, stops: HostArray) -> Column:
     bounds[:-1:2], bounds[1::2], bounds[-1] = starts, stops, lists.offsets[-1]
     parts = nest(leaf(lists), [bounds, *all_offsets(lists)[1:]])
     return HOST.take(parts, np.arange(0, 2 * len(lists), 2))
+
+
+def valid_spans(levels: Sequence[HostArray], valid: HostArray) -> tuple[HostArray, HostArray]:
+    """The starts and stops of the outermost lists, less what is not valid at either end of each.
+
+    `levels` are their offsets at every depth, and `valid` has a flag for each innermost value.
+    """
+    counts = np.append(0, valid.cumsum())
+    for offsets in reversed(levels[1:]):
+        counts = counts[offsets]  # In the end, the valid values before each outermost item.
+    starts, stops = levels[0][:-1], levels[0][1:]
+    stops = np.maximum(np.searchsorted(counts, counts[stops]), starts)
+    return np.minimum(np.searchsorted(counts, counts[starts], "right") - 1, stops), stops
 
 
 def reshape(column: Column, shape: Shape) -> Column:

@@ -10,6 +10,7 @@ from merlin.loader.columns.batch import Batch
 from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.convert import blank
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread
+from merlin.loader.columns.reshape import cut_lists, valid_spans
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
@@ -68,11 +69,9 @@ def nan_under_nulls(column: Column, filler_rows: int, places: Sequence[bool] = (
 def without_padding(column: Column) -> Column:
     """A `(rows, size, ...)` column as host lists, less what is not valid at either end of each."""
     column = column.cpu()
-    items, valid = leaf(HOST.as_lists(column, 1)), HOST.valid_values(column)
-    valid = np.asarray(valid.any(axis=tuple(range(2, valid.ndim))))
-    inside = valid.cumsum(axis=1).astype(bool) & valid[:, ::-1].cumsum(axis=1)[:, ::-1].astype(bool)
-    offsets = np.concatenate([[0], inside.sum(axis=1).cumsum()])
-    return nest(HOST.take(items, np.flatnonzero(inside)), [offsets])
+    lists, valid = HOST.as_lists(column, 1), HOST.valid_values(column)
+    items = np.asarray(valid.any(axis=tuple(range(2, valid.ndim)))).ravel()
+    return cut_lists(lists, *valid_spans([lists.offsets], items))
 
 
 def _blank_rows(like: Column, rows: int) -> Column:

@@ -1,7 +1,7 @@
 """`Dataset`: where the rows are, and what their columns mean."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,22 +11,16 @@ from numpy.typing import DTypeLike
 
 from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.arrays.libraries import is_instance
-from merlin.loader.arrow.fields import pandas_notes
 from merlin.loader.dataset import deriving
-from merlin.loader.dataset.contents import Contents, Fingerprint
+from merlin.loader.dataset.contents import Contents
 from merlin.loader.dataset.inferred_schema import (
     expand,
-    first_schema,
     is_hex,
-    opened_specs,
     parse_dtypes,
 )
 from merlin.loader.dataset.inspection.first_rows import table_lines
-from merlin.loader.dataset.joining import join
-from merlin.loader.dataset.opening import Options, open_source
-from merlin.loader.dataset.reader import Shared
-from merlin.loader.dataset.stored_schema import notes_of, stored_schema
-from merlin.loader.dataset.writing.destination import OutputPath, local_places
+from merlin.loader.dataset.opening import Options, open_contents, open_joined
+from merlin.loader.dataset.writing.destination import OutputPath
 from merlin.loader.dataset.writing.rewrite import rewrite
 from merlin.loader.dataset.writing.stored_rows import StoredRows
 from merlin.loader.events.engine import DEFAULT_MEMORY_LIMIT, EventEngine
@@ -35,14 +29,9 @@ from merlin.loader.schema import Schema
 from merlin.loader.schema.merlin import adopt_schema
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.sources.merlin import unpack_merlin
-from merlin.loader.sources.parquet.notes import with_units
-from merlin.loader.sources.source import Source
-from merlin.loader.sources.text import CellRules, TextOptions, cell_rules
-from merlin.loader.sources.views.earlier_splits import Splits
+from merlin.loader.sources.text import TextOptions
 from merlin.loader.sources.views.filters import Filters
 from merlin.loader.sources.views.subsets import Head
-from merlin.loader.storage.formats import CSV, JSONL
-from merlin.loader.storage.listing import Listing
 from merlin.loader.storage.range_cache import RangeCache
 from merlin.loader.storage.room import DEFAULT_SIZE, Cache
 
@@ -165,63 +154,36 @@ class Dataset:
             items = list(source)
             source = items if _datasets(items) else iter(items)  # Paths are then put in order.
         given = source if isinstance(source, list | tuple) else [source]
-        places, joined = local_places(given), None
-        if parts := list(map(contents_of, _datasets(given))):
-            if ranges:
-                raise ValueError("Give cache='disk' to each of the data sets that are joined.")
-            joined = join(parts)
-            if schema is None and columns is None:
-                joined.refuse_odd_columns()
-            source, schema = joined.source, joined.schema if schema is None else schema
+        parts = list(map(contents_of, _datasets(given)))
+        if parts:
             cache_dir = next(filter(None, [cache_dir, *(part.cache_dir for part in parts)]), None)
-            cache = "memory" if all(part.shared.cache is not None for part in parts) else cache
-            places = [place for part in parts for place in part.places]
         types, conditions = parse_dtypes(dtypes), Filters.parse(filters)
         hexes = tuple(name for name, dtype in (dtypes or {}).items() if is_hex(dtype))
         dialect = encoding, decimal, header, skip_rows, quote, escape, cast(Any, null_values), hexes
         layout = time_format or {}, rest_in_last, skip_empty_rows
         text = TextOptions(sep, cast(Any, names), list_sep or {}, types, *dialect, *layout)
-        columns, targets = (None if one is None else each_name(one) for one in (columns, targets))
-        chosen = None if columns is None else [*columns, *(targets or ())]
         version = None if version is None else check_integer("version", version, -(2**63))
         is_chosen = cache_dir is not None or cache_size != DEFAULT_SIZE
         room = Cache.of(cache_dir, cache_size) if is_chosen else None
+        columns, targets = (None if one is None else each_name(one) for one in (columns, targets))
         options = Options(
-            engine, storage_options, room, text, types, conditions, version, ranges, chosen
-        )
-        rows, listing = open_source(source, options)
-        noted, declared, by_file = notes_of(rows, listing), _loaded(schema), None
-        if declared is None and listing and listing.files:
-            declared = stored_schema(
-                rows,
-                listing,
-                noted,
-                has_columns=columns is not None,
-                has_targets=targets is not None,
-            )
-            by_file = frozenset(declared.column_names) if declared and columns is None else None
-        notes = list({id(one): one for _, one in noted}.values())
-        cells = _cells(text, listing, rows)
-        specs = opened_specs(with_units(rows.fields, notes), types, fill_null, cells)
-        described = first_schema(rows, specs, declared, columns, targets)
-        if joined:
-            specs = joined.with_options(specs, described, own_fills=fill_null is None)
-        contents = Contents(
-            rows,
-            specs,
-            described,
-            Fingerprint(rows),
-            device=rows.device,
-            shared=Shared({} if cache == "memory" else None),
+            engine=engine,
+            storage_options=storage_options,
+            text=text,
+            version=version,
+            filters=conditions,
+            schema=_loaded(schema),
+            columns=columns,
+            targets=targets,
+            dtypes=types,
+            fill_null=fill_null,
             cache_dir=room,
-            places=[*places, *(file.name for file in (listing.files if listing else ()))],
-            version=listing.version if listing else None,
-            chosen_by_file=by_file,
-            splits=Splits.joined([one.splits for one in parts or notes]),
-            nan_is_null=any(one.nan_is_null for one in parts) or _is_from_pandas(given, rows),
+            ranges=ranges,
+            keeps_columns=cache == "memory",
         )
-        contents = _partitioned(deriving.filtered(contents, conditions), npartitions)
-        self._contents, self._schema = contents, Schema(described)
+        rows = open_joined(parts, options) if parts else open_contents(source, options)
+        self._contents = _partitioned(deriving.filtered(rows, conditions), npartitions)
+        self._schema = Schema(rows.schema)
 
     @property
     def schema(self) -> Schema:
@@ -579,31 +541,12 @@ def contents_of(data: Dataset) -> Contents:
     return replace(data._contents, schema=Schema(data._schema))
 
 
-def _cells(
-    text: TextOptions, listing: Listing | None, rows: Source
-) -> Callable[[str], CellRules | None]:
-    if not (listing and listing.format in (CSV.name, JSONL.name)):
-        return lambda _: None
-    return cell_rules(text, listing.format, rows.files()[0].file)
-
-
 def _partitioned(rows: Contents, count: int | None) -> Contents:
     return replace(rows, npartitions=None if count is None else _count("npartitions", count, 1))
 
 
 def _as_frame(table: pa.Table) -> "pandas.DataFrame":
     return table.to_pandas(integer_object_nulls=True)  # As floats, large ids would be rounded.
-
-
-def _is_from_pandas(given: Sequence[Any], rows: Source) -> bool:
-    """For a frame, a dict of series, or what pandas wrote."""
-    first = given[0]
-    values = first.values() if isinstance(first, Mapping) else ()
-    return (
-        any(is_instance(first, library, "DataFrame") for library in ("pandas", "dask.dataframe"))
-        or any(is_instance(each, "pandas", "Series") for each in values)
-        or any(pandas_notes(leaf.stored_schema) for leaf in rows.leaves()[:1])
-    )
 
 
 def _datasets(items: Sequence[Any]) -> list[Dataset]:

@@ -1,8 +1,8 @@
-"""Recognises what a user has passed, and opens it as a `Source`."""
+"""Recognises what a user has passed, opens it as a `Source`, and settles its columns."""
 
 import os
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -12,17 +12,33 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.arrays.libraries import is_instance
+from merlin.loader.arrow.fields import pandas_notes
+from merlin.loader.dataset.contents import Contents, Fingerprint
+from merlin.loader.dataset.inferred_schema import first_schema, opened_specs
+from merlin.loader.dataset.joining import join
+from merlin.loader.dataset.reader import Shared
+from merlin.loader.dataset.stored_schema import notes_of, stored_schema
+from merlin.loader.dataset.writing.destination import local_places
 from merlin.loader.errors import PerformanceWarning
 from merlin.loader.lakehouse import find_snapshot
+from merlin.loader.schema import Schema
 from merlin.loader.sources.frames import from_mapping, from_pandas, from_polars
 from merlin.loader.sources.ipc import IpcSource
 from merlin.loader.sources.memory import DeviceArraySource, MemorySource, are_on_device
 from merlin.loader.sources.orc import OrcSource
 from merlin.loader.sources.parquet.footers import Footers
+from merlin.loader.sources.parquet.notes import with_units
 from merlin.loader.sources.parquet.source import ParquetSource
 from merlin.loader.sources.source import FileSource, Source
-from merlin.loader.sources.text import TextOptions, convert_text, text_checksums
+from merlin.loader.sources.text import (
+    CellRules,
+    TextOptions,
+    cell_rules,
+    convert_text,
+    text_checksums,
+)
 from merlin.loader.sources.views.chain import Chain
+from merlin.loader.sources.views.earlier_splits import Splits
 from merlin.loader.sources.views.filters import Filters
 from merlin.loader.sources.views.hive import partition_columns, possible_files
 from merlin.loader.sources.views.pandas_index import with_range_index
@@ -31,23 +47,82 @@ from merlin.loader.storage.formats import ARROW, CSV, JSONL, ORC, PARQUET, Forma
 from merlin.loader.storage.listing import Listing, list_files, natural_key
 from merlin.loader.storage.range_cache import RangeCache
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, without_query
+from merlin.loader.storage.room import Cache
 from merlin.loader.threads import map_in_threads
 
 
 @dataclass(frozen=True)
 class Options:
+    """`Dataset`'s arguments, checked. `ranges` and `keeps_columns` stand for its `cache`."""
+
     engine: str | None
     storage_options: Mapping[str, Any] | None
-    cache_dir: str | os.PathLike[str] | None
     text: TextOptions
-    dtypes: Mapping[str, np.dtype[Any]]
-    filters: Filters | None
     version: int | None
-    ranges: RangeCache | None
+    filters: Filters | None
+    schema: Schema | None
     columns: list[str] | None
+    targets: list[str] | None
+    dtypes: Mapping[str, np.dtype[Any]]
+    fill_null: Any
+    cache_dir: Cache | None
+    ranges: RangeCache | None
+    keeps_columns: bool
 
 
-def open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
+def open_contents(data: Any, options: Options) -> Contents:
+    """The filters have only skipped files here. They are still to be applied to the rows."""
+    given = data if isinstance(data, list | tuple) else [data]
+    places = local_places(given)
+    rows, listing = _open_source(data, options)
+    columns, targets = options.columns, options.targets
+    noted, declared, by_file = notes_of(rows, listing), options.schema, None
+    if declared is None and listing and listing.files:
+        declared = stored_schema(
+            rows, listing, noted, has_columns=columns is not None, has_targets=targets is not None
+        )
+        by_file = frozenset(declared.column_names) if declared and columns is None else None
+    notes = list({id(one): one for _, one in noted}.values())
+    cells = _cells(options.text, listing, rows)
+    specs = opened_specs(with_units(rows.fields, notes), options.dtypes, options.fill_null, cells)
+    return Contents(
+        rows,
+        specs,
+        first_schema(rows, specs, declared, columns, targets),
+        Fingerprint(rows),
+        device=rows.device,
+        shared=Shared({} if options.keeps_columns else None),
+        cache_dir=options.cache_dir,
+        places=[*places, *(file.name for file in (listing.files if listing else ()))],
+        version=listing.version if listing else None,
+        chosen_by_file=by_file,
+        splits=Splits.joined([one.splits for one in notes]),
+        nan_is_null=_is_from_pandas(given, rows),
+    )
+
+
+def open_joined(parts: Sequence[Contents], options: Options) -> Contents:
+    """Data sets end to end. What `options` leave open is taken from them."""
+    if options.ranges:
+        raise ValueError("Give cache='disk' to each of the data sets that are joined.")
+    joined = join(parts)
+    if options.schema is None:
+        if options.columns is None:
+            joined.refuse_odd_columns()
+        options = replace(options, schema=joined.schema)
+    if all(part.shared.cache is not None for part in parts):
+        options = replace(options, keeps_columns=True)
+    rows = open_contents(joined.source, options)
+    return replace(
+        rows,
+        opened=joined.with_options(rows.opened, rows.schema, own_fills=options.fill_null is None),
+        places=[place for part in parts for place in part.places],
+        splits=Splits.joined([part.splits for part in parts]),
+        nan_is_null=rows.nan_is_null or any(part.nan_is_null for part in parts),
+    )
+
+
+def _open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
     """The source, and its files if it has any."""
     engines = [engine for format in _FORMATS for engine in format.engines]
     if options.engine is not None and options.engine not in engines:
@@ -224,7 +299,7 @@ def _with_cache(files: list[File], ranges: RangeCache | None) -> list[File]:
             f"The store gives no version for {unknown[0]}, so a copy could be out of date, and "
             "none is kept. Use cache='memory', or download the data.",
             PerformanceWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
     return [replace(file, ranges=ranges) if file.is_versioned else file for file in files]
 
@@ -232,12 +307,30 @@ def _with_cache(files: list[File], ranges: RangeCache | None) -> list[File]:
 def _convert(listing: Listing, options: Options, partitions: Container[str]) -> list[File]:
     dtypes = {name: dtype for name, dtype in options.dtypes.items() if name not in partitions}
     text = replace(options.text, dtypes=dtypes)
-    converted = convert_text(
-        listing.files, listing.format, text, options.cache_dir, options.columns
-    )
+    chosen = None if options.columns is None else [*options.columns, *(options.targets or ())]
+    converted = convert_text(listing.files, listing.format, text, options.cache_dir, chosen)
     return [File.at(fsspec.filesystem("file"), str(path)) for path in converted]
 
 
 def _refuse_text_options(text: TextOptions, what: str) -> None:
     if text.given:
         raise ValueError(f"{text.given[0]} is for CSV and JSON Lines files, not for {what}.")
+
+
+def _cells(
+    text: TextOptions, listing: Listing | None, rows: Source
+) -> Callable[[str], CellRules | None]:
+    if not (listing and listing.format in (CSV.name, JSONL.name)):
+        return lambda _: None
+    return cell_rules(text, listing.format, rows.files()[0].file)
+
+
+def _is_from_pandas(given: Sequence[Any], rows: Source) -> bool:
+    """For a frame, a dict of series, or what pandas wrote."""
+    first = given[0]
+    values = first.values() if isinstance(first, Mapping) else ()
+    return (
+        any(is_instance(first, library, "DataFrame") for library in ("pandas", "dask.dataframe"))
+        or any(is_instance(each, "pandas", "Series") for each in values)
+        or any(pandas_notes(leaf.stored_schema) for leaf in rows.leaves()[:1])
+    )

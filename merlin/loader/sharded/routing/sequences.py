@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from merlin.loader.columns.reshape import valid_spans
 from merlin.loader.kernels.memory import HostArray
 
 
@@ -28,12 +29,9 @@ def first_kept(
 
     A list moves only as far as it must, so padding on the left stays there while there is room.
     """
-    counts = np.append(0, is_id.cumsum())
-    for offsets in reversed(levels[1:]):
-        counts = counts[offsets]  # In the end, the ids before each item of the samples' lists.
-    starts, stops = levels[0][:-1], levels[0][1:]
-    excess: HostArray = np.maximum(np.searchsorted(counts, counts[stops]) - starts - length, 0)
-    padding = np.searchsorted(counts, counts[starts], "right") - 1 - starts if skips_padding else 0
+    starts, (firsts, stops) = levels[0][:-1], valid_spans(levels, is_id)
+    excess: HostArray = np.maximum(stops - starts - length, 0)
+    padding = firsts - starts if skips_padding else 0
     if keep is None and (excess > padding).any():
         raise ValueError(too_long(length))
     return excess if keep == "last" else np.minimum(excess, padding)
