@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -58,3 +59,11 @@ def test_no_modules_import_each_other_in_a_circle():
                 imports[module_name(path)] |= {n if n in modules else node.module for n in inner}
     assert "merlin.loader.dataset.dataset" in imports
     graphlib.TopologicalSorter(imports).prepare()  # Raises CycleError, with the circle.
+
+
+def test_the_architecture_page_names_every_folder_and_only_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Extending it")[0]
+    paths = [f"/{path.as_posix()}" for path in [*TREES, *ROOT.glob("tests/*.py")]]
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", page))
+    assert [name for name in named if not any(f"/{name}" in path for path in paths)] == []
+    assert {f"{path.parts[2]}/" for path in TREES if len(path.parts) > 3} <= named
