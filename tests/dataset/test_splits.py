@@ -1,5 +1,7 @@
 """Splits that follow other splits, and splits of rows that have histories."""
 
+from itertools import permutations
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -44,6 +46,13 @@ def test_the_draws_show_a_split_that_nothing_recorded(kept):
     with pytest.raises(ValueError, match=r"\['id'\] were chosen .* seed=0.* another seed"):
         copy.split([0.8, 0.2], by="id")
     assert 0.1 < copy.split([0.8, 0.2], 1, by="id")[1].num_rows / copy.num_rows < 0.3
+
+
+def test_a_part_is_split_anew_wherever_it_stands_among_joined_rows(part):
+    ids = range(1000, 2000)
+    for parts in permutations([part, Dataset({"user": ids, "owner": ids})]):
+        _, test = Dataset(parts).split([0.8, 0.2], by="user")
+        assert 0.15 < len(users(test) & users(part)) / part.num_rows < 0.25
 
 
 def test_fresh_keys_are_never_taken_for_a_part():
@@ -121,6 +130,13 @@ def test_what_is_made_of_a_history_leaks_as_it_does(log, operator, tmp_path):
             same.split([0.5, 0.5])
         assert len(same.split([0.5, 0.5], by="user")) == 2
     assert len(Workflow(["user"]).fit(rows).transform(rows).split([0.5, 0.5])) == 2
+
+
+def test_joined_rows_leak_if_any_of_them_do(log):
+    parts = [log.with_history("item", "user", "time", 3, events=events) for events in (None, log)]
+    for either_order in permutations(parts):
+        with pytest.raises(ValueError, match="'item_history' holds the events of other rows"):
+            Dataset(either_order).split([0.5, 0.5])
 
 
 def test_sequences_of_histories_leak_as_histories_do(log):

@@ -85,6 +85,17 @@ def test_filters_that_read_alike_are_not_taken_for_each_other():
         assert read(rows)["item_history"][-1] == ([first] if first else [])
 
 
+def test_a_split_by_a_column_that_is_not_read_is_not_taken_for_another():
+    """Only the key differs, and its two values have as many rows."""
+    rows, seen = np.arange(8), []
+    for team in rows % 2, 1 - rows % 2:
+        columns = {"user": 0 * rows, "time": rows, "item": rows, "team": team}
+        log = Dataset(columns, columns=["user", "time", "item"])
+        part = log.split([0.5, 0.5], seed=2, by="team")[0]
+        seen.append(read(histories(part))["item"])
+    assert sorted(seen) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
 def test_a_failure_leaves_nothing(cache, monkeypatch):
     def write_some(path, *_):
         path.write_bytes(b"PAR1")

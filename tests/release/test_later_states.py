@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.release import large_sources
 from tests.release import later_sources as sources
 from tests.release import sources as first_sources
 
@@ -29,6 +30,15 @@ def test_a_new_loader_keeps_the_order_of_data_in_small_groups(tmp_path):
     with sources.loader(sources.SOURCES["small groups"](tmp_path)) as fresh:
         fresh.set_epoch(1)
         assert sources.rows(fresh) == pinned["seen"] + pinned["rest"]
+
+
+@pytest.mark.filterwarnings("ignore::merlin.loader.errors.PerformanceWarning")  # The small buffer.
+@pytest.mark.parametrize("name", large_sources.SOURCES)
+def test_large_data_is_cut_into_the_same_groups(name, tmp_path):
+    pinned = json.loads(large_sources.PINNED.read_text())[name]
+    with large_sources.loader(large_sources.SOURCES[name](tmp_path)) as restored:
+        restored.load_state_dict(pinned["state"])
+        assert large_sources.next_rows(restored) == pinned["next"]
 
 
 SECOND = json.loads((Path(__file__).parent / "stored" / "states-version-2.json").read_text())

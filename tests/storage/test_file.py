@@ -2,9 +2,12 @@ import os
 import shutil
 import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
-from merlin.loader import Dataset
+from merlin.loader import Dataset, LoaderBase
 from tests.dataset.reading import read, write
 
 
@@ -23,6 +26,32 @@ def test_a_replacement_with_the_same_size_and_time_is_noticed(put, opened, tmp_p
     put(other, path)
     with pytest.raises(OSError, match="has changed since the Dataset was made"):
         read(dataset)
+
+
+WRITERS = {
+    "parquet": lambda table, path: pq.write_table(table, path, compression="none"),
+    "arrow": lambda table, path: feather.write_feather(table, path, "uncompressed"),
+}
+READERS = {
+    "in order": lambda dataset: list(LoaderBase(dataset, 2)),
+    "shuffled": lambda dataset: list(LoaderBase(dataset, 2, shuffle=True)),
+    "in small windows": lambda dataset: list(LoaderBase(dataset, 2, buffer_size=64)),
+    "as a frame": Dataset.compute,
+    "to filter": lambda dataset: dataset.filter([("a", "<", 50)]),
+}
+
+
+@pytest.mark.parametrize("column", [range(100), list(map(str, range(100)))], ids=["ids", "text"])
+@pytest.mark.parametrize("way", READERS)
+@pytest.mark.parametrize("format", WRITERS)
+def test_every_way_of_reading_notices_other_rows_of_the_same_size(format, way, column, tmp_path):
+    table, path = pa.table({"a": column}), tmp_path / f"rows.{format}"
+    WRITERS[format](table, path)
+    dataset = Dataset(path, dtypes={"a": "int64"})
+    WRITERS[format](table[::-1], path)
+    os.utime(path, (0, 0))
+    with pytest.raises(OSError, match="has changed since the Dataset was made"):
+        READERS[way](dataset)
 
 
 def test_other_rights_or_a_new_link_are_no_change(opened, tmp_path):

@@ -120,6 +120,28 @@ def test_a_samples_weight_may_be_absent(server, graph):
 # Values
 
 
+ROWS = {
+    "large ids": ({"v": [2**60 + 1, -1]}, {}),
+    "a filled null": ({"v": [1, None]}, {"fill_null": 5}),
+    "a null among floats": ({"v": [0.5, None]}, {}),
+    "a narrower type": ({"v": [0.1, 2.0]}, {"dtypes": {"v": "float32"}}),
+    "digits as numbers": ({"v": ["7", "10"]}, {"dtypes": {"v": "int32"}}),
+    "strings": ({"v": ["a", None]}, {"fill_null": "?"}),
+    "lists": ({"v": [[1, None], None]}, {"fill_null": 5}),
+    "times": ({"v": [TEN, TEN.replace(microsecond=1)]}, {}),
+    "dates": ({"v": [TEN.date(), dt.date(1969, 1, 1)]}, {}),
+}
+
+
+@pytest.mark.parametrize(("columns", "options"), ROWS.values(), ids=ROWS)
+def test_trainings_own_rows_get_what_the_loader_gave(server, columns, options):
+    data, table = Dataset(pa.table(columns), **options), pa.table(columns)
+    serve, trained = server(data), loaded(data, None)
+    for request in columns, table, table.to_pylist():
+        assert_same(serve(request), trained)
+    assert_same(serve(table.to_pylist()[0]), loaded(data.head(1), None))
+
+
 def test_nulls_get_the_fill_of_training(server):
     serve = server(Dataset({"n": [1, None], "s": ["a", None]}, fill_null={"n": -1, "s": "?"}))
     assert lists(serve({"n": None, "s": None})) == {"n": [-1], "s": ["?"]}

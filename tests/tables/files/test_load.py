@@ -203,6 +203,13 @@ def test_a_conversion_is_reused_until_the_file_changes(tmp_path, monkeypatch, ca
     check(EmbeddingOperator.from_file(path, **options), WORDS[::-1])
 
 
+def test_each_choice_of_columns_gives_its_own_table(from_file, tmp_path):
+    path = save(tmp_path, a=WORDS, b=WORDS[::-1], old=(-TABLE).tolist(), new=LISTS)
+    from_file(path, "a", "old")
+    check(from_file(path, "a", "new"), WORDS)
+    check(from_file(path, "b", "new"), WORDS[::-1])
+
+
 def test_a_failed_conversion_leaves_nothing(tmp_path):
     path = save(tmp_path, v=[[1.0, 2], [3, 4], [5]])
     with pytest.raises(ValueError, match="row 2"):
