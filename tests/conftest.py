@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,8 +18,13 @@ os.environ.update(
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # Its gRPC calls would ignore our endpoint.
     TPU_SKIP_MDS_QUERY="1",
     HF_DATASETS_OFFLINE="1",
+    HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+# The models are tiny, so compiling takes longer than running, and idle threads would spin.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",
@@ -48,6 +54,13 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", f"error::{category}")
         for library in OTHERS_DEPRECATIONS:
             config.addinivalue_line("filterwarnings", rf"default::{category}:{library}(\.|$)")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """Each full collection would walk the millions of objects that the frameworks import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

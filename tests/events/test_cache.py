@@ -14,6 +14,7 @@ from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.events import cached_rows, sorting, stopping
 from tests.dataset.reading import read, write
 from tests.events.logs import in_files, random_log
+from tests.processes import dask_client
 
 
 @pytest.fixture
@@ -184,7 +185,6 @@ def test_a_long_chain_of_rare_values_is_peeled_at_once():
 @pytest.mark.heavy
 @pytest.mark.usefixtures("tiny_groups")
 def test_a_dask_cluster_gives_the_same_result(tmp_path):
-    distributed = pytest.importorskip("distributed")
     frame = random_log(0, 200)
     in_files(frame, tmp_path / "log")
 
@@ -196,8 +196,7 @@ def test_a_dask_cluster_gives_the_same_result(tmp_path):
             found += [rows, log.sequences("name", "time", **options)]
         return [(read(one, 50), contents_of(one).fingerprint()) for one in found]
 
-    cluster = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with distributed.Client(host="127.0.0.1", set_as_default=False, **cluster) as client:
+    with dask_client(set_as_default=False) as client:
         on_cluster = results("shared", client=client)
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
         nulls = write(tmp_path / "nulls.parquet", {"user": [1, None]})
@@ -237,7 +236,15 @@ def test_slices_of_matrices_keep_their_values(tmp_path):
     assert found["v_history"] == [[[[time - 1] * 2] * 2] for time in found["time"]]
 
 
-@pytest.mark.usefixtures("tiny_groups", "either_sort")
+@pytest.fixture
+def ctrl_c():
+    """A job that a shell starts in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("tiny_groups", "either_sort", "ctrl_c")
 def test_ctrl_c_ends_a_sort_as_an_interrupt_and_leaves_nothing(cache, monkeypatch):
     prepare, calls = sorting._Layout._prepared, []
 

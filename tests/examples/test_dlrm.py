@@ -2,9 +2,6 @@ import os
 import pickle
 import re
 import socket
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -13,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from merlin.loader.sharded import Adagrad, FeatureConfig, ShardedEmbedding, TableConfig
+from tests import processes
 from tests.examples.dlrm_ranks import EXAMPLES, LAYOUTS, run
 from tests.sharded.cases import ACTIVATIONS, USER, VIDEO, assert_close, random_lists, tpu_features
-from tests.sharded.torch_ranks import LOOPBACK, in_processes
+from tests.sharded.torch_ranks import in_processes
 
 pytestmark = pytest.mark.heavy
 TABLES = ["C1", "C2", "C3", "C4", "C5"]
@@ -154,10 +152,8 @@ def test_a_process_that_dies_does_not_hang_the_others(ranks, endings):
 
 def test_it_starts_on_two_ranks_goes_on_under_python_and_learns(tmp_path):
     torch = pytest.importorskip("torch")
-    example = [sys.executable, EXAMPLES / "dlrm.py", tmp_path, "--rows=20000", "--buckets=1000"]
+    example = [EXAMPLES / "dlrm.py", tmp_path, "--rows=20000", "--buckets=1000"]
     example += ["--dim=8", "--warmup-steps=5", "--batch-size=1024"]
-    environment = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
-    python = partial(subprocess.check_output, env=environment, text=True, timeout=200)
 
     # What torchrun sets up, but its own store would listen on every interface.
     listener = socket.create_server(("127.0.0.1", 0))
@@ -165,16 +161,11 @@ def test_it_starts_on_two_ranks_goes_on_under_python_and_learns(tmp_path):
     store = torch.distributed.TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    job = environment | {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
-    job["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    agent = {"MASTER_ADDR": host, "MASTER_PORT": str(store.port)}
+    agent["TORCHELASTIC_USE_AGENT_STORE"] = "True"
 
-    def run_rank(rank):
-        ranked = job | {"RANK": rank, "LOCAL_RANK": rank}
-        return python([*example, "--batch-size=256", "--stop-at=3"], env=ranked)
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run_rank, "01"))
-    resumed, _, last = python(example).splitlines()
+    processes.run(*example, "--batch-size=256", "--stop-at=3", size=2, **agent)
+    resumed, _, last = processes.run(*example)[0].splitlines()
     assert resumed == "resumed at step 3"
     assert last.startswith("epoch 1: step 38,")  # 1,536 rows, and then 17 and 18 steps.
     assert float(last.split()[-1]) > 0.62  # Chance would give 0.5, give or take 0.015.

@@ -2,11 +2,8 @@
 
 import importlib
 import json
-import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +11,7 @@ import pytest
 from merlin.loader import Dataset, LoaderBase
 from merlin.loader.ops import EmbeddingOperator
 from tests.loaders.data import ROWS, ids, table
+from tests.processes import run
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("error:Your input ran out")]
 ALL = list(range(ROWS))
@@ -299,11 +297,8 @@ def test_a_live_table_is_not_read_ahead(keras, model, tf_loader, dense):
 
 def run_script(name, path, **environment):
     """Logical devices and Keras' backend can be chosen only in a new process."""
-    command = [sys.executable, "-m", f"tests.loaders.{name}", str(path)]
-    root, environment = Path(__file__).parents[2], os.environ | environment
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    printed, _ = run("-m", f"tests.loaders.{name}", path, **environment)
+    return json.loads(printed.splitlines()[-1])
 
 
 def test_mirrored_strategy(keras, path, dense):

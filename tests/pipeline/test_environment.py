@@ -2,8 +2,6 @@
 
 import json
 import os
-import socket
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -12,6 +10,7 @@ import pytest
 from merlin.loader import LoaderBase, limits
 from merlin.loader.pipeline.environment import default_threads
 from tests.pipeline.support import batches, grouped
+from tests.processes import finish, free_port, started
 
 
 @pytest.fixture
@@ -106,32 +105,27 @@ def test_an_old_jax_that_another_library_imported_does_no_harm(environment):
 
 
 JAX_PROCESS = """
-import sys, jax
+import os, sys, jax
 from merlin.loader import LoaderBase
 jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would leave the loopback.
-address, rank = sys.argv[1], int(sys.argv[2])
+address, rank = sys.argv[1], int(os.environ.pop("RANK"))
+del os.environ["WORLD_SIZE"]
 jax.distributed.initialize(
     address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
 )
 loader = LoaderBase({"id": range(4)}, 2, global_size="auto")
 print(loader.global_size, loader.global_rank)
+jax.distributed.shutdown()
 """
 
 
 @pytest.mark.heavy
-def test_auto_finds_jaxs_processes():
+def test_auto_finds_jaxs_processes(tmp_path):
     pytest.importorskip("jax")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        command = [sys.executable, "-c", JAX_PROCESS, f"127.0.0.1:{free.getsockname()[1]}"]
-    job = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
-    try:
-        assert [each.communicate(timeout=200)[0].split()[-2:] for each in job] == [
-            ["2", "0"],
-            ["2", "1"],
-        ]
-    finally:
-        for each in job:
-            each.kill()
+    with started(["-c", JAX_PROCESS, f"127.0.0.1:{free_port()}"], tmp_path, 2) as job:
+        finish(job, tmp_path)
+    printed = [(tmp_path / f"{rank}.out").read_text().split()[-2:] for rank in range(2)]
+    assert printed == [["2", "0"], ["2", "1"]]
 
 
 def test_a_loader_made_before_its_job_began_refuses_to_give_every_rank_all_rows(environment):

@@ -1,5 +1,6 @@
-"""One of two JAX processes that train on a mesh: `python -m` this with RANK, PORT and FOLDER."""
+"""One of two JAX processes that train on a mesh: `python -m` this with PORT and FOLDER."""
 
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,8 @@ from merlin.loader.sharded import Adagrad
 from merlin.loader.sharded.jax import ShardedEmbedding
 from tests.sharded.cases import IDS, tpu_features
 
-rank, address, folder = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}", Path(sys.argv[3])
+rank, address, folder = int(os.environ["RANK"]), f"127.0.0.1:{sys.argv[1]}", Path(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", 2)
 # JAX has no option for this, and would listen on the address of the machine's name.
 _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 jax.distributed.initialize(
@@ -40,3 +42,4 @@ for _ in range(2):
 with pytest.raises(RuntimeError if rank else NotADirectoryError):
     sharded.save(folder / "sharded-tables.json", state)
 sharded.save(folder, state)
+jax.distributed.shutdown()

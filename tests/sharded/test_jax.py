@@ -1,13 +1,8 @@
 """What is particular to the JAX engine, on 8 CPU devices."""
 
 import math
-import os
 import re
-import socket
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +20,7 @@ from merlin.loader.sharded import (
     ShardedEmbedding,
     TableConfig,
 )
+from tests.processes import free_port, run
 from tests.sharded.adapters import JaxEngine, cpu_mesh
 from tests.sharded.cases import (
     IDS,
@@ -179,21 +175,7 @@ def test_any_mesh_will_do(jax, shape, kind, tmp_path):
 def test_two_processes_train_as_one_does_on_the_global_batch(jax, tmp_path):
     reference, restored = (ShardedEmbedding(tpu_features(), Adagrad(0.1)) for _ in range(2))
     reference.save(tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.sharded.jax_process", rank, port, tmp_path],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(120) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run("-m", "tests.sharded.jax_process", free_port(), tmp_path, size=2)
     for _ in range(2):
         activations, scale = reference.lookup(IDS), 1 + np.arange(4)[:, None]
         reference.apply_gradients(IDS, {name: scale * each for name, each in activations.items()})

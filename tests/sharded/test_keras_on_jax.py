@@ -1,14 +1,12 @@
 """Keras has one backend to a process, so the tests on JAX run in another."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from merlin.loader.sharded import ShardedEmbedding
+from tests.processes import run
 from tests.sharded.cases import assert_close
 from tests.sharded.click_model import TABLES, click_features
 
@@ -19,11 +17,8 @@ def test_the_layer_on_jax_and_its_files_on_tensorflow(tmp_path):
     pytest.importorskip("jax")
     tf, keras = pytest.importorskip("tensorflow"), pytest.importorskip("keras")
     pytest.importorskip("merlin.loader.sharded.keras")
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("keras_on_jax.py")],
-        env=os.environ | {"KERAS_BACKEND": "jax", "SAVED_ON_JAX": str(tmp_path)},
-        check=True,
-    )
+    tests = Path(__file__).with_name("keras_on_jax.py")
+    run("-m", "pytest", "-q", tests, KERAS_BACKEND="jax", SAVED_ON_JAX=str(tmp_path))
     reference = ShardedEmbedding(click_features())
     reference.load(tmp_path / "tables", weights_only=True)
     model = keras.saving.load_model(tmp_path / "model.keras")

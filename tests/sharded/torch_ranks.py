@@ -1,9 +1,7 @@
 """Real gloo ranks on the loopback address, as threads or as processes, and the suite's adapter."""
 
 import functools
-import multiprocessing
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
@@ -11,8 +9,9 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
+from tests.processes import LOOPBACK, forks
+
 TIMEOUT = timedelta(seconds=120)
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
 @functools.cache
@@ -60,7 +59,6 @@ def _join_and_run(rank, size, rendezvous, function):
     import torch
 
     os.environ.update(LOOPBACK)
-    torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", TIMEOUT, size, rank)
     return function()
 
@@ -68,10 +66,8 @@ def _join_and_run(rank, size, rendezvous, function):
 def in_processes(size, function, folder):
     """`function()` in each process of a new job: their futures, once all have finished."""
     pytest.importorskip("torch")
-    context = multiprocessing.get_context("forkserver")  # So that only one process imports these.
-    context.set_forkserver_preload(["torch._dynamo", "merlin.loader.torch", "numba.np.arraymath"])
     with ExitStack() as stack:
-        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(size)]
+        pools = [stack.enter_context(ProcessPoolExecutor(1, forks())) for _ in range(size)]
         job = size, folder / "rendezvous", function
         return [pool.submit(_join_and_run, rank, *job) for rank, pool in enumerate(pools)]
 

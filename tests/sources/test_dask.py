@@ -7,6 +7,7 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase
 from tests.dataset.reading import ids, notes, read
+from tests.processes import dask_client
 
 pytestmark = pytest.mark.heavy
 
@@ -19,12 +20,7 @@ def frame():
 
 @pytest.fixture
 def client():
-    distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        distributed.Client(cluster) as client,
-    ):
+    with dask_client() as client:
         yield client
 
 

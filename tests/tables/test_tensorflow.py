@@ -1,12 +1,9 @@
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from merlin.loader.ops import EmbeddingOperator
+from tests.processes import run
 from tests.tables import kinds
 from tests.tables.reference import apply, dataset
 
@@ -93,6 +90,5 @@ for table in (layer, layer.embeddings):
     graph = ["id"] >> EmbeddingOperator(table, combiner="sum")
     print(graph.transform({"id": [[2, -1, 0, 2], []]})["embeddings"].to_list())
 """
-    environment = os.environ | {"KERAS_BACKEND": "jax"}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    printed, _ = run("-c", script, KERAS_BACKEND="jax")
     assert printed.splitlines() == ["[[9.0], [0.0]]"] * 2

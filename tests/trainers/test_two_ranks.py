@@ -1,24 +1,34 @@
 """The recipes of docs/trainers.md, in two real jobs whose results the tests share."""
 
+import json
+from pathlib import Path
+
 import pytest
+
+from tests.processes import free_port, run
 
 pytestmark = pytest.mark.heavy
 ROWS, STEPS, SAVED = 203, 26, 36
 
 
-@pytest.fixture(scope="module")
-def ranks(launch):
+def launch(folder, *command, **variables):
+    """What each of two ranks wrote in the folder, which is the command's last argument."""
     pytest.importorskip("torch")
-    options = "--nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
-    return launch(
-        "-m", "tests.trainers.torchrun", *options.split(), "-m", "tests.trainers.torchrun_ranks"
-    )
+    run("-m", *command, folder, **variables)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.fixture(scope="module")
-def lightning_ranks(launch):
-    pytest.importorskip("torch")
-    return launch("-m", "tests.trainers.lightning_ranks")
+def ranks(tmp_path_factory):
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    options += ["--start-method=fork", "--run-path", Path(__file__).with_name("torchrun_ranks.py")]
+    return launch(tmp_path_factory.mktemp("job"), "tests.trainers.torchrun", *options)
+
+
+@pytest.fixture(scope="module")
+def lightning_ranks(tmp_path_factory):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return launch(tmp_path_factory.mktemp("job"), "tests.trainers.lightning_ranks", **address)
 
 
 def assert_whole_epochs(steps_by_rank, epochs):

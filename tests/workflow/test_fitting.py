@@ -22,6 +22,7 @@ from merlin.loader import (
 )
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import UsageWarning
+from tests.processes import dask_client
 from tests.workflow.helpers import assert_same, lists, loaded
 
 pytestmark = pytest.mark.filterwarnings("error::merlin.loader.errors.LoaderWarning")
@@ -328,25 +329,19 @@ def end_a_worker(folder, column):
 
 @pytest.mark.heavy
 def test_a_cluster_gives_the_same_bits(tmp_path, passes):
-    distributed, dask = map(pytest.importorskip, ["distributed", "dask.dataframe"])
+    dask = pytest.importorskip("dask.dataframe")
     rng = np.random.default_rng(0)
     ids = pa.array(rng.zipf(1.3, 400_000))
     table = pa.table({"id": ids, "word": ids.cast("string"), "x": rng.normal(5, 2, len(ids))})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=30_000)
     graph = (["id", "word"] >> ops.Categorify()) + (["x"] >> ops.Normalize())
-    options = {
-        "n_workers": 2,
-        "threads_per_worker": 1,
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-    }
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+    with dask_client() as client:
         remote = Workflow(graph).fit(tmp_path / "a.parquet", client=client)
         assert not passes
         frame = dask.from_pandas(pd.DataFrame({"id": [4, 5, 5, 6]}), npartitions=3)
         counted = Workflow(["id"] >> ops.Categorify()).fit(frame, client=client).vocabulary("id")
         dying = Workflow(["x"] >> ops.LambdaOp(partial(end_a_worker, tmp_path)) >> ops.Normalize())
-        cluster.scale(1)
+        client.cluster.scale(1)
         while len(client.nthreads()) > 1:
             time.sleep(0.01)
         survived = dying.fit(tmp_path / "a.parquet", client=client).transform(table[:99])
