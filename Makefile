@@ -2,18 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 LATEST_PYTHON ?= python3.13
 PINS := requirements/constraints.txt
+# tests/conftest.py orders the files.
+PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: docs demo test test-quick test-merlin test-latest test-installs test-gpu test-wheel lint bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
 
+# Compiled beforehand, or under PYTHONDONTWRITEBYTECODE each new process would compile the package.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q merlin
+	$(BIN)/pytest $(PARALLEL)
 
 # Leaves out the tests that need a framework, a server or several processes.
 test-quick: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy"
+	$(BIN)/pytest $(PARALLEL) -m "not heavy"
 
 test-gpu: .venv/.dev
 	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -m gpu -rs
@@ -22,7 +26,7 @@ test-gpu: .venv/.dev
 # by skipping, and two versions of numba would overwrite each other's cache.
 test-merlin: .venv-merlin/.ready
 	.venv-merlin/bin/python -W ignore -c "import merlin.io, merlin.dag"
-	NUMBA_CACHE_DIR=.venv-merlin/numba .venv-merlin/bin/pytest -m "not heavy"
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-merlin/numba .venv-merlin/bin/pytest -m "not heavy"
 
 # The newest release of every library, in an environment that is made afresh. Without the pins,
 # pip would search for minutes, so uv installs them.
@@ -31,7 +35,7 @@ test-latest:
 	.venv-latest/bin/pip install uv
 	.venv-latest/bin/uv pip install -p .venv-latest -e ".[dev]"
 	.venv-latest/bin/uv pip install -p .venv-latest --no-deps torchrec "fbgemm-gpu-cpu; sys_platform == 'linux'"
-	NUMBA_CACHE_DIR=.venv-latest/numba .venv-latest/bin/pytest -n 2 --dist loadfile --deprecations
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-latest/numba .venv-latest/bin/pytest $(PARALLEL) --deprecations
 
 test-installs: .venv/.dev
 	$(BIN)/pip install uv

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,14 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", f"error::{category}")
         for library in OTHERS_DEPRECATIONS:
             config.addinivalue_line("filterwarnings", rf"default::{category}:{library}(\.|$)")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Long files first, so that workers end together. A heavy file may have but one test."""
+    if hasattr(config, "workerinput"):
+        lengths = Counter(item.path for item in items)
+        heavy = {item.path for item in items if item.get_closest_marker("heavy")}
+        items.sort(key=lambda item: -lengths[item.path] - 30 * (item.path in heavy))
 
 
 @pytest.fixture(scope="module", autouse=True)

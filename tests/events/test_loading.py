@@ -45,7 +45,7 @@ METHODS = {
 
 @pytest.fixture(params=METHODS)
 def make(request, tmp_path):
-    in_files(random_log(1, 150), tmp_path / "log")
+    in_files(random_log(1, 110), tmp_path / "log")
     return lambda **options: METHODS[request.param](Dataset(tmp_path / "log", **options))
 
 
