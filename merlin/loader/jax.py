@@ -12,8 +12,8 @@ except ModuleNotFoundError as error:
 from merlin.loader.frameworks.jax import pytrees
 from merlin.loader.frameworks.jax.keras import JaxElements, KerasAdapter, raw_id_columns
 from merlin.loader.frameworks.jax.tensors import JaxTensors, check_sharding, device_holding
-from merlin.loader.graph.program import Program
 from merlin.loader.pipeline.transfer import StepByStepTransfer
+from merlin.loader.program import Program
 
 __all__ = ["Loader"]
 

@@ -8,8 +8,6 @@ from typing import Any, Literal, Self
 from merlin.loader.arguments import DEFAULT_BUFFER_SIZE, check_choice, check_integer, parse_bytes
 from merlin.loader.columns.flat import ROW_MASK
 from merlin.loader.dataset.dataset import Dataset, contents_of
-from merlin.loader.graph.nulls import with_null_checks
-from merlin.loader.graph.program import Program
 from merlin.loader.pipeline import transfer
 from merlin.loader.pipeline.agreement import Agreement
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle, NumpyTensors, TensorFactory
@@ -19,6 +17,8 @@ from merlin.loader.pipeline.passes import END, Maps, Pass
 from merlin.loader.pipeline.position import Cursor, restore_state, save_state
 from merlin.loader.pipeline.runtime import LoaderRuntime, Shared
 from merlin.loader.plan import Deal, Plan
+from merlin.loader.program import Program
+from merlin.loader.program.nulls import with_null_checks
 from merlin.loader.request import Input
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.merlin import adopt_schema

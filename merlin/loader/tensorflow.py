@@ -16,8 +16,8 @@ from merlin.loader.frameworks.tensorflow.tensors import (
     wait_for_devices,
 )
 from merlin.loader.frameworks.tensorflow.validation import KerasSequenceValidater
-from merlin.loader.graph.program import Program
 from merlin.loader.pipeline.transfer import StepByStepTransfer
+from merlin.loader.program import Program
 
 __all__ = ["KerasSequenceValidater", "Loader"]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from merlin.loader.graph.program import Program
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.passes import Pass
+from merlin.loader.program import Program
 from merlin.loader.schema import Schema
 
 try:

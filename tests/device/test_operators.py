@@ -55,9 +55,9 @@ def without_downloads(device, dataset, transforms):
     """A group, transformed twice: the first lookup checks its ids on the host."""
     config = LoaderBase(dataset, 16, transforms=transforms)._runtime.config
     group = config.reader.read(0)
-    config.program.run(group, lambda *_: None)
+    config.runner.run(group)
     with downloads(device) as sizes:
-        batch = config.program.run(group, lambda *_: None)
+        batch = config.runner.run(group)
     assert sizes == []
     assert {backend_of(column).device for column in batch.values()} == {device}
 

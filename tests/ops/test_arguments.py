@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from merlin.loader import ColumnSelector, Dataset, Operator, Tags, ops
-from merlin.loader.graph import Traits
+from merlin.loader.graph import OperatorTraits
 from merlin.loader.graph.builtin import is_builtin, traits_of
 from tests.graph.running import apply, assert_same, load
 
@@ -128,8 +128,8 @@ def test_a_subclass_keeps_the_traits_but_runs_one_batch_at_a_time():
     class Mine(ops.Clip):
         pass
 
-    assert traits_of(ops.Clip(0)) == Traits(rowwise=True, needs_columns=True)
-    assert traits_of(Mine(0)) == Traits(rowwise=False, needs_columns=True)
+    assert traits_of(ops.Clip(0)) == OperatorTraits(rowwise=True, needs_columns=True)
+    assert traits_of(Mine(0)) == OperatorTraits(rowwise=False, needs_columns=True)
 
 
 def test_a_built_in_operator_finds_its_tags_inside_a_users_operator():

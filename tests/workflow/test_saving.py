@@ -11,7 +11,7 @@ import pytest
 
 from merlin.loader import ColumnSelector, Dataset, Operator, Schema, Tags, Workflow, ops
 from merlin.loader.storage.manifest import records_of
-from merlin.loader.workflow.values import ValueDecoder, ValueEncoder
+from merlin.loader.workflow.saved_values import ValueDecoder, ValueEncoder
 from tests.storage.killing import check_every_kill, without_exchange
 from tests.workflow.helpers import lists
 

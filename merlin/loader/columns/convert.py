@@ -94,12 +94,12 @@ def convert(values: ScalarColumn, dtype: DType, *, exact: bool) -> ScalarColumn:
     with backend.active() as xp, np.errstate(invalid="ignore", over="ignore"):
         device = backend.device
         result = device.cast(data, dtype)
-        fits = None if np.can_cast(source, dtype) else _in_range(device, values, result, dtype)
+        fits = None if np.can_cast(source, dtype) else in_range(device, values, result, dtype)
         if exact and source.kind not in ("b", dtype.kind):
             back = device.cast(result, source)
             fits = back == data if fits is None else fits & (back == data)
             if dtype.kind == "f":  # Some processors saturate, so 2**63 would come back as it went.
-                fits = fits & _in_range(device, ScalarColumn.unchecked(result), back, source)
+                fits = fits & in_range(device, ScalarColumn.unchecked(result), back, source)
         if fits is not None and not xp.all(fits):
             if xp.any(wrong := ~fits & backend.valid_values(values)):
                 example = arrays.to_numpy(data)[arrays.to_numpy(wrong)][0]
@@ -143,7 +143,8 @@ def _to_arrow(values: ScalarColumn) -> pa.Array:
     return pa.Array.from_buffers(array.type, len(array), [present, *array.buffers()[1:]])
 
 
-def _in_range(device: Device, values: ScalarColumn, result: Array, dtype: DType) -> Array:
+def in_range(device: Device, values: ScalarColumn, result: Array, dtype: DType) -> Array:
+    """Where `values` lie in the range of `dtype`, to which they were cast as `result`."""
     xp, data = device.xp, values.stored
     if dtype.kind == "b":
         return ~xp.isnan(data)

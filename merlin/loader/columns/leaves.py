@@ -91,6 +91,16 @@ def spread(mask: Array, shape: tuple[int, ...]) -> Array:
     return device_of(mask).xp.broadcast_to(reshape(mask, (*mask.shape, *extra_axes)), shape)
 
 
+def fits(column: Column, schema: ColumnSchema) -> bool:
+    """Whether `schema` describes `column`, as far as it says anything."""
+    if schema.dtype is None:
+        return True
+    shape = column.shape
+    sizes = zip(schema.shape, shape, strict=False)
+    same_shape = len(shape) == len(schema.shape) and all(a is None or a == b for a, b in sizes)
+    return same_shape and column.dtype == schema.dtype
+
+
 def describe(name: str, column: Column) -> ColumnSchema:
     """The schema that a host column shows by itself."""
     return ColumnSchema(name, dtype=column.dtype, shape=column.shape)

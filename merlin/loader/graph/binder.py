@@ -1,17 +1,16 @@
-"""Binds a graph to an input schema: checks it, and turns its nodes into a list of steps."""
+"""Binds a graph to an input schema: checks it, and turns its nodes into a program."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.backends import to_host
-from merlin.loader.columns.leaves import leaf
+from merlin.loader.columns.marks import declare_padding
 from merlin.loader.errors import UsageWarning
-from merlin.loader.graph.builtin import is_builtin
+from merlin.loader.graph.builtin import is_builtin, traits_of
+from merlin.loader.graph.call import Call, lower_call
 from merlin.loader.graph.learning import check_fitted
+from merlin.loader.graph.merging import merged
 from merlin.loader.graph.node import (
     Apply,
     BoundSelector,
@@ -20,43 +19,36 @@ from merlin.loader.graph.node import (
     Node,
     Select,
     Union,
+    as_node,
     as_selector,
     selected_names,
 )
 from merlin.loader.graph.operator import Operator, as_operator, name_of
-from merlin.loader.graph.per_batch import ColumnsAsExtras, lifted, reaches, shared_after
-from merlin.loader.graph.steps import Evaluation, MergeStep, OperatorStep, Step
-from merlin.loader.graph.view import View, choices_of, deciding_views, label_sources, link_histories
-from merlin.loader.schema import ColumnSchema, Schema, Tags
-from merlin.loader.schema.schema import rider_names
-
-Sampler = Callable[[list[str]], Sequence[Batch]]
-"""Gives sample batches of the named input columns: the same rows at every call."""
+from merlin.loader.graph.per_batch import publish
+from merlin.loader.graph.trial import Results, Sampler, Trial, recalled
+from merlin.loader.graph.view import View, label_sources
+from merlin.loader.program import Emit, Label, Program, Step, Value
+from merlin.loader.program.emit import needs_rows
+from merlin.loader.program.values import schema_of
+from merlin.loader.schema import Schema, Tags
 
 _AUTOMATIC_TAGS = {Tags.LIST, Tags.SEQUENCE}
 
 
-class Trial:
-    """Reads a column, and runs a step, at most once and only when asked."""
+@dataclass(frozen=True)
+class Applied:
+    """A node's operator, with the columns that it is `given` and those that the node then has."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
-        self.evaluations: list[Evaluation] = []
+    operator: Operator
+    selector: BoundSelector
+    given: Mapping[str, Value]
+    label: Label  # That of its steps.
+    made: Mapping[str, Value] = field(default_factory=dict)
 
-    def run(self, steps: Sequence[Step], outputs: Sequence[str] = ()) -> list[Evaluation]:
-        """Bring the samples through `steps`, which extend those of any earlier call."""
-        self._read([*outputs, *(name for step in steps for name, at in step.reads if at == 0)])
-        for evaluation in self.evaluations:
-            for step in steps[len(evaluation.results) - 1 :]:
-                evaluation.results.append(step.run(evaluation))
-        return self.evaluations
 
-    def _read(self, names: list[str]) -> None:
-        if not self.evaluations:
-            self.evaluations = [Evaluation.of(batch) for batch in self._sampler(names)]
-        elif missing := [name for name in names if name not in self.evaluations[0].results[0]]:
-            for evaluation, batch in zip(self.evaluations, self._sampler(missing), strict=True):
-                evaluation.results[0].update(batch)
+class Bound(NamedTuple):
+    program: Program  # For training. It has even the steps whose results are dropped.
+    nodes: Mapping[Apply, Applied]
 
 
 @dataclass
@@ -67,11 +59,46 @@ class Bindings:
     schemas: dict[Apply, Schema] = field(default_factory=dict)  # Binding adds what a trial finds.
     is_complete: bool = False  # The graph has been bound with these before, and needs no trial.
 
-    def operator_for(self, node: Apply, step: OperatorStep) -> Operator:
-        """What runs in `step`, which has the node's own operator."""
-        operator = self.operators.get(node, step.operator)
+    def operator_for(self, node: Apply, applied: Applied) -> Operator:
+        """What runs in place of the node's own operator."""
+        operator = self.operators.get(node, applied.operator)
         check_fitted(operator)
         return operator
+
+
+def bind(
+    transforms: Any,
+    schema: Schema,
+    samples: Sampler,
+    blanks: Sampler,
+    bindings: Bindings | None = None,
+) -> Bound:
+    binder = Binder(graph := as_graph(transforms), schema, samples, blanks, bindings)
+    bound = binder.bound(binder.output(graph))
+    # A trial finds mistakes now. It is skipped where it would read rows for no other reason.
+    is_needed = binder.all_builtin or binder.trial.evaluations or bound.program.defers
+    if binder.steps and is_needed and not (bindings and bindings.is_complete):
+        binder.trial.run(binder.steps)
+    declare_padding(bound.program.output_schema)
+    return bound
+
+
+def as_graph(transforms: Any) -> Node:
+    """A graph as it is; a list, or one operator, as a chain over all columns."""
+    if isinstance(transforms, Node):
+        return transforms
+    listed = transforms if isinstance(transforms, list | tuple) else [transforms]
+    if listed and all(isinstance(entry, str) for entry in listed):
+        return as_node(listed)
+    node: Node = ColumnSelector("*")
+    for operator in () if transforms is None else listed:
+        node = applied = Apply.of(node, operator)
+        if traits_of(applied.operator).needs_columns:
+            raise ValueError(
+                f"In a list, {name_of(applied.operator)} would change every column, ids "
+                "too. Name the ones that you mean with columns=[...]."
+            )
+    return node
 
 
 class Binder:
@@ -79,28 +106,23 @@ class Binder:
 
     def __init__(
         self,
+        graph: Node,
         schema: Schema,
         samples: Sampler,
         blanks: Sampler,
         bindings: Bindings | None = None,
-        graph: Node | None = None,
     ) -> None:
         self.steps: list[Step] = []
+        self.all_builtin = True
+        self._graph, self._samplers = graph, (samples, blanks)
         self._bindings = bindings or Bindings()
-        self._input = View({}, schema, dict.fromkeys(schema.column_names, 0))
-        self._labels = {} if graph is None else label_sources(graph, schema)
-        self._samplers = samples, blanks
-        self._sampled, self._blank = Trial(samples), Trial(blanks)
+        self.inputs = {column.name: Value(column) for column in schema}
+        self._input, self._labels = View.of(self.inputs), label_sources(graph, schema)
+        self._sampled, self._blank = Trial(samples, self.inputs), Trial(blanks, self.inputs)
         self._views: dict[int, View] = {}
-        self._schemas = [schema]  # Of the input, and then of each step's result.
-        # Each column that has one row for a whole batch, and the step of those that are extras.
-        self._shared: set[tuple[str, int]] = set()
-        self._published: dict[str, int] = {}
-
-    @property
-    def all_builtin(self) -> bool:
-        steps = (step for step in self.steps if isinstance(step, OperatorStep))
-        return all(is_builtin(step.operator) for step in steps)
+        self._nodes: dict[Apply, Applied] = {}
+        self._extras: dict[str, Value] = {}
+        self._published: dict[str, Value] = {}  # What each extra was made of last.
 
     @property
     def trial(self) -> Trial:
@@ -115,8 +137,14 @@ class Binder:
                 self._views[id(link)] = self._bind(link)
         return self._views[id(node)]
 
-    def output(self, graph: Node) -> View:
-        return self._published_from(self.bind(graph))
+    def output(self, graph: Node) -> dict[str, Value]:
+        return self._published_from(self.bind(graph)).columns
+
+    def bound(self, outputs: Mapping[str, Value]) -> Bound:
+        """Its inputs are all that an operator is given, since they decide a loader's order."""
+        used = {*outputs.values(), *(v for one in self._nodes.values() for v in one.given.values())}
+        inputs = {name: value for name, value in self.inputs.items() if value in used}
+        return Bound(Program(inputs, tuple(self.steps), outputs, self._extras), self._nodes)
 
     def _bind(self, node: Node) -> View:
         match node:
@@ -150,113 +178,96 @@ class Binder:
         if isinstance(node, ColumnSelector):
             return set(node.choices(view.schema))
         # Only the names are wanted, so its steps must not join ours.
-        return set(Binder(self._input.schema, *self._samplers, self._bindings).bind(node).chosen)
+        other = Binder(self._graph, self._input.schema, *self._samplers, self._bindings)
+        return set(other.bind(node).chosen)
+
+    def _merge(self, views: Sequence[View]) -> View:
+        view = merged(views, emit := Emit())
+        self._add(emit)
+        are_riders = set(view.riders).issuperset(step.makes[0].name for step in emit.steps)
+        if not (are_riders or self._bindings.is_complete):
+            self.trial.run(self.steps)  # Raises unless each is one column, passed through.
+        return view
 
     def _apply(self, node: Apply, view: View) -> View:
-        shared = self._shared_in(view)
-        if not shared or reaches(as_operator(node.operator), shared):
-            return self._run(node, view, shared)
-        output = self._run(node, self._published_from(view), set())
-        if clashes := shared.intersection(output.sources):
+        """An operator that looks across rows may count on the batch's, so it gets only those."""
+        operator, shared = as_operator(node.operator), view.per_batch
+        if not shared or traits_of(operator).rowwise:
+            return self._run(node, view)
+        if needed := shared.intersection(as_selector(operator.dependencies or []).names):
+            raise needs_rows(name_of(operator), min(needed))
+        rest = self._published_from(view)
+        output = self._run(node, rest, [self._extras[name] for name in sorted(shared)])
+        if clashes := shared.intersection(output.versions):
             raise ValueError(f"{min(clashes)!r} names both a column and an extra. Rename one.")
         return output.beside(view, shared)
 
-    def _shared_in(self, view: View) -> set[str]:
-        return {name for name, step in self._shared if view.sources.get(name) == step}
-
     def _published_from(self, view: View) -> View:
         """`view` without its columns for the whole batch, which become extras."""
-        if not (shared := self._shared_in(view)):
+        if not (shared := view.per_batch):
             return view
-        new = {
-            n: at for n, at in view.sources.items() if n in shared and self._published.get(n) != at
-        }
-        if new:
-            selector = BoundSelector(list(new), view.schema.select_by_name(list(new)))
-            self._add(OperatorStep(ColumnsAsExtras(), selector, new, (), Schema()), Schema())
-            self._published |= new
+        emit = Emit()
+        for name, value in view.columns.items():
+            if name in shared and self._published.get(name) != value:
+                publish(emit, value)
+                self._published[name] = value
+        self._add(emit)
         return view.only({name: how for name, how in view.chosen.items() if name not in shared})
 
-    def _run(self, node: Apply, view: View, shared: set[str]) -> View:
-        operator, names = as_operator(node.operator), selected_names(view.chosen, view.schema)
-        try:
-            needs = as_selector(operator.dependencies or [])
-            available = self._input.schema + view.schema if needs.names or needs.tags else Schema()
-            borrowed = [name for name in needs.resolve(available) if name not in view.schema]
-            known = view.schema + available.select_by_name(borrowed)
-            selector = BoundSelector(names, known, chosen=view.chosen)
-            inputs = view.sources | dict.fromkeys(borrowed, 0)
-            step = OperatorStep(operator, selector, inputs, tuple(view.riders))
-            step = replace(step, operator=lifted(self._bindings.operator_for(node, step), selector))
-            schema = step.operator.compute_output_schema(Schema(known), selector)
-            if not isinstance(schema, Schema | None):
-                raise TypeError(f"compute_output_schema() must return a Schema, not {schema!r}.")
-        except Exception as error:
-            error.add_note(f"In operator {name_of(operator)}, on columns {names}.")
-            raise
-        builtin, results = is_builtin(step.operator), []
-        if self._bindings.is_complete and node in self._bindings.schemas:
-            schema = _recalled_schema(self._bindings.schemas[node], known, schema)
-            self._bindings.schemas[node] = schema
-        elif schema is None or (not builtin and any(column.dtype is None for column in schema)):
-            evaluations = self._sampled.run([*self.steps, step])
-            results = [evaluation.results[-1] for evaluation in evaluations]
-            schema = _infer_schema(results, evaluations[0].batch(inputs), known, schema)
-            self._bindings.schemas[node] = schema
-        output = view.after(schema.excluding_by_name(borrowed), len(self.steps) + 1, builtin)
-        step = replace(step, schema=output.schema)
-        for result in results:
-            result.update(step.checked(result))
-        self._add(step, output.schema)
-        self._shared |= {(name, len(self.steps)) for name in shared_after(step, shared)}
+    def _run(self, node: Apply, view: View, extras: Sequence[Value] = ()) -> View:
+        own, names = as_operator(node.operator), selected_names(view.chosen, view.schema)
+        with (asked := Label(name_of(own), names, own)).in_errors():
+            borrowed = self._borrowed(own, view)
+            selector = BoundSelector(names, view.schema + schema_of(borrowed), view.chosen)
+            applied = Applied(own, selector, view.columns | borrowed, asked)
+            operator = self._bindings.operator_for(node, applied)
+        label = Label(name_of(operator), names, operator)
+        applied, emit = replace(applied, operator=operator, label=label), Emit(label)
+        if is_builtin(operator):
+            with asked.in_errors():
+                made = operator.lower(selector, applied.given, emit)
+            stated = schema_of(made).excluding_by_name(borrowed)
+            schema = view.with_riders(stated, is_complete=True)
+        else:
+            call, self.all_builtin = Call(operator, selector), False
+            stated, results = self._schema_of(node, call, applied)
+            stated = stated.excluding_by_name(borrowed)
+            schema = view.with_riders(stated, is_complete=False)
+            made = lower_call(call, applied.given, schema, emit, extras)
+            self._sampled.adopt(emit.steps if results else (), results)
+        output = view.after(stated, schema, made, is_call=not is_builtin(operator))
+        self._nodes[node] = replace(applied, made=output.columns)
+        self._add(emit)
         return output
 
-    def _add(self, step: Step, schema: Schema) -> None:
-        self.steps.append(step)
-        self._schemas.append(schema)
+    def _borrowed(self, operator: Operator, view: View) -> dict[str, Value]:
+        """The dependencies that come from the input, since the node's parent lacks them."""
+        needs = as_selector(operator.dependencies or [])
+        if not (needs.names or needs.tags):
+            return {}
+        names = needs.resolve(self._input.schema + view.schema)
+        return {name: self.inputs[name] for name in names if name not in view.schema}
 
-    def _merge(self, views: list[View]) -> View:
-        chosen = choices_of(views)
-        selected = (n for view in views for n in selected_names(view.chosen, view.schema))
-        renamed = frozenset(name for view in views for name in view.renamed) - set(selected)
-        versions: dict[str, dict[int, ColumnSchema]] = {}
-        for view in views:
-            for column in view.schema.excluding_by_name(renamed):
-                versions.setdefault(column.name, {})[view.sources[column.name]] = column
-        for name in {name for view in views for name in view.riders} - renamed:
-            deciding = deciding_views(name, views)
-            versions[name] = {view.sources[name]: view.schema[name] for view in deciding}
-        schema = Schema(found[max(found)] for found in versions.values())
-        sources = {name: max(found) for name, found in versions.items()}
-        if clashes := {name: list(found) for name, found in versions.items() if len(found) > 1}:
-            targets = [name for name in rider_names(schema) if name in clashes]
-            forks = {name: self._fork(name, clashes[name]) for name in targets}
-            before = {name: step for name, step in forks.items() if step is not None}
-            for name, step in before.items():  # The branch that changed a target describes it.
-                old = self._schemas[step].get(name)
-                changed = (column for column in versions[name].values() if column != old)
-                schema[name] = next(changed, schema[name])
-            self._add(MergeStep(clashes, before), schema)
-            sources |= dict.fromkeys(clashes, len(self.steps))
-            shared = (name for name, steps in clashes.items() if (name, steps[0]) in self._shared)
-            self._shared |= {(name, len(self.steps)) for name in shared}
-            if len(clashes) > len(targets) and not self._bindings.is_complete:
-                self.trial.run(self.steps)  # Raises unless each is one column, passed through.
-        link_histories(schema, sources, self.steps)
-        return View({}, schema, sources, renamed).only(
-            {n: chosen[n] for n in chosen if n in schema}
-        )
+    def _schema_of(self, node: Apply, call: Call, applied: Applied) -> tuple[Schema, Results]:
+        """That of a user's operator's results, and those on the samples if it took a trial."""
+        schemas, known, results = self._bindings.schemas, call.selector.schema, Results()
+        with applied.label.in_errors():
+            declared = call.operator.compute_output_schema(Schema(known), call.selector)
+            if not isinstance(declared, Schema | None):
+                raise TypeError(f"compute_output_schema() must return a Schema, not {declared!r}.")
+        if self._bindings.is_complete and node in schemas:
+            schemas[node] = recalled(schemas[node], known, declared)
+        elif declared is None or any(column.dtype is None for column in declared):
+            self._sampled.run(self.steps, applied.given.values())
+            with applied.label.in_errors():
+                schemas[node], results = self._sampled.schema_of(call, applied.given, declared)
+        else:
+            return declared, results
+        return schemas[node], results
 
-    def _fork(self, name: str, steps: list[int]) -> int | None:
-        """The last step that the column `name` passed before it went to each of `steps`."""
-        return max(set.intersection(*(self._lineage(name, step) for step in steps)), default=None)
-
-    def _lineage(self, name: str, last: int) -> set[int]:
-        lineage = {last}
-        for number in range(last, 0, -1):
-            if number in lineage:
-                lineage.update(at for read, at in self.steps[number - 1].reads if read == name)
-        return lineage
+    def _add(self, emit: Emit) -> None:
+        self.steps += emit.steps
+        self._extras |= emit.extras
 
 
 def _report_unmatched(selector: ColumnSelector, schema: Schema) -> None:
@@ -269,52 +280,3 @@ def _report_unmatched(selector: ColumnSelector, schema: Schema) -> None:
             "tag them with Dataset(schema=...)."
         )
     warnings.warn(f"{problem}, so this part of the graph selects none.", UsageWarning, stacklevel=2)
-
-
-def _recalled_schema(tried: Schema, known: Schema, declared: Schema | None) -> Schema:
-    """The types and shapes that a trial found, with properties of now: vocabularies may grow."""
-    source = declared or known
-    return Schema(
-        source[each.name].with_dtype(each.dtype).with_shape(each.shape)
-        if each.name in source
-        else each
-        for each in tried
-    )
-
-
-def _infer_schema(
-    results: list[dict[str, Column]], given: Batch, known: Schema, declared: Schema | None
-) -> Schema:
-    """An operator's schema from its results on the samples, the first of which was `given`.
-
-    `known` describes its input. What it `declared` stands, and only the gaps are filled.
-    """
-    schema = Schema(declared or ())
-    for name, column in results[0].items():
-        if declared is not None and (name not in declared or declared[name].dtype is not None):
-            continue
-        if declared is None and column is given.get(name):
-            schema[name] = known[name]
-            continue
-        shapes = [result[name].shape for result in results if name in result]
-        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
-        source = declared or known
-        base = source[name] if name in source else _new_column(name, column, given, known)
-        schema[name] = base.with_dtype(column.dtype).with_shape(shape)
-    return schema
-
-
-def _new_column(name: str, column: Column, given: Batch, known: Schema) -> ColumnSchema:
-    """A list with an item for each of an input's is in the same order, and padded alike."""
-    for other in known:
-        layout = other.facts.layout
-        if any(layout.values()) and _has_same_items(column, given[other.name]):
-            is_padded = layout["is_padded"] and leaf(column).valid is not None
-            return ColumnSchema(name).with_facts(**layout | {"is_padded": is_padded})
-    return ColumnSchema(name)
-
-
-def _has_same_items(one: Column, other: Column) -> bool:
-    if len(one.shape) < 2 or one.shape[1:2] != other.shape[1:2]:
-        return False
-    return one.offsets is None or np.array_equal(to_host(one).offsets, to_host(other).offsets)

@@ -2,63 +2,45 @@
 
 import inspect
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self, TypeGuard
 
-import numpy as np
 import pyarrow as pa
 
+from merlin.loader.columns import Batch
 from merlin.loader.graph.migrations import VERSION, explicit_arguments
 from merlin.loader.graph.node import BoundSelector, ColumnSelector
 from merlin.loader.graph.operator import Operator
-from merlin.loader.kernels.arithmetic import Instruction
-from merlin.loader.kernels.pad import Pad
+from merlin.loader.graph.standalone import Programs, program_of, run_alone
+from merlin.loader.program import Emit, Instruction, Traits, Value
 from merlin.loader.schema import Schema
 from merlin.loader.storage.urls import without_secrets
 
 _PICKLED, _VERSION = "__arguments__", "__version__"
 """The keys that a pickle has besides the attributes."""
+_BY_NAME: dict[str, type["BuiltinOperator"]] = {}
 
 
 @dataclass(frozen=True)
-class Traits:
-    """What the graph and the loader must know of an operator before they run it."""
+class OperatorTraits(Traits):
+    """What the graph must know of an operator before it is bound, besides those of its work."""
 
-    rowwise: bool = True
-    """Each row's result depends on that row alone, so several batches can be run as one."""
-    defers: bool = False
-    """It adds a column whose values exist only at the hand-over."""
-    uses_device: bool = False
-    """It adds a column on a device, wherever its input is."""
     needs_columns: bool = False
     """It would change every column, so it cannot stand in a list, which selects them all."""
-    handles_nulls: bool = False
-    """The columns that it makes give nulls a meaning, such as a code of their own."""
-    fills_nulls: bool = False
-    """The columns that it makes have values in place of nulls."""
-    makes_nulls: bool = False
-    """The columns that it makes can have nulls where their sources have none."""
     makes_targets: ColumnSelector | None = None
     """Those of its columns that it tags as targets."""
-    renames: bool = False
-    """The columns that it makes are their sources under other names."""
+    by_column: bool = False
+    """It runs a user's code, but on each column by itself, and passes the others through."""
 
 
-class Formula(NamedTuple):
-    """How the kernel makes a column: from one, or by stacking several, each after instructions."""
-
-    sources: Mapping[str, Sequence[Instruction]]
-    dtype: np.dtype[Any]
-    is_stacked: bool = False
-
-
-class BuiltinOperator(Operator):
+class BuiltinOperator(Operator, Instruction):
     """The base of our operators. Each is marked: `class Clip(BuiltinOperator, builtin=True)`.
 
-    The results of a marked class are neither checked nor copied. In return it declares its whole
-    schema, accepts a batch of no rows, returns the very column that it was given where it passes
-    one through, and new arrays everywhere else. A subclass does not inherit the mark.
+    It gives `lower`, which writes its steps. One whose work is all of a piece is its own
+    instruction: it emits itself, and gives `evaluate` too. The results of a marked class are
+    neither checked nor copied, and it must accept a batch of no rows. A subclass does not inherit
+    the mark, and is run as a user's operator, through `transform`.
 
     Its constructor passes every argument here, by name. A pickle holds those and calls the
     constructor again, so what an operator makes of its arguments is free to change.
@@ -73,7 +55,7 @@ class BuiltinOperator(Operator):
     def __init_subclass__(cls, builtin: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
         if builtin:
-            cls._builtin_class = cls
+            cls._builtin_class = _BY_NAME[cls.__name__] = cls
         elif (restore := cls.__setstate__) is not BuiltinOperator.__setstate__:
             # A user's own __setstate__ seldom calls ours.
             def restore_and_rebuild(self: BuiltinOperator, state: dict[str, Any]) -> None:
@@ -84,10 +66,28 @@ class BuiltinOperator(Operator):
 
     def __init__(self, **arguments: Any) -> None:
         self._builtin_arguments, self._built_by_version = arguments, VERSION
+        self._programs: Programs = Programs()
 
     @property
-    def traits(self) -> Traits:
-        return Traits()
+    def traits(self) -> OperatorTraits:
+        return OperatorTraits()
+
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        """Check the `columns` that it is given, `emit` its steps, and give all that go on."""
+        raise NotImplementedError
+
+    def changed(self, selector: BoundSelector, columns: Mapping[str, Value]) -> list[str]:
+        """The columns that it would make or change."""
+        made = self.lower(selector, columns, Emit())
+        return [name for name, value in made.items() if value != columns.get(name)]
+
+    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
+        return Schema(program_of(self.lower, input_schema, col_selector).output_schema)
+
+    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
+        return run_alone(self.lower, col_selector, batch, self._programs)
 
     def config(self) -> dict[str, Any]:
         """The operator's arguments by name, defaults included, which make an equal operator.
@@ -109,28 +109,6 @@ class BuiltinOperator(Operator):
         vars(other).update(vars(self))
         self._builtin_class.__init__(other, **self._builtin_arguments | changes)
         return other
-
-    def lineage(self, col_selector: ColumnSelector) -> Mapping[str, Sequence[str]] | None:
-        """Each column that it makes or changes, with those that it is made from.
-
-        The other columns of its schema pass through. None says that any may come from any.
-
-        A workflow computes only what is wanted. `transform` then gets a selector and a batch with
-        just the sources of some entries, and whichever other dependencies the request has.
-        """
-        return None
-
-    def formulas(self, selector: BoundSelector) -> Mapping[str, Formula] | None:
-        """What `transform` makes, if `graph/fusion.py` can make all of it with the same bits."""
-        return None
-
-    def extras_schema(self, selector: BoundSelector) -> Schema:
-        """The arrays among its extras that later operators may work on, as columns of one row."""
-        return Schema()
-
-    def pads(self, selector: BoundSelector) -> Mapping[str, Pad]:
-        """The lists that it would as soon be given padded, which a window does as it gathers."""
-        return {}
 
     def __getstate__(self) -> dict[str, Any]:
         arguments = self.portable_config()
@@ -174,7 +152,11 @@ class BuiltinOperator(Operator):
         return f"{type(self).__name__}({shown})"
 
 
-def is_builtin(operator: Operator) -> bool:
+def builtin_class(name: str) -> type[BuiltinOperator] | None:
+    return _BY_NAME.get(name)
+
+
+def is_builtin(operator: Operator) -> TypeGuard[BuiltinOperator]:
     return isinstance(operator, BuiltinOperator) and operator._builtin_class is type(operator)
 
 
@@ -202,10 +184,10 @@ def _has_own_arguments(kind: type[BuiltinOperator]) -> bool:
     return kind.__init__ is not ours.__init__ or kind.config is not ours.config
 
 
-def traits_of(operator: object) -> Traits:
+def traits_of(operator: object) -> OperatorTraits:
     """A user's code may look across rows, even in a subclass of an operator that does not."""
     if not isinstance(operator, BuiltinOperator):
-        return Traits(rowwise=False)
+        return OperatorTraits(rowwise=False)
     return operator.traits if is_builtin(operator) else replace(operator.traits, rowwise=False)
 
 

@@ -179,19 +179,14 @@ Columns = str | Enum | Sequence[str | Enum] | Node
 class BoundSelector(ColumnSelector):
     """What an operator is given: the names to work on, and the schema of its batches.
 
-    It `is_partial` when a workflow has left out columns, which may be ones that the operator names.
     `chosen` says how each came to be selected, and also has the targets that were passed over.
     """
 
     def __init__(
-        self,
-        names: list[str],
-        schema: Schema,
-        is_partial: bool = False,
-        chosen: Mapping[str, Choice] | None = None,
+        self, names: list[str], schema: Schema, chosen: Mapping[str, Choice] | None = None
     ) -> None:
         super().__init__(names)
-        self.schema, self.is_partial = schema, is_partial
+        self.schema = schema
         self.chosen: Mapping[str, Choice] = chosen or dict.fromkeys(names, "name")
 
     @property

@@ -9,7 +9,7 @@ from merlin.loader.columns.rows import concatenate
 from merlin.loader.dataset.contents import Contents
 from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.dataset.reader import Reader
-from merlin.loader.graph.binder import Sampler
+from merlin.loader.graph.trial import Sampler
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.sources.specs import ColumnSpec
 

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 from merlin.loader.arrays.deferred import resolved
 from merlin.loader.columns import Batch
 from merlin.loader.columns.leaves import map_arrays
-from merlin.loader.graph.narrowing import Lineage, Purpose
-from merlin.loader.graph.program import Program
+from merlin.loader.graph.binder import Bound
+from merlin.loader.graph.call import is_opaque
+from merlin.loader.graph.purposes import Purpose, program_for
 from merlin.loader.graph.repeating import Split, worth_sparing
+from merlin.loader.program import Program
+from merlin.loader.program.passes import prune, without
 from merlin.loader.request import Input, Request
 from merlin.loader.schema import Tags
 from merlin.loader.schema.schema import UnknownColumnError
@@ -32,7 +35,7 @@ class _Plan(NamedTuple):
 class Server:
     """`check_examples` is shown each program that is about to make training examples."""
 
-    program: Program
+    bound: Bound
     inputs: Mapping[str, Input]
     check_examples: Callable[[Program], None] | None = None
     # Threads that miss together each make a plan, and either will do.
@@ -51,27 +54,25 @@ class Server:
 
     def narrowed(self, columns: Wanted, purpose: Purpose, absent: Set[str], what: str) -> Program:
         """For `columns`, or else for all that does not need what only training has."""
-        lineage, schema = Lineage(self.program, purpose, absent), self.program.output_schema
-        steps = self.program.outputs | lineage.extras
+        program, lacks = without(program_for(self.bound, purpose), absent)
+        values = {**program.outputs, **program.extras}
         outputs, extras, lacking = {}, [], set[str]()
-        for name in steps if columns is None else columns:
-            if name not in steps:
-                raise UnknownColumnError(name, schema.column_names)
-            origin = lineage.origin(name, steps[name])
-            if origin.step is None:
-                is_target = name in schema and Tags.TARGET in schema[name].tags
-                if columns is None and (is_target or lineage.may_lack(origin)):
+        for name in values if columns is None else columns:
+            if name not in values:
+                raise UnknownColumnError(name, program.outputs)
+            if lack := lacks.get(value := values[name]):
+                if columns is None and (lack.is_spared or Tags.TARGET in value.schema.tags):
                     continue
-                if origin.is_example and not origin.inputs & absent:
+                if not lack.absent:
                     raise ValueError(f"Column {name!r} is made only with training=True.")
-                lacking |= origin.inputs & absent
-            elif name in lineage.extras:
+                lacking |= lack.absent
+            elif name in program.extras:
                 extras.append(name)
             else:
-                outputs[name] = steps[name]
+                outputs[name] = value
         if lacking:
             raise lack_of([name for name in self.inputs if name in lacking], what)
-        return lineage.narrowed(outputs, schema, extras)
+        return prune(program, outputs, extras, is_opaque if columns is None else None)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plans": {}}

@@ -19,7 +19,7 @@ from merlin.loader.dataset.reader import Reader
 from merlin.loader.graph.learning import LearningOperator
 from merlin.loader.graph.node import BoundSelector
 from merlin.loader.graph.operator import name_of
-from merlin.loader.graph.program import Program
+from merlin.loader.program.runner import Runner
 from merlin.loader.progress import Bar
 from merlin.loader.threads import map_in_threads, stream_in_threads
 
@@ -36,11 +36,10 @@ class Learner:
 
     operator: LearningOperator
     selector: BoundSelector
-    program: Program
+    runner: Runner
 
     def summarize(self, rows: Batch) -> Any:
-        read = {name: rows[name] for name in self.program.input_schema.column_names}
-        batch = self.program.run(rows.with_columns(read))
+        batch = self.runner.run(rows)
         with self.named_in_errors():
             return self.operator.summarize(self.selector, batch)
 

@@ -1,9 +1,9 @@
 """Runs short chains of arithmetic over many columns, in one call and one pass over memory.
 
-A block of one column is widened to int64 or float64, goes through its chain while it is in the
-cache, and is stored where it belongs. Arithmetic in float32 is done in float64 and then rounded,
-which gives the same bits for a subtraction or a division. A value that needs a closer look, such
-as one that is an error, only makes the call fail: the operators' own code then takes over.
+A block of a column is loaded into a register as int64 or float64, goes through its chain while it
+is in the cache, and is stored where it belongs. Arithmetic in float32 is done in float64 and then
+rounded, which gives the same bits. A value that needs a closer look, such as one that is an error,
+only makes its chain fail: `program/fusion.py` then runs that chain's own steps.
 """
 
 from collections.abc import Sequence
@@ -17,12 +17,18 @@ from merlin.loader.kernels.lookup import find_into
 from merlin.loader.kernels.machine import record_type
 from merlin.loader.kernels.memory import HostArray, empty
 
-# What an instruction does. Those up to `SCALE` leave values that are not valid as they are.
+# What an operation does to its register. Those up to `LOG` leave nulls as they are.
 (
+    # Their second operand is `floats[0]`, or the next register if `integers[1]`. The result is
+    # rounded to float32 if `integers[0]`.
+    ADD,
+    SUBTRACT,
+    MULTIPLY,
+    DIVIDE,
     CLIP_INTEGERS,  # To `integers`.
     CLIP_FLOATS,  # To `floats`.
     LOG,  # log(1 + x), as float32.
-    SCALE,  # (x - floats[0]) / floats[1], as float32 if `integers[0]`.
+    LOAD,  # The source `integers[0]`, whose type is `TYPES[integers[1]]`.
     TO_FLOAT32,
     TO_FLOAT64,
     ROUND,  # From float64 to float32.
@@ -35,42 +41,58 @@ from merlin.loader.kernels.memory import HostArray, empty
     CODE,  # Rows count from `integers[0]`, and unknown ids become `integers[1]`.
     BUCKET_INTEGERS,  # Among `integers[1]` boundaries, at the address `integers[0]`.
     BUCKET_FLOATS,
-    BLANK,  # Values that are not valid become `integers[0]`.
-) = range(17)
+    BLANK,  # Nulls get the bits of `integers[0]`.
+) = range(21)
 
 TYPES = tuple(map(np.dtype, (np.int32, np.int64, np.float32, np.float64)))
 """Those that a column is read and written as."""
 _INT32, _INT64, _FLOAT32, _FLOAT64 = range(4)
 
 CHAIN = record_type(
-    *("source", "source_type", "valid", "count"),  # `valid` is 0 if all values are.
     *("target", "target_type", "stride", "place"),  # Its `place` among the stacked.
-    *("first", "stop"),  # Its instructions.
+    *("first", "stop"),  # Its operations.
 )
-_INSTRUCTION = np.dtype([("code", np.int64), ("integers", np.int64, 2), ("floats", np.float64, 2)])
+_OPERATION = np.dtype(
+    [("code", "i8"), ("integers", "i8", 2), ("floats", "f8", 2), ("register", "i8")]
+)
 _BLOCK = 128  # So that the rows of a stack stay in the first cache while they are filled.
+_REGISTER_BYTES = 9 * _BLOCK  # The numbers, and then whether each is valid.
+_FAILED = -1
 _FEW_BOUNDARIES = 32
 _LN_2 = float(np.log(2))
 _ROOT_HALF_BITS = int(np.float64(0.5**0.5).view(np.int64))
 
 
-class Instruction(NamedTuple):
+class Operation(NamedTuple):
     code: int
     integers: tuple[int, int] = (0, 0)
     floats: tuple[float, float] = (0, 0)
+    register: int = 0  # It may overwrite the next one too.
     keeps: Any = None  # What an address among `integers` points into.
 
 
-def as_records(instructions: Sequence[Instruction]) -> HostArray:
-    return np.array([one[:3] for one in instructions], _INSTRUCTION)
+def as_records(operations: Sequence[Operation]) -> HostArray:
+    return np.array([one[:4] for one in operations], _OPERATION)
 
 
-def run_chains(chains: HostArray, instructions: HostArray) -> bool:
-    """Whether every `CHAIN` has been run. If not, their targets hold anything."""
-    integers, spare = np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.int64)
-    valid = np.empty(_BLOCK, np.bool_)
-    longest = int(chains["count"].max(initial=0))
-    return _run(chains, instructions, longest, integers, integers.view(np.float64), spare, valid)
+def run_chains(
+    chains: HostArray,
+    operations: HostArray,
+    registers: int,
+    sources: Sequence[tuple[int, int]],
+    targets: Sequence[tuple[int, int]],
+) -> set[int]:
+    """Run each `CHAIN`, and give the numbers of the targets that failed, which hold anything.
+
+    A source is the address of its values, and that of its `valid` or 0. A target is an address, and
+    how many values each of its chains has.
+    """
+    memory = np.empty(registers * _REGISTER_BYTES // 8, np.int64)
+    places = np.array([number for pair in (*sources, *targets) for number in pair], np.int64)
+    loads, stores = places[: 2 * len(sources)], places[2 * len(sources) :]
+    if _run(chains, operations, loads, stores, memory):
+        return set()
+    return set(np.flatnonzero(stores[1::2] == _FAILED).tolist())
 
 
 def log1p(values: HostArray) -> HostArray:
@@ -102,38 +124,49 @@ def _log1p(x: Any) -> Any:
 
 @kernel
 def _run(
-    chains: HostArray,
-    instructions: HostArray,
-    longest: int,
-    integers: HostArray,
-    floats: HostArray,
-    spare: HostArray,
-    valid: HostArray,
+    chains: HostArray, operations: HostArray, loads: HostArray, stores: HostArray, memory: HostArray
 ) -> bool:
-    """`integers` and `floats` are the same memory."""
+    registers: Any = np.int64(memory.ctypes.data)
+    longest, is_whole = 0, True
+    for at in range(1, len(stores), 2):
+        longest = max(longest, stores[at])
     for start in range(0, longest, _BLOCK):
         for number in range(len(chains)):
-            chain = chains[number]
-            count = min(_BLOCK, chain["count"] - start)
+            chain, has_nulls, failed = chains[number], False, False
+            target = 2 * chain["target"]
+            count = min(_BLOCK, stores[target + 1] - start)
             if count <= 0:
                 continue
-            _load(chain, start, count, integers, floats, valid)
             for at in range(chain["first"], chain["stop"]):
-                if instructions[at]["code"] == BLANK and not chain["valid"]:
-                    continue
-                if _apply(instructions[at], count, integers, floats, spare, valid):
-                    return False
-            _store(chain, start, count, integers, floats)
-    return True
+                operation = operations[at]
+                register = registers + operation["register"] * _REGISTER_BYTES
+                if operation["code"] == LOAD:
+                    source, kind = 2 * operation["integers"][0], operation["integers"][1]
+                    _load(loads[source], loads[source + 1], kind, start, count, register)
+                    has_nulls |= loads[source + 1] != 0
+                elif has_nulls or operation["code"] != BLANK:
+                    failed |= _apply(operation, count, register)
+            _store(chain, stores[target], start, count, registers)
+            if failed:
+                stores[target + 1], is_whole = _FAILED, False
+    return is_whole
+
+
+@inline
+def _views(register: int) -> tuple[HostArray, HostArray, HostArray]:
+    """Its numbers as integers and as floats, and whether each is valid."""
+    return (
+        array_at(register, (_BLOCK,), np.int64),
+        array_at(register, (_BLOCK,), np.float64),
+        array_at(register + 8 * _BLOCK, (_BLOCK,), np.bool_),
+    )
 
 
 @subroutine
-def _load(
-    chain: Any, start: int, count: int, integers: HostArray, floats: HostArray, valid: HostArray
-) -> None:
-    kind = chain["source_type"]
+def _load(values: int, mask: int, kind: int, start: int, count: int, register: int) -> None:
+    integers, floats, valid = _views(register)
     width = 4 if kind in (_INT32, _FLOAT32) else 8
-    source = chain["source"] + start * width
+    source = values + start * width
     # The processor does not follow dozens of columns at once by itself.
     for ahead in range(source + _BLOCK * width, source + 2 * _BLOCK * width, 64):
         prefetch(ahead)
@@ -143,18 +176,19 @@ def _load(
         _copy(array_at(source, (count,), np.float32), floats, count, 1)
     else:
         _copy(array_at(source, (count,), np.int64), integers, count, 1)
-    if chain["valid"]:
-        _copy(array_at(chain["valid"] + start, (count,), np.bool_), valid, count, 1)
+    if mask:
+        _copy(array_at(mask + start, (count,), np.bool_), valid, count, 1)
     else:
-        for i in range(count):
+        for i in range(_BLOCK):
             valid[i] = True
 
 
 @subroutine
-def _store(chain: Any, start: int, count: int, integers: HostArray, floats: HostArray) -> None:
+def _store(chain: Any, values: int, start: int, count: int, register: int) -> None:
+    integers, floats, _ = _views(register)
     kind, stride = chain["target_type"], chain["stride"]
     width = 4 if kind in (_INT32, _FLOAT32) else 8
-    target = chain["target"] + start * stride * width
+    target = values + (start * stride + chain["place"]) * width
     # Stacked columns each fetch their share of the next block's rows.
     share = target + (stride + chain["place"]) * _BLOCK * width
     for ahead in range(share, share + _BLOCK * width, 64):
@@ -174,13 +208,14 @@ def _copy(source: HostArray, target: HostArray, count: int, stride: int) -> None
 
 
 @subroutine
-def _apply(
-    instruction: Any, count: int, n: HostArray, x: HostArray, spare: HostArray, valid: HostArray
-) -> bool:
+def _apply(operation: Any, count: int, register: int) -> bool:
     """Whether it failed. `n` and `x` are the block, as integers and as floats."""
-    code, failed = instruction["code"], False
-    first, second = instruction["integers"][0], instruction["integers"][1]
-    low, high = instruction["floats"][0], instruction["floats"][1]
+    (n, x, valid), spare = _views(register), _views(register + _REGISTER_BYTES)[0]
+    code, failed = operation["code"], False
+    first, second = operation["integers"][0], operation["integers"][1]
+    low, high = operation["floats"][0], operation["floats"][1]
+    if code <= DIVIDE:
+        return _arithmetic(code, first != 0, second != 0, low, count, register)
     if code == CLIP_INTEGERS:
         for i in range(count):
             n[i] = min(max(n[i], first), second) if valid[i] else n[i]
@@ -193,12 +228,6 @@ def _apply(
             failed |= (x[i] <= -1) & valid[i]
             logarithm = np.float64(_log1p(x[i]))
             x[i] = logarithm if valid[i] else x[i]
-    elif code == SCALE:
-        for i in range(count):
-            centred = np.float64(np.float32(x[i] - low)) if first else x[i] - low
-            score = np.float64(np.float32(centred / high)) if first else centred / high
-            failed |= (abs(score) == np.inf) & valid[i]
-            x[i] = score if valid[i] else x[i]
     elif code == TO_FLOAT32:
         for i in range(count):
             n[i] = np.float64(np.float32(n[i])).view(np.int64)
@@ -212,7 +241,7 @@ def _apply(
     elif code == TRUNCATE:
         for i in range(count):
             fits = abs(x[i]) < 2.0**63
-            failed |= not fits
+            failed |= (not fits) & valid[i]
             spare[i] = np.int64(x[i] if fits else 0)
         _copy(spare, n, count, 1)
     elif code == CHECK_RANGE:
@@ -244,6 +273,35 @@ def _apply(
     if code in (FILL_INTEGERS, FILL_FLOATS):
         for i in range(count):
             valid[i] = True
+    return failed
+
+
+@subroutine
+def _arithmetic(
+    code: int, rounds: bool, is_pair: bool, constant: float, count: int, register: int
+) -> bool:
+    (_, x, valid), (_, y, other) = _views(register), _views(register + _REGISTER_BYTES)
+    for i in range(count if is_pair else 0):
+        valid[i] &= other[i]
+    for i in range(0 if is_pair else count):
+        y[i] = constant
+    if code == ADD:
+        for i in range(count):
+            y[i] = x[i] + y[i]
+    elif code == SUBTRACT:
+        for i in range(count):
+            y[i] = x[i] - y[i]
+    elif code == MULTIPLY:
+        for i in range(count):
+            y[i] = x[i] * y[i]
+    else:
+        for i in range(count):
+            y[i] = x[i] / y[i]
+    failed = False
+    for i in range(count):
+        result = np.float64(np.float32(y[i])) if rounds else y[i]
+        failed |= (not abs(result) < np.inf) & (abs(x[i]) < np.inf) & valid[i]
+        x[i] = result if valid[i] else x[i]
     return failed
 
 

@@ -1,45 +1,41 @@
 """What the built-in operators share: `columns=`, and arguments that differ by column."""
 
 import copy
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from merlin.loader import arrays
-from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays import Strings
 from merlin.loader.columns import Batch, Column, ScalarColumn
-from merlin.loader.columns.backends import Backend, backend_of
-from merlin.loader.columns.convert import DType, integer_range
-from merlin.loader.columns.leaves import all_offsets, describe, leaf, nest, spread, valid_values
-from merlin.loader.columns.rows import nan_under_nulls
-from merlin.loader.graph import BoundSelector, BuiltinOperator, Columns, ColumnSelector, Traits
-from merlin.loader.graph.builtin import Formula
-from merlin.loader.graph.node import as_selector
-from merlin.loader.kernels.arithmetic import (
-    BLANK,
-    CHECK_RANGE,
-    ROUND,
-    TO_FLOAT32,
-    TO_FLOAT64,
-    TRUNCATE,
-    TYPES,
-    Instruction,
+from merlin.loader.columns.convert import DType
+from merlin.loader.columns.leaves import all_offsets, describe, leaf, spread
+from merlin.loader.graph import (
+    BoundSelector,
+    BuiltinOperator,
+    Columns,
+    ColumnSelector,
+    OperatorTraits,
 )
+from merlin.loader.graph.node import as_selector
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.schemas import check_free
+from merlin.loader.program import Emit, Nulls, Value
+from merlin.loader.program.numbers import Convert
+from merlin.loader.program.text import ConvertText
+from merlin.loader.program.values import by_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
-from merlin.loader.schema.schema import target_names
 from merlin.loader.tables.vocabulary import Vocabulary
 
 Setting = TypeVar("Setting")
 
 OutDType = DTypeLike | Mapping[str, DTypeLike] | None
 
-Instructions = list[Instruction] | None
-
-NAN_UNDER_NULLS = Instruction(BLANK, (int(np.float64(np.nan).view(np.int64)), 0))
+Derived = tuple[Value, Sequence[Value]]
+"""A new column, and the selected ones that it is made from."""
 
 _COPIED_BYTES = 1 << 20
 
@@ -48,27 +44,23 @@ class ColumnOperator(BuiltinOperator):
     """Works on `columns`, or else on the selected ones, and passes the others through."""
 
     unshown: ClassVar[tuple[str, ...]] = ("columns",)
-    needs_columns: ClassVar[bool] = False  # See `Traits`. It is moot once `columns` names them.
-    handles_nulls: ClassVar[bool] = False
-    fills_nulls: ClassVar[bool] = False
+    # Its traits. `needs_columns` is moot once `columns` names them.
+    rowwise: ClassVar[bool] = True
+    nulls: ClassVar[Nulls] = Nulls.KEPT
+    needs_columns: ClassVar[bool] = False
     combines: ClassVar[bool] = False  # So it passes over a target that an earlier operator made.
 
     def __init__(self, columns: Columns | None, **arguments: Any) -> None:
         super().__init__(**_snapshot(arguments | {"columns": columns}))
         self._columns = None if columns is None else as_selector(columns)
-        self._zero_nulls: bool = arguments.get("zero_nulls", False)
         self._is_literal = self._columns is not None and self._columns.literal
         if self._columns == ColumnSelector(literal=True):
             self._columns = None
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> OperatorTraits:
         needs_columns = self.needs_columns and self._columns is None
-        return Traits(
-            needs_columns=needs_columns,
-            handles_nulls=self.handles_nulls or self._zero_nulls,
-            fills_nulls=self.fills_nulls,
-        )
+        return OperatorTraits(self.rowwise, nulls=self.nulls, needs_columns=needs_columns)
 
     def learns_from(self, col_selector: ColumnSelector) -> list[str]:
         """For a subclass that is also a `LearningOperator`."""
@@ -76,8 +68,6 @@ class ColumnOperator(BuiltinOperator):
 
     def _names(self, selector: ColumnSelector) -> list[str]:
         columns, bound = self._columns, selector if isinstance(selector, BoundSelector) else None
-        if bound and bound.is_partial:
-            return selector.names
         if columns is None or columns.names == ["*"]:
             return self._default_names(bound) if bound else selector.names
         if not columns.tags and "*" not in columns.names:
@@ -89,12 +79,22 @@ class ColumnOperator(BuiltinOperator):
             "from the schema passed to transform(). Only Tags.TARGET selects a target."
         )
 
-    def _gives_nan(self, column: ColumnSchema, result: DType | None) -> bool:
-        """Whether nulls that hold 0 become NaN. Among padding they cannot be told apart."""
-        if result is None or result.kind != "f" or column.dtype is None or column.dtype.kind == "f":
-            return False
-        facts = column.facts
-        return not (self._zero_nulls or facts.fill is not None or facts.is_padded)
+    def _selected(self, selector: BoundSelector, columns: Mapping[str, Value]) -> list[Value]:
+        names = selector.schema.select_by_name(self._names(selector)).column_names
+        return [columns[name] for name in names]
+
+    def _converted(
+        self, x: Value, dtype: DType, emit: Emit, remedy: str = "", *, copies: bool = False
+    ) -> Value:
+        """Nulls that hold 0 become NaN as floats, unless they cannot be told from padding."""
+        facts, keeps_zero = x.schema.facts, self._builtin_arguments.get("zero_nulls")
+        if x.dtype == dtype and not (keeps_zero or copies):
+            return x
+        is_chosen = keeps_zero or facts.fill is not None or facts.is_padded
+        blank = np.nan if dtype.kind == "f" != x.dtype.kind and not is_chosen else None
+        kind = ConvertText if "O" in (x.dtype.kind, dtype.kind) else Convert
+        nulls = Nulls.CHOSEN if keeps_zero else Nulls.KEPT
+        return emit(kind(dtype, nulls, blank=blank, remedy=remedy), x)
 
     def _default_names(self, selector: BoundSelector) -> list[str]:
         if self._is_literal:
@@ -110,7 +110,8 @@ class ColumnOperator(BuiltinOperator):
 class ValueOperator(ColumnOperator, Generic[Setting]):
     """Maps each column's innermost values. Any argument may be a dict, which names the columns.
 
-    A subclass gives `_prepare`, `_output_schema` and `_compute`, each for one column.
+    A subclass gives `_output_schema` and `_lower`, and `_prepare` if it has arguments. Each is for
+    one column.
     """
 
     needs_columns = True
@@ -134,74 +135,26 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
                 error.add_note(f"In the arguments for column {name!r}.")
                 raise
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        selected = input_schema.select_by_name(self._names(col_selector))
-        return input_schema + Schema(
-            self._output_schema(column, self._setting(column.name)) for column in selected
-        )
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        made = dict(columns)
+        for x in self._selected(selector, columns):
+            setting = self._setting(x.name)
+            schema = self._output_schema(x.schema, setting)
+            made[x.name] = emit.typed(partial(self._lower, setting), [x], schema)
+        return made
 
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        columns = dict(batch.by_name)
-        for name in self._names(col_selector):
-            columns[name] = result = self._compute_column(batch[name], self._setting(name), name)
-            if result.dtype != batch[name].dtype and leaf(result).valid is not None:
-                described = schema_of(col_selector, batch)[name]
-                if self._gives_nan(described, result.dtype):
-                    columns[name] = nan_under_nulls(result, batch.filler_rows)
-        return batch.with_columns(columns)
-
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {name: [name] for name in self._names(col_selector)}
-
-    def formulas(self, selector: BoundSelector) -> dict[str, Formula] | None:
-        formulas = {}
-        for name in self._names(selector):
-            column, setting = selector.schema[name], self._setting(name)
-            before, after = column.dtype, self._output_schema(column, setting).dtype
-            if before is None or after is None or not (is_fusable(before) and is_fusable(after)):
-                return None
-            if (instructions := self._instructions(before, after, setting)) is None:
-                return None
-            last = [NAN_UNDER_NULLS] if self._gives_nan(column, after) else []
-            formulas[name] = Formula({name: instructions + last}, after)
-        return formulas
-
-    _prepare: Callable[..., Setting]
-    """Checks one column's arguments, and prepares what `_output_schema` and `_compute` need."""
+    _prepare: Callable[..., Setting] = dict  # type: ignore[assignment]
+    """Checks one column's arguments, and prepares what `_output_schema` and `_lower` need."""
 
     def _output_schema(self, column: ColumnSchema, setting: Setting) -> ColumnSchema:
         """Checks the column. Its dtype is None in a request that holds no valid value for it."""
         raise NotImplementedError
 
-    def _compute(self, values: ScalarColumn, setting: Setting, name: str) -> ScalarColumn:
-        """New values in place of those of the column `name`, on the host."""
+    def _lower(self, setting: Setting, emit: Emit, x: Value) -> Value:
+        """The new value in place of `x`, whose type is known."""
         raise NotImplementedError
-
-    def _compute_on_device(
-        self, backend: Backend, values: ScalarColumn, setting: Setting
-    ) -> ScalarColumn | None:
-        """The twin of `_compute`, with the device active.
-
-        It returns None for values that it cannot take. `_compute` then works on a copy on the
-        host, which gives the result, or the error in its usual words.
-        """
-        return None
-
-    def _instructions(self, before: DType, after: DType, setting: Setting) -> Instructions:
-        """What gives the same as `_compute` in the fused kernel, from one type to the other."""
-        return None
-
-    def _compute_column(self, column: Column, setting: Setting, name: str) -> Column:
-        values = leaf(column)
-        if not arrays.on_host(values.stored):  # Asked first, because it is the cheaper question.
-            if not (backend := backend_of(column)).on_host:
-                with backend.active():
-                    result = self._compute_on_device(backend, values, setting)
-                if result is not None:
-                    return nest(result, all_offsets(column))
-                column = column.cpu()
-            values = host_values(column)
-        return nest(self._compute(values, setting, name), all_offsets(column))
 
     def _for_columns(self, names: Container[str], **changes: Any) -> Self:
         """`with_arguments`, less the dicts' entries for columns that nothing was learned of."""
@@ -222,7 +175,7 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
 
 
 class DerivingOperator(ColumnOperator):
-    """Makes new columns from the selected ones. A subclass gives `_describe` and `_derive`.
+    """Makes new columns from the selected ones. A subclass gives `_derive`.
 
     They take the place of their sources, so that another branch can output those in another form.
     A list of operators has no branches, so sources that `columns` names stay.
@@ -230,49 +183,27 @@ class DerivingOperator(ColumnOperator):
 
     needs_columns = combines = True
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        selected = input_schema.select_by_name(self._names(col_selector))
-        schema = input_schema - selected if self._columns is None else Schema(input_schema)
-        described, targets = self._describe(selected), set(target_names(selected))
-        sources = self.lineage(col_selector) if targets and not self._is_literal else None
-        for column in described:
-            check_free(column.name, schema)
-            is_target = sources and targets.issuperset(sources[column.name])
-            schema[column.name] = column.with_tags(Tags.TARGET) if is_target else column
-        return schema
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        selected = by_name(*self._selected(selector, columns))
+        made = {n: v for n, v in columns.items() if self._columns is not None or n not in selected}
+        for value, sources in self._derive(selected, columns, emit):
+            check_free(value.name, made)
+            if not self._is_literal and all(Tags.TARGET in each.schema.tags for each in sources):
+                value = value.described_as(value.schema.with_tags(Tags.TARGET))
+            made[value.name] = value
+        return made
 
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        selected = schema_of(col_selector, batch).select_by_name(self._names(col_selector))
-        replaced = selected if self._columns is None else ()
-        kept = {name: column for name, column in batch.items() if name not in replaced}
-        return batch.with_columns(kept | self._derive(selected, batch))
-
-    def _describe(self, selected: Schema) -> list[ColumnSchema]:
-        """Checks the selected columns, and describes the new ones."""
-        raise NotImplementedError
-
-    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
+    def _derive(
+        self, selected: Mapping[str, Value], columns: Mapping[str, Value], emit: Emit
+    ) -> Iterable[Derived]:
+        """Checks the `selected` ones among the `columns`, and emits the steps for the new ones."""
         raise NotImplementedError
 
 
-def is_fusable(dtype: DType) -> bool:
-    """Whether int64 or float64 holds every value of it, and rounds as it does."""
-    return dtype in TYPES or (dtype.kind in "iu" and dtype.itemsize < 8)
-
-
-def cast_instructions(before: DType, after: DType) -> list[Instruction]:
-    """They fail for any value that `after` cannot hold."""
-    if after.kind == "f":
-        if before.kind != "f":
-            return [Instruction(TO_FLOAT32 if after == np.float32 else TO_FLOAT64)]
-        return [Instruction(ROUND)] if after.itemsize < before.itemsize else []
-    whole = [Instruction(TRUNCATE)] if before.kind == "f" else []
-    fits = np.can_cast(before, after)
-    return whole if fits else [*whole, Instruction(CHECK_RANGE, integer_range(after))]
-
-
-def schema_of(selector: ColumnSelector, batch: Batch) -> Schema:
-    """That of an operator's input. A user's operator may call ours with a plain selector."""
+def selector_schema(selector: ColumnSelector, batch: Batch) -> Schema:
+    """That of the rows to learn from. A user's operator may call ours with a plain selector."""
     if isinstance(selector, BoundSelector):
         return selector.schema
     return Schema(describe(name, column) for name, column in batch.items())
@@ -292,22 +223,10 @@ def row_numbers(column: Column) -> HostArray:
     return np.asarray(spread(rows, leaf(column).stored.shape))
 
 
-def map_valid(values: ScalarColumn, function: Callable[[HostArray], HostArray]) -> ScalarColumn:
-    """`function` makes a new array of the valid values. The others keep what they hold."""
-    data, valid = values.numbers, valid_values(values)
-    if valid is None:
-        return ScalarColumn.unchecked(function(data))
-    absent, harmless = np.flatnonzero(~valid), data.copy()  # Faster than np.where, which branches.
-    harmless.ravel()[absent] = 0
-    result = function(harmless).ravel()
-    result[absent] = data.take(absent)
-    return ScalarColumn.unchecked(result.reshape(data.shape), values.valid)
-
-
-def as_codes(backend: Backend, codes: Array, valid: Array | None, absent: int = 0) -> ScalarColumn:
+def as_codes(codes: HostArray, valid: HostArray | None, absent: int) -> ScalarColumn:
     """A column of the new integer array `codes`, holding `absent` where it is not valid."""
     if valid is not None:
-        codes = backend.fill(codes, ~valid, absent)
+        codes[~valid] = absent
     return ScalarColumn.unchecked(codes, valid)
 
 

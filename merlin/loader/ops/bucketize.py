@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,44 +10,35 @@ from numpy.typing import DTypeLike
 
 from merlin.loader import arrays
 from merlin.loader.arguments import check_integer
-from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.backends import HOST, Backend
 from merlin.loader.columns.convert import DType, holds, integer_range
-from merlin.loader.columns.leaves import valid_values
 from merlin.loader.graph import Columns
-from merlin.loader.kernels.arithmetic import BLANK, BUCKET_FLOATS, BUCKET_INTEGERS, Instruction
-from merlin.loader.kernels.memory import HostArray, address
-from merlin.loader.ops.base import Instructions, OutDType, ValueOperator, as_codes
+from merlin.loader.kernels.memory import HostArray
+from merlin.loader.ops.base import OutDType, ValueOperator
 from merlin.loader.ops.codes import Buckets
 from merlin.loader.ops.schemas import check_numbers, check_out_dtype
 from merlin.loader.ops.summaries import MAX_BINS, Histogram, NumberLearner
+from merlin.loader.program import Emit, Value
+from merlin.loader.program.codes import Bucket
 from merlin.loader.schema import ColumnSchema
-
-_FEW = 64
-"""Up to here, comparing with every boundary beats a search, whose branches are unpredictable."""
 
 
 @dataclass(frozen=True)
-class _TypedBoundaries:
+class _Boundaries:
     given: HostArray
     out_dtype: DType
     buckets: Buckets
-    _typed: dict[DType, HostArray] = field(default_factory=dict)
 
     def of_type(self, dtype: DType) -> HostArray:
         """Compared in the column's type, 0.7 is not below 0.7 and large integers stay exact."""
-        if dtype not in self._typed:
-            if dtype.kind == "f":
-                with np.errstate(over="ignore"):
-                    self._typed[dtype] = self.given.astype(dtype)
-            else:
-                least, most = integer_range(dtype)
-                reached = [max(bound, least) for bound in self.given.tolist() if bound <= most]
-                self._typed[dtype] = np.array(list(map(math.ceil, reached)), dtype)
-        return self._typed[dtype]
+        if dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return self.given.astype(dtype)
+        least, most = integer_range(dtype)
+        reached = [max(bound, least) for bound in self.given.tolist() if bound <= most]
+        return np.array(list(map(math.ceil, reached)), dtype)
 
 
-class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], builtin=True):
+class Bucketize(ValueOperator[_Boundaries], NumberLearner[Histogram], builtin=True):
     """Gives the number of `boundaries` that are at or below each value. NaN becomes a null.
 
     Args:
@@ -73,7 +64,6 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         [0, 1, 3]
     """
 
-    handles_nulls = True
     unshown = ("quantiles", "out_dtype", "columns", "null_code", "isolate_ties")
     _summary = Histogram
 
@@ -112,7 +102,7 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
         quantiles: int | None,
         out_dtype: DTypeLike | None,
         null_code: int | None,
-    ) -> _TypedBoundaries:
+    ) -> _Boundaries:
         if self._learns:
             boundaries = np.zeros(check_integer("quantiles", quantiles, 2, MAX_BINS) - 1)
         given = np.array(arrays.to_numpy(boundaries))
@@ -126,50 +116,14 @@ class Bucketize(ValueOperator[_TypedBoundaries], NumberLearner[Histogram], built
                 f"{dtype} cannot number {buckets.size} buckets and hold {buckets.null} for nulls. "
                 "Choose a wider type."
             )
-        return _TypedBoundaries(given, dtype, buckets)
+        return _Boundaries(given, dtype, buckets)
 
-    def _output_schema(self, column: ColumnSchema, boundaries: _TypedBoundaries) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, boundaries: _Boundaries) -> ColumnSchema:
         check_numbers(column)
         return boundaries.buckets.describe(column).with_dtype(boundaries.out_dtype)
 
-    def _compute(
-        self, values: ScalarColumn, boundaries: _TypedBoundaries, name: str
-    ) -> ScalarColumn:
-        data, valid = values.numbers, values.valid
-        if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
-            valid = ~missing if valid is None else ~missing & valid_values(values)
-        counts = _count_at_or_below(boundaries.of_type(data.dtype), data)
-        codes = counts.astype(boundaries.out_dtype, copy=False)
-        return as_codes(HOST, codes, valid, boundaries.buckets.null)
-
-    def _instructions(
-        self, before: DType, after: DType, boundaries: _TypedBoundaries
-    ) -> Instructions:
-        code, wide = (BUCKET_FLOATS, "f8") if before.kind == "f" else (BUCKET_INTEGERS, "i8")
-        bounds = boundaries.of_type(before).astype(wide)
-        return [
-            Instruction(code, (address(bounds), len(bounds)), keeps=bounds),
-            Instruction(BLANK, (boundaries.buckets.null, 0)),
-        ]
-
-    def _compute_on_device(
-        self, backend: Backend, values: ScalarColumn, boundaries: _TypedBoundaries
-    ) -> ScalarColumn | None:
-        if values.dtype == bool:
-            return None
-        xp, device, data, valid = backend.xp, backend.device, values.stored, values.valid
-        if values.dtype.kind == "f":
-            valid = backend.valid_values(values) & ~xp.isnan(data)
-        bounds = device.put(boundaries.of_type(values.dtype))
-        counts = xp.searchsorted(bounds, xp.reshape(data, (data.size,)), side="right")
-        codes = device.cast(xp.reshape(counts, data.shape), boundaries.out_dtype)
-        return as_codes(backend, codes, valid, boundaries.buckets.null)
-
-
-def _count_at_or_below(boundaries: HostArray, data: HostArray) -> HostArray:
-    if len(boundaries) > _FEW:
-        return np.asarray(np.searchsorted(boundaries, data, "right"), np.int64)
-    counts = np.zeros(data.shape, np.uint8)
-    for boundary in boundaries:
-        counts += (data >= boundary).view(np.uint8)
-    return counts
+    def _lower(self, boundaries: _Boundaries, emit: Emit, x: Value) -> Value:
+        if x.dtype.kind not in "iuf":  # The array API orders no booleans.
+            x = self._converted(x, np.dtype(np.uint8), emit)
+        bucket = Bucket(boundaries.out_dtype, blank=boundaries.buckets.null)
+        return emit(bucket, x, boundaries.of_type(x.dtype))

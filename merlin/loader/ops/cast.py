@@ -3,11 +3,10 @@
 import contextlib
 from typing import Any
 
-from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.backends import Backend
-from merlin.loader.columns.convert import DType, convert
-from merlin.loader.ops.base import Instructions, ValueOperator, cast_instructions
+from merlin.loader.columns.convert import DType
+from merlin.loader.ops.base import ValueOperator
 from merlin.loader.ops.schemas import with_new_values
+from merlin.loader.program import Emit, Value
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import value_dtype
 
@@ -47,22 +46,6 @@ class Cast(ValueOperator[DType], builtin=True):
             return column.with_dtype(dtype)  # The same ids, so their domain still holds.
         return with_new_values(column, dtype)
 
-    def _compute(self, values: ScalarColumn, dtype: DType, name: str) -> ScalarColumn:
-        try:
-            return convert(values, dtype, exact=False)
-        except ValueError as error:
-            raise ValueError(
-                f"Column {name!r} has {error}. Choose another type, or first replace such values "
-                "with Clip or FillMissing."
-            ) from None
-
-    def _instructions(self, before: DType, after: DType, dtype: DType) -> Instructions:
-        return cast_instructions(before, after)
-
-    def _compute_on_device(
-        self, backend: Backend, values: ScalarColumn, dtype: DType
-    ) -> ScalarColumn | None:
-        if dtype.kind != "O":  # Text is on the host, and so must its lists' offsets be.
-            with contextlib.suppress(ValueError):
-                return convert(values, dtype, exact=False)
-        return None
+    def _lower(self, dtype: DType, emit: Emit, x: Value) -> Value:
+        remedy = "Choose another type, or first replace such values with Clip or FillMissing."
+        return self._converted(x, dtype, emit, remedy, copies=True)  # Times become plain numbers.

@@ -10,17 +10,15 @@ from numpy.typing import DTypeLike
 
 from merlin.loader.arguments import check_integer
 from merlin.loader.arrays.libraries import is_instance
-from merlin.loader.columns import Batch, ScalarColumn
-from merlin.loader.columns.backends import HOST, Backend
-from merlin.loader.columns.convert import DType
+from merlin.loader.columns import Batch
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, LearningOperator
 from merlin.loader.graph.node import as_selector
 from merlin.loader.graph.summaries import in_threads
-from merlin.loader.kernels.arithmetic import BLANK, CODE, FIND, Instruction
-from merlin.loader.kernels.lookup import UNKNOWN
-from merlin.loader.kernels.memory import address
-from merlin.loader.ops.base import Instructions, ValueOperator, portable_ids, schema_of
-from merlin.loader.ops.codes import Coding
+from merlin.loader.kernels.lookup import ABSENT
+from merlin.loader.ops.base import ValueOperator, portable_ids, selector_schema
+from merlin.loader.ops.codes import Coding, lower_as_ids
+from merlin.loader.program import Emit, Value
+from merlin.loader.program.codes import Code, Find
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.column_schema import value_dtype
 from merlin.loader.tables.counts import (
@@ -32,7 +30,7 @@ from merlin.loader.tables.counts import (
     without_histories,
 )
 from merlin.loader.tables.files import read_ids
-from merlin.loader.tables.ids import as_ids, described_as_ids, refuse_codes
+from merlin.loader.tables.ids import described_as_ids, refuse_codes
 from merlin.loader.tables.index import IdIndex, id_kind
 from merlin.loader.tables.vocabulary import Vocabulary, check_limits, holds_codes
 
@@ -86,7 +84,6 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         [1, 0]
     """
 
-    handles_nulls = True
     unshown = ("unknown", "columns", *_LEARNING, "dtype", *_SELDOM)
 
     def __init__(
@@ -165,7 +162,7 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         return counted
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Summary:
-        schema, names = self._to_count(schema_of(col_selector, batch)), col_selector.names
+        schema, names = self._to_count(selector_schema(col_selector, batch)), col_selector.names
         if self.shared and names:
             return {(self.shared,): Counts.together(batch, schema.select_by_name(names))}
         return count_families(batch, schema, names)
@@ -244,29 +241,10 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
         coding.vocabulary.check(described_as_ids(column))
         return coding.describe(column)
 
-    def _compute(self, values: ScalarColumn, coding: Coding, name: str) -> ScalarColumn:
-        values = as_ids(values, name)
-        # The short cut needs unknown ids' row to give their code, and no code to be skipped.
-        if values.valid is not None or not coding.null == coding.unknown == coding.start + UNKNOWN:
-            return coding.encode(HOST, values)
-        codes = coding.vocabulary.find(values)
-        codes += coding.start
-        return ScalarColumn.unchecked(codes.astype(coding.dtype, copy=False))
-
-    def _instructions(self, before: DType, after: DType, coding: Coding) -> Instructions:
-        slots = coding.vocabulary.signed_slots
-        if slots is None or before.kind == "f" or coding.skipped:
-            return None
-        return [
-            Instruction(FIND, (address(slots), len(slots)), keeps=slots),
-            Instruction(CODE, (coding.start, coding.unknown)),
-            Instruction(BLANK, (coding.null, 0)),
-        ]
-
-    def _compute_on_device(
-        self, backend: Backend, values: ScalarColumn, coding: Coding
-    ) -> ScalarColumn | None:
-        return None if values.dtype.kind in "bf" else coding.encode(backend, values)
+    def _lower(self, coding: Coding, emit: Emit, x: Value) -> Value:
+        rows = emit(Find(coding.vocabulary, blank=ABSENT), lower_as_ids(x, emit))
+        code = Code(coding.start, coding.unknown, coding.skipped, coding.dtype, blank=coding.null)
+        return emit(code, rows)
 
 
 def _apart(learned: _Learned) -> tuple[dict[str, Vocabulary], dict[str, int]]:

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.backends import Backend
-from merlin.loader.columns.convert import DType, all_null, holds, integer_range
+from merlin.loader.columns.convert import DType, holds, integer_range
 from merlin.loader.graph import Columns
-from merlin.loader.kernels.arithmetic import CLIP_FLOATS, CLIP_INTEGERS, Instruction
-from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import Instructions, ValueOperator, map_valid
+from merlin.loader.ops.base import ValueOperator
 from merlin.loader.ops.schemas import check_numbers, with_new_values
+from merlin.loader.program import Emit, Value
+from merlin.loader.program.numbers import Clamp
 from merlin.loader.schema import ColumnSchema
 
 Bounds = tuple[float, float]
@@ -57,36 +55,11 @@ class Clip(ValueOperator[Bounds], builtin=True):
             )
         return with_new_values(column, dtype)
 
-    def _compute(self, values: ScalarColumn, bounds: Bounds, name: str) -> ScalarColumn:
-        if all_null(values):
-            return map_valid(values, np.copy)
-        low, high = map(values.dtype.type, _within(bounds, values.dtype))
-
-        def clip(data: HostArray) -> HostArray:
-            if data.dtype.kind != "f":
-                return data.clip(low, high)
-            # NumPy 1's clip would turn -0.0 into 0.0, where NumPy 2 and the fused kernel keep it.
-            return np.where(data < low, low, np.where(data > high, high, data))
-
-        return map_valid(values, clip)
-
-    def _instructions(self, before: DType, after: DType, bounds: Bounds) -> Instructions:
-        low, high = (before.type(bound).item() for bound in _within(bounds, before))
-        if before.kind == "f":
-            return [Instruction(CLIP_FLOATS, floats=(low, high))]
-        return [Instruction(CLIP_INTEGERS, (low, high))]
-
-    def _compute_on_device(
-        self, backend: Backend, values: ScalarColumn, bounds: Bounds
-    ) -> ScalarColumn | None:
-        if values.dtype == bool:
-            return None
-        xp, data, dtype = backend.xp, values.stored, values.dtype
-        low, high = (backend.device.scalar(bound, dtype) for bound in _within(bounds, dtype))
-        clipped = xp.minimum(xp.maximum(data, low), high)
-        if values.valid is not None:
-            clipped = xp.where(backend.valid_values(values), clipped, data)
-        return ScalarColumn.unchecked(clipped, values.valid)
+    def _lower(self, bounds: Bounds, emit: Emit, x: Value) -> Value:
+        if x.dtype.kind in "iuf":
+            return emit(Clamp(), x, *_within(bounds, x.dtype))
+        numbers = self._converted(x, np.dtype(np.uint8), emit)  # The array API orders no booleans.
+        return self._converted(self._lower(bounds, emit, numbers), x.dtype, emit)
 
 
 def _number(name: str, value: Any) -> float:

@@ -7,13 +7,14 @@ import pyarrow as pa
 
 from merlin.loader.arguments import check_integer
 from merlin.loader.arrow.nested import map_values
-from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.backends import Backend
+from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.convert import DType, holds
-from merlin.loader.ops.base import as_codes
+from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.ops.schemas import with_codes
+from merlin.loader.program import Emit, Instruction, Step, Value
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.sources.frames import to_arrow
+from merlin.loader.tables.ids import as_ids, described_as_ids
 from merlin.loader.tables.index import IdIndex
 from merlin.loader.tables.vocabulary import Vocabulary
 
@@ -84,17 +85,6 @@ class Coding(NamedTuple):
         codes = with_codes(column, min(extremes), max(self.last, *extremes), self.null)
         return codes.with_dtype(self.dtype).with_facts(is_coded=True, reserved=self.reserved)
 
-    def encode(self, backend: Backend, ids: ScalarColumn) -> ScalarColumn:
-        rows, device = self.vocabulary.find(ids), backend.device
-        codes = rows + self.start
-        for code in self.skipped:
-            codes = codes + device.cast(codes >= code, np.int64)
-        unknown = self.unknown if backend.on_host else device.scalar(self.unknown, "i8")
-        column = as_codes(backend, backend.xp.where(rows < 0, unknown, codes), ids.valid, self.null)
-        if self.dtype == np.int64:
-            return column
-        return ScalarColumn.unchecked(device.cast(column.stored, self.dtype), ids.valid)
-
     def decode(self, codes: Any) -> list[Any]:
         """The ids as Python lists, with None for padding, nulls and unknown ids."""
         ids = to_arrow(self.vocabulary.ids)
@@ -124,6 +114,19 @@ class Coding(NamedTuple):
             return self.counted
         size = len(self.vocabulary)
         return Vocabulary(to_arrow(self.vocabulary.ids), np.zeros(size, np.int64), size)
+
+
+def lower_as_ids(x: Value, emit: Emit) -> Value:
+    """Booleans and whole floats are ids too."""
+    if x.dtype.kind not in "bf":
+        return x
+    return emit.step(_AsIds(), [x], [described_as_ids(x.schema)])[0]
+
+
+class _AsIds(Instruction):
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        column = columns[0].cpu()
+        return [nest(as_ids(leaf(column), step.reads[0].name), all_offsets(column))]
 
 
 def checked_code(argument: str, given: int | None, default: int) -> int:

@@ -19,13 +19,14 @@ from merlin.loader.columns.convert import holds
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.columns.reshape import cut_lists
 from merlin.loader.errors import UsageWarning
-from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
+from merlin.loader.graph import BoundSelector, BuiltinOperator, ColumnSelector, OperatorTraits
 from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.route import COMBINERS
-from merlin.loader.ops.base import schema_of
 from merlin.loader.ops.schemas import keeps_last
-from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.program import Emit, Nulls, Step, Value
+from merlin.loader.program.values import by_name
+from merlin.loader.schema import ColumnSchema, Tags
 from merlin.loader.schema.column_schema import Shape
 from merlin.loader.schema.schema import each_name
 from merlin.loader.sharded.live_table import LiveTable
@@ -204,13 +205,15 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             raise
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> OperatorTraits:
         live, on_host = self._table.live, self._table.backend.on_host
-        return Traits(rowwise=not live, defers=live, uses_device=not on_host, handles_nulls=True)
+        return OperatorTraits(not live, defers=live, uses_device=not on_host, nulls=Nulls.CHOSEN)
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        key, name = input_schema[self._key(col_selector)], self.embedding_name
-        if name in input_schema:
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        key, name = selector.schema[self._key(selector)], self.embedding_name
+        if name in columns:
             raise ValueError(f"There is already a column {name!r}; choose another embedding_name.")
         if self._index is not None:
             if not self._takes_codes:
@@ -219,7 +222,7 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         elif key.dtype is not None and id_kind(key) == "strings":
             raise TypeError(f"Column {key.name!r} holds strings, so it needs an id_lookup_table.")
         if self._weights is not None:
-            weights = input_schema[self._weights]
+            weights = selector.schema[self._weights]
             if weights.shape != key.shape or weights.dtype == object:
                 raise ValueError(f"The weights must be numbers shaped like {key}, got {weights}.")
         tags = [Tags.EMBEDDING, *(key.tags & _INHERITED_TAGS)]
@@ -228,17 +231,13 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
         if not self._combiner:
             layout = key.facts.layout | ({} if self._length is None else {"is_padded": True})
             vectors = vectors.with_facts(**layout, fill=0)
-        return input_schema + Schema([vectors])
+        reads = [columns[each] for each in (key.name, self._weights) if each is not None]
+        return {**columns, **by_name(*emit.step(self, reads, [vectors]))}
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        weights = [] if self._weights is None else [self._weights]
-        return {self.embedding_name: [self._key(col_selector), *weights]}
-
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        name, table = self._key(col_selector), self._table
-        key = batch[name]
+    def evaluate(self, step: Step, batch: Batch, *columns: Column) -> list[Column]:
+        (key, *weights), name, table = columns, step.reads[0].name, self._table
         if self._length is not None:
-            key = self._cut(key, schema_of(col_selector, batch)[name], self._length)
+            key = self._cut(key, step.reads[0].schema, self._length)
         key = table.backend.move(key)
         ids, levels = leaf(key), all_offsets(key)
         rows = ScalarColumn.unchecked(self._rows(ids, name), ids.valid)
@@ -246,11 +245,11 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             moved = table.backend.move(nest(rows, levels))
             rows, levels = leaf(moved), all_offsets(moved)
         if self._combiner:
-            column = self._pool(rows, levels, batch, self._combiner)
+            column = self._pool(rows, levels, self._combiner, *weights)
         else:
             vectors = self._read(partial(table.gather, rows.numbers), rows.numbers.shape)
             column = nest(ScalarColumn.unchecked(vectors, rows.valid), levels)
-        return batch.with_columns(batch.by_name | {self.embedding_name: column})
+        return [column]
 
     def __repr__(self) -> str:
         options = {"lookup_key": self.lookup_key, "combiner": self._combiner}
@@ -317,9 +316,11 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
             return np.where(rows == UNKNOWN, own.row_of_others, rows)
         return rows
 
-    def _pool(self, rows: ScalarColumn, levels: list[Array], batch: Batch, combiner: str) -> Column:
+    def _pool(
+        self, rows: ScalarColumn, levels: list[Array], combiner: str, *given: Column
+    ) -> Column:
         name, places = self._weights, rows.numbers
-        weights = None if name is None else weights_of(nest(rows, levels), batch[name], name)
+        weights = None if name is None else weights_of(nest(rows, levels), given[0], name)
         bags = as_bags(self._table.backend, places, levels, weights, combiner)
         vectors = self._read(partial(self._table.pool, bags), bags.shape)
         return nest(ScalarColumn.unchecked(vectors), levels if places.ndim > 1 else levels[:-1])

@@ -1,5 +1,6 @@
 """Ids to what was seen with them: how often they occurred, and their targets' means."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -13,10 +14,17 @@ from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, nest
 from merlin.loader.graph import Columns, ColumnSelector, LearningOperator, Operator
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import DerivingOperator, host_values, row_numbers, schema_of
+from merlin.loader.ops.base import (
+    Derived,
+    DerivingOperator,
+    host_values,
+    row_numbers,
+    selector_schema,
+)
 from merlin.loader.ops.hashed_cross import hash_together
 from merlin.loader.ops.schemas import check_name, check_numbers, derived
-from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.program import Emit, Instruction, Nulls, Step, Value
+from merlin.loader.schema import ColumnSchema, Tags
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.counts import (
     Counts,
@@ -42,7 +50,7 @@ Lookup = tuple[IdIndex, HostArray]
 class _Encoding(DerivingOperator, LearningOperator):
     """Looks each id up in a table, which `_lookup` makes of what was learned."""
 
-    handles_nulls = True
+    nulls = Nulls.CHOSEN
 
     @cached_property
     def _lookups(self) -> dict[str, Lookup]:
@@ -84,7 +92,7 @@ class CountEncoding(_Encoding, builtin=True):
         self._shares = share_histories
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Counted:
-        schema = schema_of(col_selector, batch)
+        schema = selector_schema(col_selector, batch)
         schema = schema if self._shares else without_histories(schema)
         return count_families(batch, schema, col_selector.names)
 
@@ -99,21 +107,17 @@ class CountEncoding(_Encoding, builtin=True):
         found = {family: learned[family[0]].extended(counts) for family, counts in summary.items()}
         return {name: seen for family, seen in found.items() for name in family}
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {f"CE_{name}": [name] for name in self._names(col_selector)}
+    def _derive(
+        self, selected: Mapping[str, Value], columns: Mapping[str, Value], emit: Emit
+    ) -> Iterator[Derived]:
+        for name, x in selected.items():
+            counts = derived(x.schema, f"CE_{name}", np.int64).with_tags(Tags.CONTINUOUS)
+            yield emit.step(self, [x], [counts])[0], [x]
 
-    def _describe(self, selected: Schema) -> list[ColumnSchema]:
-        counts = (derived(column, f"CE_{column.name}", np.int64) for column in selected)
-        return [column.with_tags(Tags.CONTINUOUS) for column in counts]
-
-    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
-        columns = {}
-        for name in selected.column_names:
-            ids = as_ids(host_values(column := to_host(batch[name])), name)
-            counts, rows = self._find(name, ids)
-            found = ScalarColumn.unchecked(counts[rows], ids.valid)
-            columns[f"CE_{name}"] = nest(found, all_offsets(column))
-        return columns
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        name, column = step.reads[0].name, to_host(columns[0])
+        counts, places = self._find(name, ids := as_ids(host_values(column), name))
+        return [nest(ScalarColumn.unchecked(counts[places], ids.valid), all_offsets(column))]
 
     def _lookup(self, name: str) -> Lookup:
         seen = self.learned[name]
@@ -136,6 +140,26 @@ class _Labels:
             if sum(map(len, tables[1:])) > max(len(tables[0]), _WAITING):
                 tables[:] = [_grouped(tables)]
         return self
+
+
+@dataclass(frozen=True, eq=False)
+class _Folds(Instruction):
+    """Each row's fold. Without all the columns `by`, it is `count`, which stands for none."""
+
+    by: list[str]
+    count: int
+
+    def of(self, columns: Sequence[Column]) -> HostArray:
+        for name, column in zip(self.by, columns, strict=True):
+            if len(column.shape) > 1:
+                raise ValueError(f"fold_by needs one value for each row, but {name!r} holds lists.")
+        hashes = hash_together([host_values(column) for column in columns])
+        return np.asarray(np.remainder(hashes, np.uint64(self.count)), np.int8)
+
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        if len(columns) < len(self.by):
+            return [ScalarColumn.unchecked(np.full(rows.num_rows, self.count, np.int8))]
+        return [ScalarColumn.unchecked(self.of(columns))]
 
 
 class TargetEncoding(_Encoding, builtin=True):
@@ -181,6 +205,7 @@ class TargetEncoding(_Encoding, builtin=True):
             raise ValueError("fold_by cannot name a target, since the fold would give it away.")
         self._kfold = check_integer("kfold", kfold, 2, 100)
         self._p_smooth = check_number("p_smooth", p_smooth, 0)
+        self._folds = _Folds(self._fold_by, self._kfold)
         self.dependencies = self._fold_by + self._targets
 
     def learns_from(self, col_selector: ColumnSelector) -> list[str]:
@@ -197,7 +222,8 @@ class TargetEncoding(_Encoding, builtin=True):
         return names
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Labels:
-        schema, folds = schema_of(col_selector, batch), self._folds(batch)
+        schema = selector_schema(col_selector, batch)
+        folds = self._folds.of([batch[name] for name in self._fold_by])
         labels = np.array([_labels(schema[name], batch) for name in self._targets])
         sums = np.concatenate([~np.isnan(labels), np.nan_to_num(labels)])
         by_fold = np.stack([np.bincount(folds, each, self._kfold) for each in sums], axis=1)
@@ -232,35 +258,22 @@ class TargetEncoding(_Encoding, builtin=True):
         operator.dependencies = self._fold_by  # Only fitting reads the targets.
         return operator
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        names = self._names(col_selector)
-        return {f"TE_{name}_{target}": [name] for name in names for target in self._targets}
+    def _derive(
+        self, selected: Mapping[str, Value], columns: Mapping[str, Value], emit: Emit
+    ) -> Iterator[Derived]:
+        keys = [columns[name] for name in self._fold_by if name in columns]
+        (folds,) = emit.step(self._folds, [], [ColumnSchema("fold", dtype=np.int8)], optional=keys)
+        for name, x in selected.items():
+            means = (derived(x.schema, f"TE_{name}_{each}", np.float32) for each in self._targets)
+            tagged = [column.with_tags(Tags.CONTINUOUS) for column in means]
+            yield from ((each, [x]) for each in emit.step(self, [x, folds], tagged))
 
-    def _describe(self, selected: Schema) -> list[ColumnSchema]:
-        return [
-            derived(column, f"TE_{column.name}_{target}", np.float32).with_tags(Tags.CONTINUOUS)
-            for column in selected
-            for target in self._targets
-        ]
-
-    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
-        has_folds = all(name in batch for name in self._fold_by)
-        folds = self._folds(batch) if has_folds else np.full(batch.num_rows, self._kfold)
-        columns = {}
-        for name in selected.column_names:
-            ids = as_ids(host_values(column := to_host(batch[name])), name)
-            (means, rows), own = self._find(name, ids), folds[row_numbers(column)]
-            for number, target in enumerate(self._targets):
-                found = ScalarColumn.unchecked(means[rows, own, number], ids.valid)
-                columns[f"TE_{name}_{target}"] = nest(found, all_offsets(column))
-        return columns
-
-    def _folds(self, batch: Batch) -> HostArray:
-        for name in self._fold_by:
-            if len(batch[name].shape) > 1:
-                raise ValueError(f"fold_by needs one value for each row, but {name!r} holds lists.")
-        hashes = hash_together([host_values(batch[name]) for name in self._fold_by])
-        return np.asarray(np.remainder(hashes, np.uint64(self._kfold)), np.int8)
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        name, column, folds = step.reads[0].name, to_host(columns[0]), columns[1].values
+        means, places = self._find(name, ids := as_ids(host_values(column), name))
+        own, levels = folds[row_numbers(column)], all_offsets(column)
+        found = (means[places, own, target] for target in range(len(self._targets)))
+        return [nest(ScalarColumn.unchecked(each, ids.valid), levels) for each in found]
 
     def _lookup(self, name: str) -> Lookup:
         """The means by id, by the fold that is left out (the last is none), and by target."""

@@ -4,14 +4,13 @@ from typing import NamedTuple, Self
 
 from numpy.typing import DTypeLike
 
-from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.backends import Backend
-from merlin.loader.columns.convert import DType, convert, integer_range
+from merlin.loader.columns.convert import DType, integer_range
 from merlin.loader.graph import Columns
-from merlin.loader.ops.base import Instructions, OutDType, ValueOperator, cast_instructions
+from merlin.loader.ops.base import OutDType, ValueOperator
 from merlin.loader.ops.fill_missing import FillMissing
 from merlin.loader.ops.schemas import check_numbers, check_out_dtype, with_new_values
 from merlin.loader.ops.summaries import Histogram, NumberLearner
+from merlin.loader.program import Emit, Value
 from merlin.loader.schema import ColumnSchema
 
 
@@ -72,23 +71,7 @@ class FillMedian(FillMissing, NumberLearner[Histogram], builtin=True):
             column = with_new_values(column, filling.dtype)
         return super()._output_schema(column, filling.as_type(column.dtype))
 
-    def _compute(self, values: ScalarColumn, filling: _Filling, name: str) -> ScalarColumn:
+    def _lower(self, filling: _Filling, emit: Emit, x: Value) -> Value:
         if filling.dtype is not None:
-            try:
-                values = convert(values, filling.dtype, exact=False)
-            except ValueError as error:
-                raise ValueError(
-                    f"Column {name!r} has {error}. Choose a wider out_dtype."
-                ) from None
-        return super()._compute(values, filling.as_type(values.dtype), name)
-
-    def _instructions(self, before: DType, after: DType, filling: _Filling) -> Instructions:
-        filled = super()._instructions(after, after, filling.as_type(after))
-        return filled and [*cast_instructions(before, after), *filled]
-
-    def _compute_on_device(
-        self, backend: Backend, values: ScalarColumn, filling: _Filling
-    ) -> ScalarColumn | None:
-        if filling.dtype is not None:
-            return None
-        return super()._compute_on_device(backend, values, filling.as_type(values.dtype))
+            x = self._converted(x, filling.dtype, emit, "Choose a wider out_dtype.")
+        return super()._lower(filling.as_type(x.dtype), emit, x)

@@ -1,6 +1,6 @@
 """Combinations of ids to a fixed number of buckets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import numpy as np
@@ -10,13 +10,14 @@ from merlin.loader.arrays import Strings
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
-from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.graph import Columns
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import DerivingOperator, as_codes, host_values, row_numbers
+from merlin.loader.ops.base import Derived, DerivingOperator, as_codes, host_values, row_numbers
 from merlin.loader.ops.codes import Buckets
 from merlin.loader.ops.schemas import check_name, derived
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.program import Emit, Nulls, Step, Value
+from merlin.loader.program.values import schema_of
 from merlin.loader.tables.ids import as_ids, described_as_ids
 from merlin.loader.tables.index import id_kind
 
@@ -42,7 +43,7 @@ class HashedCross(DerivingOperator, builtin=True):
         [980, 980]
     """
 
-    handles_nulls = True
+    nulls = Nulls.CHOSEN
     unshown = ("columns", "null_code")
 
     def __init__(
@@ -57,27 +58,25 @@ class HashedCross(DerivingOperator, builtin=True):
         self._buckets = Buckets.of(check_integer("num_buckets", num_buckets, 1, 2**63), null_code)
         self._name = None if name is None else check_name(name)
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        names = self._names(col_selector)
-        return {self._name_for(names): names}
-
-    def _name_for(self, names: list[str]) -> str:
-        return "_X_".join(names) if self._name is None else self._name
-
-    def _describe(self, selected: Schema) -> list[ColumnSchema]:
-        if len(selected) < 2:
-            raise ValueError(f"A cross needs two or more columns, got {selected.column_names}.")
-        widest = max(selected, key=lambda column: len(column.shape))
-        for column in selected:
+    def _derive(
+        self, selected: Mapping[str, Value], columns: Mapping[str, Value], emit: Emit
+    ) -> list[Derived]:
+        schema = schema_of(selected)
+        if len(schema) < 2:
+            raise ValueError(f"A cross needs two or more columns, got {list(selected)}.")
+        widest = max(schema, key=lambda column: len(column.shape))
+        for column in schema:
             if column.dtype is not None:
                 id_kind(described_as_ids(column))
             if column.is_list and column.shape != widest.shape:
                 raise ValueError(f"Crossed lists need one shape, got {widest} and {column}.")
-        cross = derived(widest, self._name_for(selected.column_names), None)
-        return [self._buckets.describe(cross)]
+        name = "_X_".join(selected) if self._name is None else self._name
+        reads = [selected[each] for each in sorted(selected)]
+        (cross,) = emit.step(self, reads, [self._buckets.describe(derived(widest, name, None))])
+        return [(cross, reads)]
 
-    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
-        columns = {name: to_host(batch[name]) for name in sorted(selected.column_names)}
+    def evaluate(self, step: Step, rows: Batch, *given: Column) -> list[Column]:
+        columns = {x.name: to_host(column) for x, column in zip(step.reads, given, strict=True)}
         name, widest = max(columns.items(), key=lambda item: len(item[1].shape))
         parts = []
         for other, column in columns.items():
@@ -92,8 +91,8 @@ class HashedCross(DerivingOperator, builtin=True):
         ]
         buckets = (hash_together(parts) % np.uint64(self._buckets.size)).view(np.int64)
         valid = np.array(reduce(np.logical_and, masks)) if masks else None
-        cross = as_codes(HOST, buckets.reshape(shape), valid, self._buckets.null)
-        return {self._name_for(selected.column_names): nest(cross, all_offsets(widest))}
+        cross = as_codes(buckets.reshape(shape), valid, self._buckets.null)
+        return [nest(cross, all_offsets(widest))]
 
 
 def hash_together(columns: Sequence[ScalarColumn]) -> HostArray:

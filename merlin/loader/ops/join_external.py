@@ -1,7 +1,7 @@
 """A side table's columns, looked up by id."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.columns.reshape import reshape
 from merlin.loader.columns.rows import concatenate, pad_rows
 from merlin.loader.dataset.dataset import Dataset, contents_of
-from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
+from merlin.loader.graph import BoundSelector, BuiltinOperator, OperatorTraits
 from merlin.loader.graph.samples import typed_schema
-from merlin.loader.ops.base import schema_of
 from merlin.loader.ops.schemas import blank_value, check_free, check_name
+from merlin.loader.program import Emit, Nulls, Step, Value
+from merlin.loader.program.values import by_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.decode import decode_columns
 from merlin.loader.schema.encode import encode_columns
@@ -58,6 +59,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
         [[2004, 1999], [2004]]
     """
 
+    traits = OperatorTraits(nulls=Nulls.ADDED)
     unshown = ("on_ext", "columns_ext", "prefix", "unknown_value", "takes_codes")
 
     def __init__(
@@ -115,38 +117,28 @@ class JoinExternal(BuiltinOperator, builtin=True):
         table = from_mapping(columns)[0].replace_schema_metadata({_NOTES: json.dumps(notes)})
         return super().portable_config() | {"table": table}
 
-    @property
-    def traits(self) -> Traits:
-        return Traits(makes_nulls=True)
-
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {self._prefix + name: [self._on] for name in self._parts}
-
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        self._index.check(described_as_ids(key := input_schema[self._on]))
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        self._index.check(described_as_ids(key := selector.schema[self._on]))
         if not self._takes_codes:
             refuse_codes(key, "this JoinExternal", "Put it before Categorify.")
-        schema = Schema(input_schema)
+        added = []
         for name in self._parts:
-            check_free(
-                self._prefix + name, schema, "Give prefix=, or leave it out of columns_ext=."
-            )
-            schema[self._prefix + name] = _joined(
-                key, self._schema[name].with_facts(fill=self._fills[name])
-            )
-        return schema
+            remedy = "Give prefix=, or leave it out of columns_ext=."
+            check_free(self._prefix + name, columns, remedy)
+            joined = _joined(key, self._schema[name].with_facts(fill=self._fills[name]))
+            added.append(joined.with_name(self._prefix + name))
+        return {**columns, **by_name(*emit.step(self, [columns[self._on]], added))}
 
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        key = schema_of(col_selector, batch)[self._on]
-        ids = HOST.as_lists(batch[self._on].cpu(), len(key.shape) - 1)
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        ids = HOST.as_lists(columns[0].cpu(), len(step.reads[0].schema.shape) - 1)
         places = self._index.find(as_ids(leaf(ids), self._on))
         places[places < 0] = len(self._index)
-        columns = dict(batch.by_name)
-        for name, parts in self._parts.items():
-            found = nest(_without_full_mask(parts.take(places)), all_offsets(ids))
-            shape = held_shape(key.shape + self._schema[name].shape[1:])
-            columns[self._prefix + name] = reshape(found, shape)
-        return batch.with_columns(columns)
+        return [
+            reshape(nest(_without_full_mask(parts.take(places)), all_offsets(ids)), x.schema.shape)
+            for x, parts in zip(step.makes, self._parts.values(), strict=True)
+        ]
 
 
 def _one_name(argument: str, names: str | Sequence[str]) -> str:

@@ -1,20 +1,21 @@
 """A user's function of each column's values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from merlin.loader.columns import Batch, ScalarColumn
+from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.arrow import as_column
 from merlin.loader.columns.backends import HOST
 from merlin.loader.columns.convert import convert
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
-from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.graph import BoundSelector, Columns, OperatorTraits
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import ColumnOperator
 from merlin.loader.ops.schemas import with_new_values
-from merlin.loader.schema import Schema
+from merlin.loader.program import Emit, Step, Value
 from merlin.loader.schema.column_schema import value_dtype
 
 
@@ -36,17 +37,18 @@ class _Mapper(ColumnOperator, builtin=True):
         super().__init__(columns, f=f, dtype=dtype)
         self._function, self._dtype = f, None if dtype is None else value_dtype(dtype)
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        selected = input_schema.select_by_name(self._names(col_selector))
-        mapped = (with_new_values(column, None).with_dtype(self._dtype) for column in selected)
-        return input_schema + Schema(mapped)
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        made = dict(columns)
+        for x in self._selected(selector, columns):
+            mapped = with_new_values(x.schema, None).with_dtype(self._dtype)
+            (made[x.name],) = emit.step(self, [x], [mapped])
+        return made
 
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        columns = dict(batch.by_name)
-        for name in self._names(col_selector):
-            column = batch[name].cpu()
-            columns[name] = nest(self._map(leaf(column), name), all_offsets(column))
-        return batch.with_columns(columns)
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        column = columns[0].cpu()
+        return [nest(self._map(leaf(column), step.reads[0].name), all_offsets(column))]
 
     def _map(self, values: ScalarColumn, name: str) -> ScalarColumn:
         returned = self._function(values.values)
@@ -82,5 +84,6 @@ class LambdaOp(_Mapper):
         [1, 0]
     """
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {name: [name] for name in self._names(col_selector)}
+    @property
+    def traits(self) -> OperatorTraits:
+        return replace(super().traits, by_column=type(self) is LambdaOp)

@@ -1,18 +1,20 @@
 """Parts of lists, and training examples made from them."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from merlin.loader.arguments import check_integer
-from merlin.loader.columns import Batch, Column
+from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST
 from merlin.loader.columns.reshape import cut_lists, reshape
-from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, Traits
+from merlin.loader.graph import BoundSelector, Columns
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import ColumnOperator, schema_of
+from merlin.loader.ops.base import ColumnOperator
 from merlin.loader.ops.schemas import check_free, check_name, is_sequence
+from merlin.loader.program import Emit, Instruction, Nulls, Step, Traits, Value
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.facts import History
 from merlin.loader.schema.shapes import Shape
@@ -26,23 +28,19 @@ class ListOperator(ColumnOperator):
     cuts: ClassVar[bool] = True
     """Whether it cuts lists. The targets of the same events are then cut at the same places."""
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        assert isinstance(col_selector, BoundSelector)
-        return {each.name: [each.name] for each in self._lists(col_selector.schema, col_selector)}
-
-    def _lists(self, schema: Schema, selector: ColumnSelector) -> list[ColumnSchema]:
+    def _lists(self, selector: BoundSelector) -> list[ColumnSchema]:
         """The selected ones first."""
+        schema = selector.schema
         selected = schema.select_by_name(self._names(selector))
         lists = list(filter(is_sequence, selected))
-        is_settled = not isinstance(selector, BoundSelector) or selector.is_partial
-        if is_settled or self._is_literal or not self.cuts:
+        if self._is_literal or not self.cuts:
             return lists
         events = {each.facts.events for each in lists} - {""}
         targets = (schema - selected).select_by_tag(Tags.TARGET)
         return lists + [each for each in targets if each.facts.events in events]
 
-    def _check_targets(self, lists: list[ColumnSchema], selector: ColumnSelector) -> None:
-        if self._is_literal or self._columns or not isinstance(selector, BoundSelector):
+    def _check_targets(self, lists: list[ColumnSchema], selector: BoundSelector) -> None:
+        if self._is_literal or self._columns:
             return
         passed_over = selector.schema.select_by_name(selector.chosen) - Schema(lists)
         unknown = [each for each in passed_over if is_sequence(each) and not each.facts.events]
@@ -55,9 +53,9 @@ class ListOperator(ColumnOperator):
             )
 
     def _checked(
-        self, schema: Schema, selector: ColumnSelector, *, may_be_padded: bool = False
-    ) -> list[ColumnSchema]:
-        if not (lists := self._lists(schema, selector)):
+        self, selector: BoundSelector, columns: Mapping[str, Value], *, may_be_padded: bool = False
+    ) -> list[Value]:
+        if not (lists := self._lists(selector)):
             raise ValueError(f"None of the columns {self._names(selector)} holds lists.")
         for column in lists:
             if column.facts.is_padded and not may_be_padded:
@@ -66,12 +64,7 @@ class ListOperator(ColumnOperator):
                     f"{type(self).__name__} before Padding."
                 )
         self._check_targets(lists, selector)
-        return lists
-
-    def _read(self, selector: ColumnSelector, batch: Batch) -> dict[ColumnSchema, Column]:
-        """The selected lists, each as a ragged column on the host."""
-        lists = self._lists(schema_of(selector, batch), selector)
-        return {each: HOST.as_lists(batch[each.name].cpu(), 1) for each in lists}
+        return [columns[column.name] for column in lists]
 
 
 class ListSlice(ListOperator, builtin=True):
@@ -99,17 +92,14 @@ class ListSlice(ListOperator, builtin=True):
             start, end = (0, start) if start > 0 else (start, _LONGEST)
         self._ends = start, check_integer("end", end, -_LONGEST, 2 * _LONGEST)
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        lists = self._checked(input_schema, col_selector)
-        start, end = self._ends
-        cut = (_cut_schema(each, start, end, f"[{start}:{end}]", start < 0) for each in lists)
-        return input_schema + Schema(cut)
-
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        columns = dict(batch.by_name)
-        for described, lists in self._read(col_selector, batch).items():
-            columns[described.name] = _slice(lists, described, *self._ends)
-        return batch.with_columns(columns)
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        (start, end), made = self._ends, dict(columns)
+        for x in self._checked(selector, columns):
+            cut = _cut_schema(x.schema, start, end, f"[{start}:{end}]", start < 0)
+            (made[x.name],) = emit.step(_Slice(start, end), [x], [cut])
+        return made
 
 
 class RandomCrop(ListOperator, builtin=True):
@@ -128,7 +118,7 @@ class RandomCrop(ListOperator, builtin=True):
         True
     """
 
-    traits = Traits(rowwise=False)  # Each batch has a generator of its own.
+    rowwise = False  # Each batch has a generator of its own.
     training_only = True
 
     def __init__(self, length: int, *, columns: Columns | None = None) -> None:
@@ -138,41 +128,24 @@ class RandomCrop(ListOperator, builtin=True):
     def for_serving(self) -> ListSlice:
         return ListSlice(-self._length, columns=self.config()["columns"])
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        lists = self._checked(input_schema, col_selector)
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        lists, made = self._checked(selector, columns), dict(columns)
+        (starts,) = emit.step(self, [_lengths(lists, emit)], [ColumnSchema("starts")])
         # Another crop of the same events draws other places.
         cut = f"[any {self._length} of {lists[0].name}]"
-        return input_schema + Schema(_cut_schema(each, 0, self._length, cut) for each in lists)
+        for x in lists:
+            cropped = _cut_schema(x.schema, 0, self._length, cut)
+            (made[x.name],) = emit.step(_Crop(self._length), [x, starts], [cropped])
+        return made
 
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        if not (selected := self._read(col_selector, batch)):
-            return batch
-        lengths = common_lengths(selected)
-        kept = np.minimum(lengths, self._length)
-        starts = batch.rng.integers(lengths - kept + 1)
-        columns = dict(batch.by_name)
-        for described, lists in selected.items():
-            shape = _sliced_shape(described, 0, self._length)
-            columns[described.name] = reshape(_cut(lists, starts, starts + kept), shape)
-        return batch.with_columns(columns)
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        spare = np.maximum(columns[0].values - self._length, 0)
+        return [ScalarColumn.unchecked(rows.rng.integers(spare + 1))]
 
 
-class TargetMaker(ListOperator):
-    """Adds the target `name`, made from the first of the selected lists."""
-
-    training_only = True
-    name: str
-
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        assert isinstance(col_selector, BoundSelector)
-        lists, selected = super().lineage(col_selector), self._names(col_selector)
-        # Each comes from all, so that the first list stays the first.
-        names = [name for name in lists if name in selected]
-        targets = {name: [*names, name] for name in lists if name not in selected}
-        return dict.fromkeys([*names, self.name], names) | targets
-
-
-class NextItem(TargetMaker, builtin=True):
+class NextItem(ListOperator, builtin=True):
     """Makes examples for predicting each item of a list from those before it.
 
     The selected lists lose their last item, and the target is the first of them without its first
@@ -189,27 +162,76 @@ class NextItem(TargetMaker, builtin=True):
         ([[7, 8], []], [[8, 9], []])
     """
 
+    training_only = True
+
     def __init__(self, name: str, *, columns: Columns | None = None) -> None:
         super().__init__(columns, name=name)
         self.name = check_name(name)
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        check_free(self.name, input_schema)
-        checked = self._checked(input_schema, col_selector)
-        lists = [_cut_schema(each, 0, -1, "[0:-1]") for each in checked]
-        return input_schema + Schema([*lists, lists[0].with_name(self.name).with_tags(Tags.TARGET)])
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        check_free(self.name, columns)
+        lists, made = self._checked(selector, columns), dict(columns)
+        lengths = [_lengths(lists, emit)] if len(lists) > 1 else []
+        for x in lists:
+            cut = _cut_schema(x.schema, 0, -1, "[0:-1]")
+            (made[x.name],) = emit.step(_Slice(0, -1), [x], [cut], after=lengths)
+        target = made[lists[0].name].schema.with_name(self.name).with_tags(Tags.TARGET)
+        later = _Slice(1, _LONGEST, Nulls.DRAWN)
+        (made[self.name],) = emit.step(later, lists[:1], [target], after=lengths)
+        return made
 
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        selected, columns = self._read(col_selector, batch), dict(batch.by_name)
-        common_lengths(selected)
-        for described, lists in selected.items():
-            columns[described.name] = _slice(lists, described, 0, -1)
-        described, first = next(iter(selected.items()))
-        return batch.with_columns(columns | {self.name: _slice(first, described, 1, _LONGEST)})
+
+@dataclass(frozen=True, eq=False)
+class _Slice(Instruction):
+    start: int
+    end: int
+    nulls: Nulls = Nulls.KEPT
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(nulls=self.nulls)
+
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        lists = ragged(columns[0])
+        lengths = np.diff(lists.offsets)
+        starts, stops = (
+            np.maximum(lengths + at, 0) if at < 0 else np.minimum(lengths, min(at, _LONGEST))
+            for at in (self.start, self.end)
+        )
+        return [_cut(lists, starts, np.maximum(starts, stops), step.makes[0])]
 
 
-def common_lengths(selected: dict[ColumnSchema, Column]) -> HostArray:
-    (first, lists), *others = selected.items()
+@dataclass(frozen=True, eq=False)
+class _Crop(Instruction):
+    length: int
+
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        lists, starts = ragged(columns[0]), columns[1].values
+        stops = starts + np.minimum(np.diff(lists.offsets), self.length)
+        return [_cut(lists, starts, stops, step.makes[0])]
+
+
+class _Lengths(Instruction):
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        if not columns:  # A request has none of the lists, so nothing will read this.
+            return [ScalarColumn.unchecked(np.zeros(rows.num_rows, np.int64))]
+        return [ScalarColumn.unchecked(common_lengths(step.operands, list(map(ragged, columns))))]
+
+
+def _lengths(lists: Sequence[Value], emit: Emit) -> Value:
+    """Those that all the lists have, or all that a request has."""
+    return emit.step(_Lengths(), [], [ColumnSchema("lengths")], optional=lists)[0]
+
+
+def ragged(column: Column) -> Column:
+    """On the host, with offsets even if its lists have one length."""
+    return HOST.as_lists(column.cpu(), 1)
+
+
+def common_lengths(values: Sequence[Value], columns: Sequence[Column]) -> HostArray:
+    (first, lists), *others = zip(values, columns, strict=True)
     lengths: HostArray = np.diff(lists.offsets)
     for other, each in others:
         if (differs := np.diff(each.offsets) != lengths).any():
@@ -241,16 +263,7 @@ def _cut_schema(
     return column.with_facts(history=history, fixed_sizes=sizes)
 
 
-def _slice(lists: Column, described: ColumnSchema, start: int, end: int) -> Column:
-    lengths = np.diff(lists.offsets)
-    starts, stops = (
-        np.maximum(lengths + place, 0) if place < 0 else np.minimum(lengths, min(place, _LONGEST))
-        for place in (start, end)
-    )
-    cut = _cut(lists, starts, np.maximum(starts, stops))
-    return reshape(cut, _sliced_shape(described, start, end))
-
-
-def _cut(lists: Column, starts: HostArray, stops: HostArray) -> Column:
+def _cut(lists: Column, starts: HostArray, stops: HostArray, result: Value) -> Column:
     """`starts` and `stops` count from each list's own first item."""
-    return cut_lists(lists, lists.offsets[:-1] + starts, lists.offsets[:-1] + stops)
+    firsts = lists.offsets[:-1]
+    return reshape(cut_lists(lists, firsts + starts, firsts + stops), result.schema.shape)

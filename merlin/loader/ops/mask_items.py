@@ -10,9 +10,9 @@ from merlin.loader.columns.backends import HOST
 from merlin.loader.columns.convert import convert, fit_for
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread
 from merlin.loader.columns.reshape import reshape
-from merlin.loader.graph import Columns, ColumnSelector, Traits
+from merlin.loader.graph import BoundSelector, Columns
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.lists import TargetMaker, common_lengths
+from merlin.loader.ops.lists import ListOperator, common_lengths, ragged
 from merlin.loader.ops.schemas import (
     IGNORED,
     check_free,
@@ -21,10 +21,12 @@ from merlin.loader.ops.schemas import (
     check_numbers,
     derived,
 )
-from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.program import Emit, Nulls, Step, Value
+from merlin.loader.program.values import by_name
+from merlin.loader.schema import ColumnSchema, Tags
 
 
-class MaskItems(TargetMaker, builtin=True):
+class MaskItems(ListOperator, builtin=True):
     """Hides random items of lists, at least one a row, for a model such as BERT4Rec to predict.
 
     All the selected lists are hidden at the same places. Nulls and padding are never chosen. When
@@ -44,7 +46,8 @@ class MaskItems(TargetMaker, builtin=True):
         ([[99], []], [[7], []])
     """
 
-    traits = Traits(rowwise=False)  # Each batch has a generator of its own.
+    rowwise = False  # Each batch has a generator of its own.
+    training_only, nulls = True, Nulls.DRAWN
     combines, cuts = True, False
 
     def __init__(
@@ -63,29 +66,36 @@ class MaskItems(TargetMaker, builtin=True):
             if not isinstance(each, int | float | np.number):
                 raise TypeError(f"value must be a number, such as an unused code; got {each!r}.")
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        check_free(self.name, input_schema)
-        first, *_ = lists = self._checked(input_schema, col_selector, may_be_padded=True)
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        check_free(self.name, columns)
+        lists = self._checked(selector, columns, may_be_padded=True)
+        first = lists[0].schema
         if len(first.shape) > 2 or (first.dtype is not None and first.dtype.kind not in "iu"):
             raise TypeError(
                 f"The target is made from the first list, which must hold integers; got {first}. "
                 "Select the items first, and put Categorify before MaskItems."
             )
         target = derived(first, self.name, np.int64).with_tags(Tags.TARGET)
-        added = [*map(self._masked, lists), target.with_facts(ignored=IGNORED, fill=IGNORED)]
-        return input_schema + Schema(added)
+        target = target.with_facts(ignored=IGNORED, fill=IGNORED)
+        made = emit.step(self, lists, [*(self._masked(x.schema) for x in lists), target])
+        return {**columns, **by_name(*made)}
 
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        selected, columns = self._read(col_selector, batch), dict(batch.by_name)
-        lengths = common_lengths(selected)
-        first, lists = next(iter(selected.items()))
-        items, offsets = leaf(lists), lists.offsets
-        hidden = self._choose(batch.rng, lengths, offsets, HOST.valid_values(items))
-        for described, lists in selected.items():
-            columns[described.name] = reshape(self._hide(lists, hidden, described), described.shape)
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        lists = list(map(ragged, columns))
+        lengths, items, offsets = (
+            common_lengths(step.reads, lists),
+            leaf(lists[0]),
+            lists[0].offsets,
+        )
+        hidden = self._choose(rows.rng, lengths, offsets, HOST.valid_values(items))
+        made = [
+            self._hide(each, hidden, x.schema) for x, each in zip(step.reads, lists, strict=True)
+        ]
         labels = convert(items, np.dtype(np.int64), exact=True).numbers
-        target = ListColumn.unchecked(np.where(hidden, labels, IGNORED), items.valid, offsets)
-        return batch.with_columns(columns | {self.name: reshape(target, first.shape)})
+        made.append(ListColumn.unchecked(np.where(hidden, labels, IGNORED), items.valid, offsets))
+        return [reshape(each, x.schema.shape) for x, each in zip(step.makes, made, strict=True)]
 
     def _choose(
         self, rng: np.random.Generator, lengths: HostArray, offsets: HostArray, valid: HostArray

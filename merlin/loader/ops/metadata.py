@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from merlin.loader.columns import Batch
-from merlin.loader.graph import Columns, ColumnSelector, Traits
+from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, OperatorTraits
 from merlin.loader.ops.base import ColumnOperator
-from merlin.loader.schema import Schema, Tags
+from merlin.loader.program import Emit, Value
+from merlin.loader.schema import Tags
 from merlin.loader.schema.tags import TagsLike, each_tag
 
 
@@ -21,21 +21,18 @@ class _Describer(ColumnOperator):
         self._properties: dict[str, Any] = {}
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> OperatorTraits:
         tagged = (self._columns or ColumnSelector("*")) if Tags.TARGET in self._tags else None
         return replace(super().traits, makes_targets=tagged)
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {}
-
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        selected = input_schema.select_by_name(self._names(col_selector))
-        return input_schema + Schema(
-            column.with_tags(self._tags).with_properties(self._properties) for column in selected
-        )
-
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        return batch
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        made = dict(columns)
+        for x in self._selected(selector, columns):
+            schema = x.schema.with_tags(self._tags).with_properties(self._properties)
+            made[x.name] = x.described_as(schema)
+        return made
 
 
 class AddMetadata(_Describer, builtin=True):

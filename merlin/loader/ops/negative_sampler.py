@@ -1,7 +1,8 @@
 """Random ids to train against."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,11 +14,26 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import to_host
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
 from merlin.loader.columns.rows import without_filler
-from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, LearningOperator, Traits
+from merlin.loader.graph import (
+    BoundSelector,
+    Columns,
+    ColumnSelector,
+    LearningOperator,
+    OperatorTraits,
+)
+from merlin.loader.graph.per_batch import publish
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import ColumnOperator, host_values, portable_ids, row_numbers, schema_of
+from merlin.loader.ops.base import (
+    ColumnOperator,
+    host_values,
+    portable_ids,
+    row_numbers,
+    selector_schema,
+)
 from merlin.loader.ops.id_pool import IdPool
 from merlin.loader.ops.schemas import check_free, check_name, derived
+from merlin.loader.program import Emit, Nulls, Step, Value
+from merlin.loader.program.values import by_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.tables.counts import Counts, without_histories
 from merlin.loader.tables.ids import as_ids, described_as_ids, refuse_codes
@@ -108,17 +124,17 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             self._pools = {frozenset[int](): self._whole}
 
     @property
-    def traits(self) -> Traits:
-        reads_ids = self._learns or self._log_q
+    def traits(self) -> OperatorTraits:
+        needs_columns = (self._learns or self._log_q) and self._columns is None
         # Each batch has a generator of its own.
-        return Traits(rowwise=False, needs_columns=reads_ids and self._columns is None)
+        return OperatorTraits(rowwise=False, nulls=Nulls.DRAWN, needs_columns=needs_columns)
 
     @property
     def needs_fit(self) -> bool:
         return self._learns
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Seen:
-        given = schema_of(col_selector, batch).select_by_name(col_selector.names)
+        given = selector_schema(col_selector, batch).select_by_name(col_selector.names)
         selected = Schema(map(described_as_ids, given))
         if len(set(map(id_kind, selected))) != 1:
             raise ValueError(
@@ -160,16 +176,12 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             return config
         return config | {"ids": portable_ids(config["ids"], self._whole.ids)}
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        names = self._id_names(col_selector)
-        logs = [self.name, *names] if self._log_q else []
-        # All come from all, so that asking for fewer columns changes no draw.
-        return dict.fromkeys([self.name, *(name + _LOG_Q for name in logs)], names)
-
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        own = input_schema.select_by_name(self._id_names(col_selector))
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        own = selector.schema.select_by_name(self._id_names(selector))
         if not self._takes_codes:
-            self._check_codes(own, input_schema.select_by_name(self._names(col_selector)))
+            self._check_codes(own, selector.schema.select_by_name(self._names(selector)))
         if not (own or self._per_batch or self._is_blind or self._columns is not None):
             raise ValueError(
                 f"Nothing says which columns hold a row's own ids, so {self.name!r} could draw "
@@ -182,56 +194,48 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             except TypeError as error:
                 error.add_note("If it does not hold positives, name those that do with columns=.")
                 raise
-        drawn = self._describe_drawn(own)
-        logs = Schema(derived(c, c.name + _LOG_Q, np.float32) for c in own if self._log_q)
-        for column in drawn + logs:
-            check_free(column.name, input_schema)
-        return input_schema + (logs if self._per_batch else drawn + logs)
-
-    def extras_schema(self, selector: BoundSelector) -> Schema:
-        if self._is_blind or not self._per_batch:
-            return Schema()
-        return self._describe_drawn(selector.schema.select_by_name(self._id_names(selector)))
-
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        names = self._id_names(col_selector)
-        pool = self._pool_for(schema_of(col_selector, batch).select_by_name(names))
-        shape = (self.k,) if self._per_batch else (batch.num_rows, self.k)
-        places = pool.draw(batch.rng, math.prod(shape))
-        excludes = not (self._per_batch or (self._is_blind and self._columns is None))
-        own = {name: _rows(batch, name, pool.index) for name in names if excludes or self._log_q}
-        if own and excludes:
-            self._redraw(pool, batch.rng, places, list(own.values()))
-        drawn = {self.name: arrays.take(pool.ids, places).reshape(shape)}
-        if self._log_q:
-            drawn[self.name + _LOG_Q] = pool.log_shares[pool.rows[places]].reshape(shape)
-        columns = dict(batch.by_name)
+        drawn = [Value(column, self._per_batch) for column in self._describe_drawn(own)]
+        logs = [Value(derived(c, c.name + _LOG_Q, np.float32)) for c in own if self._log_q]
+        for value in drawn + logs:
+            check_free(value.name, columns)
+        emit.step(self, [columns[column.name] for column in own], drawn + logs)
         if not self._per_batch:
-            columns |= {name: without_filler(batch, data) for name, data in drawn.items()}
-        for name, column in own.items() if self._log_q else ():
+            return {**columns, **by_name(*drawn, *logs)}
+        for value in drawn if self._is_blind else ():
+            publish(emit, value)
+        return {**columns, **by_name(*logs, *(() if self._is_blind else drawn))}
+
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        pool = self._pool_for(value.schema for value in step.reads)
+        shape = (1 if self._per_batch else rows.num_rows, self.k)
+        places = pool.draw(rows.rng, math.prod(shape))
+        excludes = not (self._per_batch or (self._is_blind and self._columns is None))
+        pairs = zip(step.reads, columns, strict=True) if excludes or self._log_q else ()
+        own = [_rows(column, value.name, pool.index) for value, column in pairs]
+        if own and excludes:
+            self._redraw(pool, rows.rng, places, own)
+        drawn = [arrays.take(pool.ids, places).reshape(shape)]
+        if self._log_q:
+            drawn.append(pool.log_shares[pool.rows[places]].reshape(shape))
+        wrap = ScalarColumn.unchecked if self._per_batch else partial(without_filler, rows)
+        made: list[Column] = list(map(wrap, drawn))
+        for column in own if self._log_q else ():
             logs = pool.log_shares[np.maximum(leaf(column).numbers, -1)]
-            columns[name + _LOG_Q] = nest(
-                ScalarColumn.unchecked(logs, leaf(column).valid), all_offsets(column)
-            )
-        result = batch.with_columns(columns)
-        if self._per_batch:
-            result.extras.update({name: np.asarray(data) for name, data in drawn.items()})
-        return result
+            made.append(nest(ScalarColumn.unchecked(logs, leaf(column).valid), all_offsets(column)))
+        return made
 
     def _describe_drawn(self, own: Schema) -> Schema:
         ids = ColumnSchema(self.name, Tags.CATEGORICAL, None, self._whole.ids.dtype, (None, self.k))
         logs = [derived(ids, self.name + _LOG_Q, np.float32)] if self._log_q else []
         return Schema([ids.with_facts(is_coded=any(each.facts.is_coded for each in own)), *logs])
 
-    def _id_names(self, selector: ColumnSelector) -> list[str]:
+    def _id_names(self, selector: BoundSelector) -> list[str]:
         """The selected columns that are known to hold ids like those that it draws."""
         names = self._names(selector)
         if self._log_q or self._columns is not None:
             return names
         if self._is_blind:
             return []
-        if not isinstance(selector, BoundSelector):
-            return names
         if set(names) <= (unnamed := selector.unnamed):
             return [] if "all" in selector.chosen.values() else names
         return [n for n in names if n not in unnamed or Tags.TARGET in selector.schema[n].tags]
@@ -244,7 +248,7 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             if is_raw or isinstance(ids, Strings) or (domain and ids.max() > domain.max):
                 refuse_codes(column, "this NegativeSampler", _ORDER)
 
-    def _pool_for(self, own: Schema) -> IdPool:
+    def _pool_for(self, own: Iterable[ColumnSchema]) -> IdPool:
         codes = frozenset(c for each in own if not self._is_blind for c in each.facts.reserved)
         if codes not in self._pools:
             if (pool := self._whole.without(codes)) is None:
@@ -278,9 +282,9 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
         )
 
 
-def _rows(batch: Batch, name: str, index: IdIndex) -> Column:
+def _rows(column: Column, name: str, index: IdIndex) -> Column:
     """The row in `index` of each id of a column, or a negative number."""
-    ids = as_ids(host_values(column := to_host(batch[name])), name)
+    ids = as_ids(host_values(column := to_host(column)), name)
     return nest(ScalarColumn.unchecked(index.find(ids), ids.valid), all_offsets(column))
 
 

@@ -6,21 +6,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from merlin.loader import arrays
-from merlin.loader.columns import ScalarColumn
-from merlin.loader.columns.backends import Backend
 from merlin.loader.columns.convert import DType
 from merlin.loader.graph import Columns
-from merlin.loader.kernels.arithmetic import SCALE, Instruction
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import (
-    Instructions,
     OutDType,
     ValueOperator,
-    cast_instructions,
-    map_valid,
 )
 from merlin.loader.ops.schemas import check_numbers, check_out_dtype, float_type, with_new_values
 from merlin.loader.ops.summaries import Moments, NumberLearner
+from merlin.loader.program import Emit, Value
+from merlin.loader.program.numbers import Divide, Subtract
 from merlin.loader.schema import ColumnSchema, Tags
 
 
@@ -106,45 +102,16 @@ class Normalize(ValueOperator[_Scale], NumberLearner[Moments], builtin=True):
         dtype = float_type(column.dtype) if scale.dtype is None else scale.dtype
         return with_new_values(column, dtype).with_tags(Tags.CONTINUOUS)
 
-    def _compute(self, values: ScalarColumn, scale: _Scale, name: str) -> ScalarColumn:
-        dtype, exact = _types(values.dtype, scale)
-
-        def standardize(data: HostArray) -> HostArray:
-            scores: HostArray = np.subtract(data, scale.mean.astype(exact), dtype=exact)
-            scores /= scale.std.astype(exact)
-            return scores.astype(dtype, copy=False)
-
-        try:
-            with np.errstate(over="raise", divide="raise", invalid="raise"):
-                return map_valid(values, standardize)
-        except FloatingPointError:
-            raise ValueError(
-                f"The scores of column {name!r} are too large for {dtype}. Check mean and std."
-            ) from None
-
-    def _instructions(self, before: DType, after: DType, scale: _Scale) -> Instructions:
-        exact = _types(before, scale)[1]
-        if scale.mean.ndim or scale.std.ndim:
-            return None
+    def _lower(self, scale: _Scale, emit: Emit, x: Value) -> Value:
+        (dtype, exact), remedy = _types(x.dtype, scale), "Check mean and std."
         with np.errstate(over="ignore"):
-            mean, std = (float(moment.astype(exact)) for moment in scale[:2])
-        if not (np.isfinite([mean, std]).all() and std):
-            return None
-        scaled = Instruction(SCALE, (exact == np.float32, 0), (mean, std))
-        return [*cast_instructions(before, exact), scaled, *cast_instructions(exact, after)]
-
-    def _compute_on_device(
-        self, backend: Backend, values: ScalarColumn, scale: _Scale
-    ) -> ScalarColumn | None:
-        xp, device, (dtype, exact) = backend.xp, backend.device, _types(values.dtype, scale)
-        data, valid = device.cast(values.stored, exact), backend.valid_values(values)
-        with np.errstate(all="ignore"):
-            mean, std = (device.put(moment.astype(exact)) for moment in scale[:2])
-            scores = device.cast((data - mean) / std, dtype)
-        if bool(xp.any(xp.isfinite(data) & ~xp.isfinite(scores) & valid)):
-            return None
-        scores = xp.where(valid, scores, device.cast(data, dtype))
-        return ScalarColumn.unchecked(scores, values.valid)
+            mean, std = scale.mean.astype(exact), scale.std.astype(exact)
+        if not (np.isfinite(mean).all() and np.isfinite(std).all() and std.all()):
+            raise ValueError(f"The scores of column {x.name!r} are too large for {dtype}. {remedy}")
+        remedy = f"Its scores are too large for {dtype}. {remedy}"
+        centred = emit(Subtract(remedy=remedy), self._converted(x, exact, emit), mean)
+        scores = emit(Divide(remedy=remedy), centred, std)
+        return self._converted(scores, dtype, emit, remedy)
 
 
 class NormalizeMinMax(NumberLearner[Moments], builtin=True):

@@ -1,6 +1,7 @@
 """Lists to a fixed length."""
 
-from typing import Any, Literal, cast
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from merlin.loader.columns.backends import backend_of
 from merlin.loader.columns.convert import convert, fit_for, holds
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, owned
 from merlin.loader.columns.rows import without_padding
-from merlin.loader.graph import BoundSelector, Columns, ColumnSelector
+from merlin.loader.graph import BoundSelector, Columns
 from merlin.loader.kernels.pad import Pad
-from merlin.loader.ops.base import ColumnOperator, host_values, schema_of
+from merlin.loader.ops.base import ColumnOperator, host_values
 from merlin.loader.ops.schemas import IGNORED, check_free, is_sequence, keeps_last
-from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.program import Emit, Instruction, Step, Value
+from merlin.loader.schema import ColumnSchema, Tags
 
 
 class Padding(ColumnOperator, builtin=True):
@@ -65,54 +67,47 @@ class Padding(ColumnOperator, builtin=True):
         self.padding_value, self.side, self.keep, self.mask = padding_value, side, keep, mask
         self._only_ragged = axes == "ragged"
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        schema = Schema(input_schema)
-        for column in self._lists(input_schema, col_selector):
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        made = dict(columns)
+        for column in self._lists(selector):
             self._check(column)
-            sizes, fill = self._sizes(column), self._fill(column)
+            sizes, fill, name = self._sizes(column), self._fill(column), column.name
             padded = column.with_shape((None, *sizes, *column.shape[1 + len(sizes) :]))
             if _must_widen(column, fill):
                 padded = padded.with_dtype(np.int64)
             held = fill if fill or column.dtype != object else ""
-            schema[column.name] = padded.with_facts(is_padded=True, padding=held, fixed_sizes=())
+            padded = padded.with_facts(is_padded=True, padding=held, fixed_sizes=())
+            (made[name],) = emit.step(self, [columns[name]], [padded])
             if self.mask:
-                check_free(name := f"{column.name}__mask", schema)
-                schema[name] = ColumnSchema(name, dtype=bool, shape=(None, *sizes))
-        return schema
+                check_free(f"{name}__mask", made)
+                mask = ColumnSchema(f"{name}__mask", dtype=bool, shape=(None, *sizes))
+                (made[mask.name],) = emit.step(_Mask(), [made[name]], [mask])
+        return made
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        assert isinstance(col_selector, BoundSelector)
-        names = [each.name for each in self._lists(col_selector.schema, col_selector)]
-        endings = ("", "__mask") if self.mask else ("",)
-        return {name + ending: [name] for name in names for ending in endings}
+    def window_pad(self, step: Step) -> Pad | None:
+        column = step.reads[0].schema
+        is_flat = column.shape[1:2] == (None,) and None not in column.shape[2:]
+        is_plain = column.dtype is not None and column.dtype.kind != "O"
+        return (
+            self._pad_for(column)
+            if is_flat and is_plain and column.dtype == step.makes[0].dtype
+            else None
+        )
 
-    def pads(self, selector: BoundSelector) -> dict[str, Pad]:
-        return {
-            column.name: self._pad_for(column)
-            for column in self._lists(selector.schema, selector)
-            if column.shape[1:2] == (None,) and None not in column.shape[2:]
-            if column.dtype is not None and column.dtype.kind != "O"
-        }
-
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        columns = dict(batch.by_name)
-        for described in self._lists(schema_of(col_selector, batch), col_selector):
-            name, sizes = described.name, self._sizes(described)
-            columns[name] = padded = self._pad(batch[name], described, sizes)
-            if self.mask:
-                columns[f"{name}__mask"] = _mask(padded, len(sizes))
-        return batch.with_columns(columns)
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        described = step.reads[0].schema
+        return [self._pad(columns[0], described, self._sizes(described))]
 
     def _default_names(self, selector: BoundSelector) -> list[str]:
         return list(selector.chosen)
 
-    def _lists(self, schema: Schema, selector: ColumnSelector) -> list[ColumnSchema]:
+    def _lists(self, selector: BoundSelector) -> list[ColumnSchema]:
         """By the schema, an array whose width varies from batch to batch is ragged too."""
-        selected = [schema[name] for name in self._names(selector)]
-        if self._only_ragged or not isinstance(selector, BoundSelector):
+        selected = [selector.schema[name] for name in self._names(selector)]
+        if self._only_ragged:
             return [each for each in selected if each.is_ragged]
-        if selector.is_partial:  # It has only what `lineage` named.
-            return selected
         named = {name for name, how in selector.chosen.items() if how == "name"}
         named.update(self._columns.names if self._columns else ())
         ragged = [each for each in selected if each.is_ragged]
@@ -150,9 +145,6 @@ class Padding(ColumnOperator, builtin=True):
 
     def _pad(self, column: Column, described: ColumnSchema, sizes: tuple[int, ...]) -> ScalarColumn:
         size, fill, left, last = self._pad_for(described)
-        is_marked = isinstance(column, ScalarColumn) and column.valid is not None
-        if is_marked and described.is_ragged and column.valid.shape[1:] == sizes == (size,):
-            return cast(ScalarColumn, column)  # A window has done it.
         if _must_widen(described, fill):
             column = nest(
                 convert(leaf(column), np.dtype(np.int64), exact=True), all_offsets(column)
@@ -186,9 +178,10 @@ def _must_widen(column: ColumnSchema, fill: Any) -> bool:
     return fill == IGNORED and column.dtype is not None and column.dtype.kind in "bu"
 
 
-def _mask(padded: ScalarColumn, depth: int) -> Column:
-    inner_axes = tuple(range(1 + depth, padded.valid.ndim))
-    with backend_of(padded).active() as xp:
-        if inner_axes:
-            return ScalarColumn.unchecked(xp.any(padded.valid, axis=inner_axes))
-        return owned(ScalarColumn.unchecked(padded.valid))
+class _Mask(Instruction):
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        valid = columns[0].valid
+        with backend_of(*columns).active() as xp:
+            if inner_axes := tuple(range(len(step.makes[0].schema.shape), valid.ndim)):
+                return [ScalarColumn.unchecked(xp.any(valid, axis=inner_axes))]
+            return [owned(ScalarColumn.unchecked(valid))]

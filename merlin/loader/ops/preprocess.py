@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
-from merlin.loader.columns import Batch
+from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.backends import to_host
-from merlin.loader.graph import BuiltinOperator, ColumnSelector, Traits
-from merlin.loader.ops.base import schema_of
+from merlin.loader.graph import BoundSelector, BuiltinOperator, OperatorTraits
 from merlin.loader.ops.schemas import keeps_last
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.program import Emit, Step, Value
+from merlin.loader.program.values import by_name
+from merlin.loader.schema import ColumnSchema
 from merlin.loader.sharded.engine import Engine, router_of
 from merlin.loader.sharded.routing.router import Router, TableRouting
 
@@ -33,7 +34,7 @@ class Preprocess(BuiltinOperator, builtin=True):
         (2, 4)
     """
 
-    traits = Traits(rowwise=False)
+    traits = OperatorTraits(rowwise=False)
 
     def __init__(
         self,
@@ -62,28 +63,29 @@ class Preprocess(BuiltinOperator, builtin=True):
             features=None if features is None else self._features,
         )
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        if self.name in input_schema:
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        if self.name in columns:
             raise ValueError(f"There is already a column {self.name!r}; choose another name.")
         for table in self._router.tables:
             names = [name for name, _ in table.features if name in self._features]
-            for column in input_schema.select_by_name(names):
+            for column in selector.schema.select_by_name(names):
                 _check_ids(column, table)
-        return input_schema
+        emit.extra(self.name, self, [columns[name] for name in dict.fromkeys(self.dependencies)])
+        return columns
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {self.name: self.dependencies}
-
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        if self.name in batch.extras:
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        if self.name in rows.extras:
             raise ValueError(f"The batch already has a result {self.name!r}; choose another name.")
-        inputs = {name: to_host(batch[name]) for name in self.dependencies}
+        described = by_name(*step.reads)
+        inputs = dict(zip(described, map(to_host, columns), strict=True))
         keep = {
-            name: "last" if keeps_last(schema_of(col_selector, batch)[name], None) else "first"
+            name: "last" if keeps_last(described[name].schema, None) else "first"
             for name in self._sequences
         }
-        routed = self._router.route(inputs, self._weights, self._features, keep)
-        return Batch.unchecked(batch.by_name, batch.num_rows, extras={self.name: routed})
+        rows.extras[self.name] = self._router.route(inputs, self._weights, self._features, keep)
+        return []
 
     def __repr__(self) -> str:
         return f"Preprocess({self._features} -> {self.name!r})"

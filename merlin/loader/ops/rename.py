@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from merlin.loader.columns import Batch
-from merlin.loader.graph import Columns, ColumnSelector, Traits
+from merlin.loader.graph import BoundSelector, Columns, ColumnSelector
 from merlin.loader.ops.base import ColumnOperator
 from merlin.loader.ops.schemas import check_free, check_name
-from merlin.loader.schema import Schema
+from merlin.loader.program import Emit, Value
+from merlin.loader.program.values import by_name
 
 
 class Rename(ColumnOperator, builtin=True):
@@ -28,7 +28,6 @@ class Rename(ColumnOperator, builtin=True):
         ['years']
     """
 
-    traits = Traits(renames=True)
     unshown = ("mapping", "postfix", "name", "columns")
 
     def __init__(
@@ -53,26 +52,21 @@ class Rename(ColumnOperator, builtin=True):
         elif not (isinstance(mapping, Mapping) or callable(mapping)):
             raise TypeError(f"mapping is a dict such as {{'old': 'new'}}, got {mapping!r}.")
 
-    def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        selected = input_schema.select_by_name(self._names(col_selector))
+    def lower(
+        self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
+    ) -> Mapping[str, Value]:
+        selected = by_name(*self._selected(selector, columns))
         if self._name is not None and len(selected) > 1:
-            raise ValueError(f"name= renames one column, but {selected.column_names} are selected.")
-        schema = Schema()
-        for column in input_schema:
-            name = self._new_name(column.name) if column.name in selected else column.name
-            check_free(check_name(name), schema)
+            raise ValueError(f"name= renames one column, but {list(selected)} are selected.")
+        made: dict[str, Value] = {}
+        for old, value in columns.items():
+            name, column = self._new_name(old) if old in selected else old, value.schema
+            check_free(check_name(name), made)
             if (history := column.facts.history) and history.column and history.column in selected:
                 listed = self._new_name(history.column)
                 column = column.with_facts(history=replace(history, column=listed))
-            schema[name] = column
-        return schema
-
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {self._new_name(name): [name] for name in self._names(col_selector)}
-
-    def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        names = {name: self._new_name(name) for name in self._names(col_selector)}
-        return batch.with_columns({names.get(name, name): column for name, column in batch.items()})
+            made[name] = value.described_as(column if name == old else column.with_name(name))
+        return made
 
     def _new_name(self, name: str) -> str:
         if (mapping := self._mapping) is None:

@@ -1,5 +1,6 @@
 """How the built-in operators check the columns that they take, and describe those they give."""
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from merlin.loader.columns.convert import DType, holds
-from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema import ColumnSchema, Tags
 from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE, value_dtype
 
 IGNORED = -100
@@ -98,6 +99,8 @@ def check_name(name: Any) -> str:
     return name
 
 
-def check_free(name: str, schema: Schema, remedy: str = "Rename or drop one of the two.") -> None:
-    if name in schema:
+def check_free(
+    name: str, taken: Container[str], remedy: str = "Rename or drop one of the two."
+) -> None:
+    if name in taken:
         raise ValueError(f"There is already a column {name!r}. {remedy}")

@@ -10,7 +10,7 @@ from merlin.loader.columns.leaves import valid_values
 from merlin.loader.graph import ColumnSelector, LearningOperator
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.moments import moments
-from merlin.loader.ops.base import ColumnOperator, host_values, schema_of
+from merlin.loader.ops.base import ColumnOperator, host_values, selector_schema
 from merlin.loader.ops.schemas import check_numbers
 from merlin.loader.schema import ColumnSchema
 
@@ -156,7 +156,7 @@ class NumberLearner(ColumnOperator, LearningOperator, Generic[Summary]):
 
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> Summaries[Summary]:
         summaries: dict[str, Summary] = {}
-        for column in schema_of(col_selector, batch).select_by_name(col_selector.names):
+        for column in selector_schema(col_selector, batch).select_by_name(col_selector.names):
             check_numbers(column)
             summaries[column.name] = self._summary.of(host_values(batch[column.name]), column)
         return batch.num_rows, summaries
@@ -176,9 +176,6 @@ class NumberLearner(ColumnOperator, LearningOperator, Generic[Summary]):
                     "Fit on rows that have values, put FillMissing first, or leave the column out."
                 )
         return {name: self._learn(each, name) for name, each in summaries.items()}
-
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        return {name: [name] for name in self._names(col_selector)}
 
     def _learn(self, summary: Summary, name: str) -> Any:
         """What is learned for the column `name`, as plain numbers and lists."""

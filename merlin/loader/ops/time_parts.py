@@ -1,6 +1,6 @@
 """Times to their hour, weekday and so on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -9,14 +9,15 @@ import pyarrow.compute as pc
 from merlin.loader.arguments import check_choice
 from merlin.loader.arrow.times import on_clocks
 from merlin.loader.columns import Batch, Column, ScalarColumn
-from merlin.loader.columns.backends import HOST, to_host
+from merlin.loader.columns.backends import to_host
 from merlin.loader.columns.leaves import all_offsets, nest, valid_values
-from merlin.loader.graph import Columns, ColumnSelector
+from merlin.loader.graph import Columns
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.ops.base import DerivingOperator, as_codes, host_values
+from merlin.loader.ops.base import Derived, DerivingOperator, as_codes, host_values
 from merlin.loader.ops.codes import Buckets
 from merlin.loader.ops.schemas import derived
-from merlin.loader.schema import ColumnSchema, Schema
+from merlin.loader.program import Emit, Nulls, Step, Value
+from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import each_name
 
@@ -63,7 +64,7 @@ class TimeParts(DerivingOperator, builtin=True):
         ([22], [1])
     """
 
-    handles_nulls = True
+    nulls = Nulls.CHOSEN
     unshown = ("unit", "columns", "null_code", "zone")
 
     def __init__(
@@ -85,32 +86,27 @@ class TimeParts(DerivingOperator, builtin=True):
             _check_zone(zone)
         self._codes = {part: _codes_of(part, null_code) for part in self._parts}
 
-    def lineage(self, col_selector: ColumnSelector) -> dict[str, list[str]]:
-        names = self._names(col_selector)
-        return {f"{name}_{part}": [name] for name in names for part in self._parts}
+    def _derive(
+        self, selected: Mapping[str, Value], columns: Mapping[str, Value], emit: Emit
+    ) -> Iterator[Derived]:
+        for name, x in selected.items():
+            self._unit_of(x.schema)
+            parts = [
+                codes.describe(derived(x.schema, f"{name}_{part}", None))
+                for part, codes in self._codes.items()
+            ]
+            yield from ((part, [x]) for part in emit.step(self, [x], parts))
 
-    def _describe(self, selected: Schema) -> list[ColumnSchema]:
-        for column in selected:
-            self._unit_of(column)
-        return [
-            self._codes[part].describe(derived(column, f"{column.name}_{part}", None))
-            for column in selected
-            for part in self._parts
-        ]
-
-    def _derive(self, selected: Schema, batch: Batch) -> dict[str, Column]:
-        columns = {}
-        for described in selected:
-            values = host_values(column := to_host(batch[described.name]))
-            seconds, valid = _seconds(values, self._unit_of(described), described.name)
-            times = pa.array(seconds.ravel(), pa.timestamp("s"))
-            if zone := self._zone_of(described):
-                times = on_clocks(times, zone)
-            for part in self._parts:
-                found = np.array(_PARTS[part][0](times)).reshape(seconds.shape)
-                codes = as_codes(HOST, found, valid, self._codes[part].null)
-                columns[f"{described.name}_{part}"] = nest(codes, all_offsets(column))
-        return columns
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        described, column = step.reads[0].schema, to_host(columns[0])
+        seconds, valid = _seconds(host_values(column), self._unit_of(described), described.name)
+        times, parts = pa.array(seconds.ravel(), pa.timestamp("s")), []
+        if zone := self._zone_of(described):
+            times = on_clocks(times, zone)
+        for part, codes in self._codes.items():
+            found = np.array(_PARTS[part][0](times)).reshape(seconds.shape)
+            parts.append(nest(as_codes(found, valid, codes.null), all_offsets(column)))
+        return parts
 
     def _zone_of(self, column: ColumnSchema) -> str | None:
         if self._unit_of(column) == "D":  # A date is the same in every zone.

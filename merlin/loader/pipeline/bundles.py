@@ -15,7 +15,6 @@ from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.flat import ROW_MASK
 from merlin.loader.columns.leaves import owned
 from merlin.loader.columns.rows import concatenate, pad_rows
-from merlin.loader.graph.steps import UnevenBatchesError
 from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.feed import Feed, PendingWindow
@@ -23,6 +22,7 @@ from merlin.loader.pipeline.lookahead import Lookahead
 from merlin.loader.pipeline.reporting import Stats
 from merlin.loader.pipeline.workers import Task, Workers, close
 from merlin.loader.plan import RankShare
+from merlin.loader.program.evaluation import UnevenBatchesError
 
 _APART_SECONDS = 0.02
 
@@ -102,7 +102,7 @@ class _BundleMaker:
             window.wait()
         started = time.perf_counter()
         is_short = config.pad_last and stop - start < config.batch_size
-        pads = config.program.pads if len(windows) == 1 and not is_short else {}
+        pads = config.runner.pads if len(windows) == 1 and not is_short else {}
         parts = [window.cut(start, stop, pads) for window in windows]
         batch = concatenate(parts or [config.reader.empty()] * 2)  # Twice, so that it copies.
         # A loop still holds an epoch's last batch while the next epoch's windows fill.
@@ -120,7 +120,7 @@ class _BundleMaker:
             for step in (() if len(steps) == 1 or config.program.rowwise else steps)
         ]
         started = time.perf_counter()
-        batch = config.program.run(batch, self.stats.add_operator, apart)
+        batch = config.runner.run(batch, self.stats.add_operator, apart, padded=pads)
         self.step_seconds = max(time.perf_counter() - started, 1e-9) / len(steps)
         self.lookahead.measure(batch, len(steps))
         extras = [each.extras for each in apart] or [batch.extras] * len(steps)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import numpy as np
 from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import PerformanceWarning
-from merlin.loader.graph.program import Program
+from merlin.loader.graph import binder
 from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle
 from merlin.loader.plan import Deal, Plan
+from merlin.loader.program import Program
+from merlin.loader.program.runner import Runner
 from merlin.loader.schema import Schema
-from merlin.loader.workflow.loading import FittedTransforms
+from merlin.loader.workflow.as_transforms import FittedTransforms
 
 _MAX_WINDOW_ROWS = 1 << 30
 """With groups under the same limit, places in a window fit in 32 bits."""
@@ -44,6 +47,10 @@ class LoaderConfig:
     num_threads: int
     progress: bool
 
+    @cached_property
+    def runner(self) -> Runner:
+        return Runner(self.program)
+
 
 def bind(dataset: Dataset, schema: Schema, transforms: Any) -> tuple[Program, Reader]:
     """The graph, bound to `schema`, and a reader of only the columns that it needs."""
@@ -51,7 +58,7 @@ def bind(dataset: Dataset, schema: Schema, transforms: Any) -> tuple[Program, Re
         program, dataset = transforms.bind(dataset, schema)
     else:
         schema = typed_schema(dataset, schema)
-        program = Program.bind(transforms, schema, *samplers(dataset, schema))
+        program = binder.bind(transforms, schema, *samplers(dataset, schema)).program
     reader = contents_of(dataset).reader(program.input_schema)
     return program, reader
 

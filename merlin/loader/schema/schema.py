@@ -233,9 +233,13 @@ def each_name(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
+def is_rider(column: ColumnSchema) -> bool:
+    """A target or weight, which every graph passes on and no `"*"` or tag selects."""
+    return Tags.TARGET in column.tags or column.facts.is_weight
+
+
 def rider_names(schema: Schema) -> list[str]:
-    """The targets and weights, which every graph passes on and no `"*"` or tag selects."""
-    return [each.name for each in schema if Tags.TARGET in each.tags or each.facts.is_weight]
+    return [each.name for each in schema if is_rider(each)]
 
 
 def target_names(schema: Schema) -> list[str]:

@@ -53,6 +53,14 @@ class IdIndex:
                     f"{what} has the id {one!r} twice, at rows {first} and {repeat}. Keep one."
                 )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the hash table, which is several times the size of the ids."""
+        return {name: value for name, value in vars(self).items() if name != "_slots"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._slots, _ = _shared_slots(self._keys(self._ids))
+
     def __len__(self) -> int:
         return len(self._ids)
 

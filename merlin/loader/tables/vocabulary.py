@@ -12,10 +12,11 @@ from numpy.typing import DTypeLike
 from merlin.loader.arguments import check_integer
 from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.graph.node import BoundSelector, Columns, as_selector
-from merlin.loader.graph.program import Program
 from merlin.loader.graph.samples import typed_schema
 from merlin.loader.graph.summaries import Learner, summarize
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.program import Program
+from merlin.loader.program.runner import Runner
 from merlin.loader.tables.counts import CountIds, Counts
 
 
@@ -64,7 +65,7 @@ class Vocabulary:
         if not (names := as_selector(columns).resolve(schema)):
             raise ValueError(f"No column is selected by {columns!r}.")
         schema = schema.select_by_name(names)
-        unchanged = Program(schema, schema, (), dict.fromkeys(names, 0))
+        unchanged = Runner(Program.passing(schema))
         learner = Learner(CountIds(), BoundSelector(names, schema), unchanged)
         (counts,) = summarize(contents_of(data).reader(schema), [learner], "Counting")
         counted = cls.from_counts(counts, *limits)

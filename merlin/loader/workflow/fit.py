@@ -6,12 +6,13 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from merlin.loader.dataset.dataset import Dataset, contents_of
-from merlin.loader.graph.binder import Bindings, Sampler
-from merlin.loader.graph.narrowing import Purpose
+from merlin.loader.graph.binder import Bindings, Bound, bind
 from merlin.loader.graph.node import Apply, Node
-from merlin.loader.graph.program import Program
+from merlin.loader.graph.purposes import Purpose
 from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.graph.server import Server
+from merlin.loader.graph.trial import Sampler
+from merlin.loader.program import Program
 from merlin.loader.request import Input
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import rider_names
@@ -29,7 +30,7 @@ class Fit:
     inputs: Mapping[str, Input]
     lessons: Mapping[Apply, Lesson]
     tried: Mapping[Apply, Schema]  # The schemas of users' operators that declare none.
-    program: Program
+    bound: Bound
     counted: Ledger
 
     @classmethod
@@ -38,12 +39,12 @@ class Fit:
         sources = samplers(dataset, schema)
         lessons = learn(graph, schema, dataset, sources, client, {}, {})
         bindings = Bindings({node: lesson.operator for node, lesson in lessons.items()})
-        program = Program.bind(graph, schema, *sources, bindings)
-        inputs = inputs_of(dataset, program.input_schema)
+        bound = bind(graph, schema, *sources, bindings)
+        inputs = inputs_of(dataset, bound.program.input_schema)
         counted = Ledger()
         if _updates(lessons):
             counted, _ = counted.add(contents_of(dataset), client)
-        return cls(graph, schema, inputs, lessons, bindings.schemas, program, counted)
+        return cls(graph, schema, inputs, lessons, bindings.schemas, bound, counted)
 
     @classmethod
     def restored(
@@ -58,12 +59,12 @@ class Fit:
         """Bound without any rows."""
         operators = {node: lesson.operator for node, lesson in lessons.items()}
         bindings, blanks = Bindings(operators, dict(tried), is_complete=True), _blanks(schema)
-        program = Program.bind(graph, schema, blanks, blanks, bindings)
-        return cls(graph, schema, inputs, lessons, bindings.schemas, program, counted)
+        bound = bind(graph, schema, blanks, blanks, bindings)
+        return cls(graph, schema, inputs, lessons, bindings.schemas, bound, counted)
 
     def updated(self, dataset: Dataset, client: Any) -> Self:
         """`dataset` need have only the columns that are learned from."""
-        check_folds(self.program, self.lessons)
+        check_folds(self.bound, self.lessons)
         graph, schema, blanks = self.graph, self.schema, _blanks(self.schema)
         self._refuse_codes(dataset.schema)
         if not _updates(self.lessons):
@@ -78,7 +79,7 @@ class Fit:
 
     @cached_property
     def server(self) -> Server:
-        return Server(self.program, self.inputs, partial(require_folds, what="request"))
+        return Server(self.bound, self.inputs, partial(require_folds, what="request"))
 
     def program_for(
         self,
@@ -88,7 +89,7 @@ class Fit:
         purpose: Purpose = "training",
     ) -> tuple[Program, Dataset]:
         """The program for `schema`'s columns of `dataset`, and the data set to read them from."""
-        program, absent = self.program, self.inputs.keys() - set(schema.column_names)
+        program, absent = self.bound.program, self.inputs.keys() - set(schema.column_names)
         if absent or columns is not None or purpose != "training":
             program = self.server.narrowed(columns, purpose, absent, "data set")
             require_folds(program, "data set")

@@ -16,15 +16,25 @@ from merlin.loader.arrow.fields import Field
 from merlin.loader.columns import Batch
 from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.dataset.to_column import empty_column
-from merlin.loader.graph.binder import Binder, Bindings, Sampler
+from merlin.loader.graph.binder import Applied, Binder, Bindings, Bound
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.learning import LearningOperator, needs_fit
-from merlin.loader.graph.narrowing import Lineage, dependencies_of, lineage_of
-from merlin.loader.graph.node import Apply, BoundSelector, ColumnSelector, Node, all_nodes
+from merlin.loader.graph.node import (
+    Apply,
+    BoundSelector,
+    ColumnSelector,
+    Node,
+    all_nodes,
+    as_selector,
+)
 from merlin.loader.graph.operator import Operator, name_of
-from merlin.loader.graph.program import Program
-from merlin.loader.graph.steps import OperatorStep
+from merlin.loader.graph.purposes import program_for
 from merlin.loader.graph.summaries import Learner, summarize
+from merlin.loader.graph.trial import Sampler
+from merlin.loader.program import Program, Value
+from merlin.loader.program.passes import prune, without
+from merlin.loader.program.runner import Runner
+from merlin.loader.program.values import schema_of
 from merlin.loader.schema import Schema
 from merlin.loader.sources.specs import ColumnSpec
 
@@ -44,22 +54,21 @@ class _NotFittedYet(Exception):
 @dataclass
 class _StandIns(Bindings):
     earlier: Mapping[Apply, Lesson] = field(default_factory=dict)
-    waiting: dict[Apply, OperatorStep] = field(default_factory=dict)
-    used: dict[Apply, Operator] = field(default_factory=dict)
+    waiting: dict[Apply, Applied] = field(default_factory=dict)
 
-    def operator_for(self, node: Apply, step: OperatorStep) -> Operator:
-        operator = step.operator
+    def operator_for(self, node: Apply, applied: Applied) -> Operator:
+        operator, selector = applied.operator, applied.selector
         if node in self.operators or not needs_fit(operator):
-            return super().operator_for(node, step)
+            return super().operator_for(node, applied)
         assert isinstance(operator, LearningOperator)
-        self.waiting.setdefault(node, step)
+        self.waiting.setdefault(node, applied)
         if node in self.earlier:
-            return self.used.setdefault(node, self.earlier[node].operator)
-        if not is_builtin(operator):
+            return self.earlier[node].operator
+        if not is_builtin(applied.operator):
             raise _NotFittedYet
-        selector = _selector(step, operator.learns_from(step.selector), step.selector.schema)
+        selector = _selector(applied, operator.learns_from(selector), selector.schema)
         nothing = operator.summarize(selector, blank_batch(selector.schema))
-        return self.used.setdefault(node, operator.fitted(operator.finish(nothing)))
+        return operator.fitted(operator.finish(nothing))
 
 
 def learning_nodes(graph: Node) -> list[Apply]:
@@ -85,8 +94,8 @@ def learn(
             break
         operators = {node: lesson.operator for node, lesson in lessons.items()}
         bindings = _StandIns(operators, dict(tried), bool(earlier), earlier)
-        ready = _ready(graph, schema, Binder(schema, *samplers, bindings, graph), bindings)
-        names = {name for each in ready.values() for name in each.program.input_schema.column_names}
+        ready, bound = _ready(graph, Binder(graph, schema, *samplers, bindings), bindings)
+        names = {name for each in ready.values() for name in each.runner.program.inputs}
         if absent := sorted(names - set(dataset.schema.column_names)):
             raise ValueError(f"The data set lacks the columns {absent}, which fitting needs.")
         reader = contents_of(dataset).reader(Schema(each for each in schema if each.name in names))
@@ -95,7 +104,8 @@ def learn(
         for node, learner in ready.items():
             with learner.named_in_errors():
                 lessons[node] = _lesson(learner.operator, summaries.pop(0), earlier.get(node))
-                _check_coverage(bindings.waiting[node], lessons[node].operator)
+                if node in bound.nodes:
+                    _check_coverage(learner, bound.nodes[node], lessons[node].operator)
     return lessons
 
 
@@ -104,9 +114,7 @@ def blank_batch(schema: Schema) -> Batch:
     return Batch.unchecked({spec.name: empty_column(spec) for spec in specs}, 0)
 
 
-def _ready(
-    graph: Node, schema: Schema, binder: Binder, bindings: _StandIns
-) -> dict[Apply, Learner]:
+def _ready(graph: Node, binder: Binder, bindings: _StandIns) -> tuple[dict[Apply, Learner], Bound]:
     nodes = all_nodes(graph)
     # The graph's inputs come first, so that a wrong name is found before any pass.
     inputs = [each for node in nodes for each in node.parents() if isinstance(each, ColumnSelector)]
@@ -116,37 +124,36 @@ def _ready(
         except Exception:
             if not bindings.waiting:
                 raise  # Otherwise a stand-in may be the cause. If not, a later level raises it.
-    lineage = Lineage(Program(schema, Schema(), tuple(binder.steps), {}), "fitting")
-    stand_ins, ready = set(map(id, bindings.used.values())), {}
-    for node, step in bindings.waiting.items():
-        learner = _learner(step, lineage)
-        steps = [each for each in learner.program.steps if isinstance(each, OperatorStep)]
-        if not any(id(each.operator) in stand_ins for each in steps):
+    waiting = bindings.waiting
+    given = {f"{id(node)} {name}": v for node in waiting for name, v in waiting[node].given.items()}
+    bound = binder.bound(given)
+    program, lacks = without(program_for(bound, "fitting"), set())
+    stand_ins, ready = {bound.nodes[node].label for node in waiting if node in bound.nodes}, {}
+    for node, applied in waiting.items():
+        values = {name: program.outputs[f"{id(node)} {name}"] for name in applied.given}
+        learner = _learner(applied, program, {n: v for n, v in values.items() if v not in lacks})
+        if stand_ins.isdisjoint(step.label for step in learner.runner.program.steps):
             ready[node] = learner
-    return ready
+    return ready, bound
 
 
-def _learner(step: OperatorStep, lineage: Lineage) -> Learner:
-    operator = step.operator
+def _learner(applied: Applied, program: Program, real: Mapping[str, Value]) -> Learner:
+    """`real` has those of its columns that are no training examples."""
+    operator = applied.operator
     assert isinstance(operator, LearningOperator)
-    try:
-        names = operator.learns_from(step.selector)
-        step.selector.schema.select_by_name(names)
-    except Exception as error:
-        error.add_note(f"In operator {step.name}, on columns {step.selector.names}.")
-        raise
-    sources = {name: step.inputs[name] for name in [*names, *dependencies_of(step)]}
-    real = {name: at for name, at in sources.items() if lineage.origin(name, at).step is not None}
-    if names and not real.keys() & set(names):
+    with applied.label.in_errors():
+        names = operator.learns_from(applied.selector)
+        applied.selector.schema.select_by_name(names)
+    if not (kept := [name for name in names if name in real]) and names:
         raise _only_examples(operator, names)
-    program = lineage.narrowed(real, step.selector.schema)
-    kept = [name for name in names if name in real]
-    return Learner(operator, _selector(step, kept, program.output_schema), program)
+    selector = _selector(applied, kept, schema_of(real))
+    outputs = {name: real[name] for name in selector.schema.column_names}
+    return Learner(operator, selector, Runner(prune(program, outputs)))
 
 
-def _selector(step: OperatorStep, names: list[str], schema: Schema) -> BoundSelector:
-    others = [name for name in dependencies_of(step) if name in schema]
-    return BoundSelector(names, schema.select_by_name([*names, *others]), is_partial=True)
+def _selector(applied: Applied, names: list[str], schema: Schema) -> BoundSelector:
+    needs = as_selector(applied.operator.dependencies or []).resolve(applied.selector.schema)
+    return BoundSelector(names, schema.select_by_name([*names, *filter(schema.get, needs)]))
 
 
 def _lesson(operator: LearningOperator, summary: Any, earlier: Lesson | None) -> Lesson:
@@ -156,11 +163,13 @@ def _lesson(operator: LearningOperator, summary: Any, earlier: Lesson | None) ->
     return Lesson(learned, operator.fitted(learned))
 
 
-def _check_coverage(step: OperatorStep, fitted: Operator) -> None:
+def _check_coverage(learner: Learner, stand_in: Applied, fitted: Operator) -> None:
     """An operator that learns by column would pass over one that fitting never sees."""
-    before, after = (lineage_of(each, step.selector) for each in (step.operator, fitted))
-    if before is not None and after is not None and (lost := [n for n in before if n not in after]):
-        raise _only_examples(step.operator, lost)
+    selector, given = stand_in.selector, stand_in.given
+    if is_builtin(fitted) and learner.operator.learns_from(selector) != learner.selector.names:
+        changed = fitted.changed(selector, given)
+        if lost := [n for n, v in stand_in.made.items() if v != given.get(n) and n not in changed]:
+            raise _only_examples(learner.operator, lost)
 
 
 def _only_examples(operator: Operator, names: list[str]) -> ValueError:

@@ -1,11 +1,13 @@
 """Targets and weights that a data set has, and the one that a workflow was fitted on had not."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from merlin.loader.graph.builtin import BuiltinOperator
-from merlin.loader.graph.narrowing import Lineage
+from merlin.loader.graph.call import is_opaque
 from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_selector
-from merlin.loader.graph.program import Program
+from merlin.loader.program import Program, Value
+from merlin.loader.program.passes import sources
 from merlin.loader.schema import Schema, Tags
 from merlin.loader.schema.schema import rider_names
 
@@ -24,18 +26,21 @@ def with_riders(graph: Node, program: Program, riders: Schema) -> Program:
     read = [name for name in riders.column_names if name in program.input_schema]
     if read and not any(isinstance(n, ColumnSelector) and n.literal for n in all_nodes(graph)):
         _check_apart(graph, program, read, rider_names(outputs))
-    unread = riders.excluding_by_name(read)
-    sources = dict.fromkeys(outputs.column_names, 0) | program.outputs
-    return Program(program.input_schema + unread, outputs, program.steps, sources)
+    unread = Program.passing(riders.excluding_by_name(read)).inputs
+    inputs = {**program.inputs, **unread}
+    values = inputs | dict(program.outputs)
+    described = {each.name: values[each.name].described_as(each) for each in outputs}
+    return replace(program, inputs=inputs, outputs=described)
 
 
 def _check_apart(graph: Node, program: Program, names: list[str], riders: list[str]) -> None:
-    lineage, named = Lineage(program), set(_named_in(graph))
-    for output, step in program.outputs.items():
-        origin = lineage.origin(output, step)
-        # Of a user's operator, nothing says which columns it reads.
-        for name in origin.inputs.intersection(names) if origin.is_traced else ():
-            if output not in riders or (origin.step and name not in named):
+    needs, named, untraced = sources(program), set(_named_in(graph)), set[Value]()
+    for step in program.steps:  # Of a user's operator, nothing says which columns it reads.
+        if is_opaque(step) or not untraced.isdisjoint(step.reads):
+            untraced.update(step.makes)
+    for output, value in program.outputs.items():
+        for name in () if value in untraced else needs[value].intersection(names):
+            if output not in riders or (value in program.makers and name not in named):
                 raise ValueError(
                     f"Column {name!r} is a target or weight of this data set, but the workflow was "
                     f"fitted with it as a feature, and computes {output!r} from it. Fit the "

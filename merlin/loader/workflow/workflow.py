@@ -10,20 +10,19 @@ import numpy as np
 from merlin.loader import compat
 from merlin.loader.columns import Batch
 from merlin.loader.dataset.dataset import Dataset
-from merlin.loader.graph.narrowing import Purpose
+from merlin.loader.graph.binder import as_graph
 from merlin.loader.graph.operator import Operator, name_of
-from merlin.loader.graph.program import as_graph
-from merlin.loader.graph.steps import OperatorStep
+from merlin.loader.graph.purposes import Purpose
 from merlin.loader.ops.categorify import Categorify
 from merlin.loader.ops.codes import Coding
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.vocabulary import Vocabulary
-from merlin.loader.workflow import folder
+from merlin.loader.workflow import saving
+from merlin.loader.workflow.as_dataset import transformed
+from merlin.loader.workflow.as_transforms import FittedTransforms
 from merlin.loader.workflow.fit import Fit
-from merlin.loader.workflow.lazy import transformed
 from merlin.loader.workflow.learn import learning_nodes
-from merlin.loader.workflow.loading import FittedTransforms
 
 
 class Workflow:
@@ -139,7 +138,7 @@ class Workflow:
     @property
     def output_schema(self) -> Schema:
         """The columns that a loader gives. The `int_domain` of codes says how large a table is."""
-        return Schema(self._fitted().program.output_schema)
+        return Schema(self._fitted().bound.program.output_schema)
 
     def vocabulary(self, name: str) -> Vocabulary:
         """The ids that a `Categorify` knows. Those that were given as a list have counts of 0.
@@ -178,7 +177,7 @@ class Workflow:
         Raises:
             TypeError: the graph has a function, a live table, or an operator without `config()`.
         """
-        folder.save(self._fitted(), path)
+        saving.save(self._fitted(), path)
 
     @classmethod
     def load(
@@ -190,7 +189,7 @@ class Workflow:
             path: the folder that `save` wrote, in this release or an earlier one.
             operators: the classes of your own operators that it has.
         """
-        fit = folder.load(path, operators)
+        fit = saving.load(path, operators)
         workflow = cls(fit.graph)
         workflow._fit = fit
         return workflow
@@ -212,17 +211,14 @@ class Workflow:
         return self._fit
 
     def _coding(self, name: str) -> Coding:
-        fit = self._fitted()
-        unfitted = {id(lesson.operator): node.operator for node, lesson in fit.lessons.items()}
         by_column: dict[str, list[Coding]] = {}
         by_shared: dict[str, list[Coding]] = {}
-        for step in fit.program.steps:
-            if isinstance(step, OperatorStep) and isinstance(step.operator, Categorify):
-                shared = unfitted.get(id(step.operator), step.operator).shared
-                for column, coding in step.operator.codings(step.selector).items():
+        for node, applied in self._fitted().bound.nodes.items():
+            if isinstance(applied.operator, Categorify):
+                for column, coding in applied.operator.codings(applied.selector).items():
                     by_column.setdefault(column, []).append(coding)
-                    if shared:
-                        by_shared[shared] = [coding]
+                    if node.operator.shared:
+                        by_shared[node.operator.shared] = [coding]
         known = by_column | by_shared
         if name not in known:
             raise ValueError(f"There is no vocabulary {name!r}, only {list(known)}.")

@@ -16,10 +16,10 @@ from merlin.loader.errors import PerformanceWarning
 from merlin.loader.frameworks.jax.tensors import is_too_wide, narrowed
 from merlin.loader.frameworks.keras.calls import current_call
 from merlin.loader.frameworks.keras.elements import Elements, KerasInput
-from merlin.loader.graph.program import Program
 from merlin.loader.ops import Preprocess
 from merlin.loader.pipeline.passes import Maps
 from merlin.loader.pipeline.runtime import LoaderRuntime
+from merlin.loader.program import Program
 from merlin.loader.schema.schema import target_names
 
 _ADAPTERS = "keras.src.trainers.data_adapters"
@@ -162,7 +162,7 @@ def raw_id_columns(program: Program) -> frozenset[str]:
 
 
 def _preprocessors(program: Program) -> list[Preprocess]:
-    operators = (getattr(step, "operator", None) for step in program.steps)
+    operators = (step.label.operator for step in program.steps if step.label)
     return [each for each in operators if isinstance(each, Preprocess)]
 
 

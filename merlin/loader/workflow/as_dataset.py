@@ -16,10 +16,11 @@ from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, valid_values
 from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.dataset.reader import Reader
-from merlin.loader.graph.narrowing import Lineage
-from merlin.loader.graph.nulls import Held, Nulls, nulls_of, with_null_checks
-from merlin.loader.graph.program import Program
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.program import Program
+from merlin.loader.program.nulls import Held, Holdings, nulls_of, with_null_checks
+from merlin.loader.program.passes import prune, sources
+from merlin.loader.program.runner import Runner
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.merging import common_history
 from merlin.loader.sources.frames import to_arrow
@@ -41,8 +42,9 @@ class TransformedSource(Computed):
     def __init__(self, dataset: Dataset, program: Program) -> None:
         self._contents = contents_of(dataset)
         # Once they are stored, nulls could not be told from padding.
-        self._program = with_null_checks(program, _is_padded)
-        self._lineage, nulls = Lineage(program), nulls_of(program)
+        self._whole = Runner(with_null_checks(program, _is_padded))
+        self._program, needs, nulls = program, sources(program), nulls_of(program)
+        self._inputs = {name: needs[value] for name, value in program.outputs.items()}
         stored = (_as_stored(each, nulls[each.name]) for each in program.output_schema)
         self.schema = self._with_summed_up(stored)
         self._rows = self._contents.source
@@ -59,7 +61,7 @@ class TransformedSource(Computed):
         self.group_rows, self.sorted_by, self.takes_rows = self._rows.group_rows, None, False
         self.seeks = self._rows.seeks and program.rowwise and not self._contents.device
         self._epoch = 0
-        self._programs: dict[tuple[str, ...], Program] = {}
+        self._runners: dict[tuple[str, ...], Runner] = {}
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
         schema = pa.schema(map(self.stored_schema.field, names))
@@ -72,8 +74,8 @@ class TransformedSource(Computed):
     def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
         if not self.seeks:
             return super().take(group, names, rows)
-        program, span = self._program_for(tuple(names)), range(rows[0], rows[-1] + 1)
-        table = self._run(program, self._reader(program).read_run(group, span, None)[0], names)
+        runner, span = self._runner_for(tuple(names)), range(rows[0], rows[-1] + 1)
+        table = self._run(runner, self._reader(runner).read_run(group, span, None)[0], names)
         return table if len(rows) == len(span) else table.take(rows - span.start)
 
     def origins(self, group: int) -> HostArray:
@@ -109,8 +111,7 @@ class TransformedSource(Computed):
         schema, inputs = Schema(columns), self._contents.schema
         histories = {each.name: one for each in inputs if (one := each.facts.own_rows)}
         for column in schema if histories else ():
-            origin = self._lineage.origin(column.name, self._program.outputs[column.name])
-            used = [one for name, one in histories.items() if name in origin.inputs]
+            used = [one for name, one in histories.items() if name in self._inputs[column.name]]
             if used and not column.facts.own_rows:
                 schema[column.name] = column.with_facts(summed_up=reduce(common_history, used))
         return schema
@@ -118,32 +119,30 @@ class TransformedSource(Computed):
     def _long_inputs(self, names: Sequence[str]) -> list[str]:
         """What those of `names` that vary in size are made from."""
         varying = (name for name in names if self.fields[name].varies_in_size)
-        origins = (self._lineage.origin(name, self._program.outputs[name]) for name in varying)
-        return sorted({name for origin in origins for name in origin.inputs})
+        return sorted({source for name in varying for source in self._inputs[name]})
 
     def _tables(self, group: int, names: Sequence[str]) -> Iterator[pa.Table]:
         """Batches are cut and seeded alike at every read, so random operators repeat themselves."""
-        program = self._program_for(tuple(names))
-        for part, rows in enumerate(self._reader(program).stream(group, _BATCH_ROWS)):
+        runner = self._runner_for(tuple(names))
+        for part, rows in enumerate(self._reader(runner).stream(group, _BATCH_ROWS)):
             seeded = Batch.unchecked(rows.by_name, rows.num_rows, Randomness((group, part)))
-            yield self._run(program, seeded, names)
+            yield self._run(runner, seeded, names)
 
-    def _reader(self, program: Program) -> Reader:
-        reader = self._contents.reader(program.input_schema).in_epoch(self._epoch)
+    def _reader(self, runner: Runner) -> Reader:
+        reader = self._contents.reader(runner.program.input_schema).in_epoch(self._epoch)
         return reader.uncached()  # The output has its own cache, and writers must see the files.
 
-    def _run(self, program: Program, rows: Batch, names: Sequence[str]) -> pa.Table:
-        batch = program.run(rows)
+    def _run(self, runner: Runner, rows: Batch, names: Sequence[str]) -> pa.Table:
+        batch = runner.run(rows)
         return pa.table({name: self._stored(name, batch[name]) for name in names})
 
-    def _program_for(self, names: tuple[str, ...]) -> Program:
+    def _runner_for(self, names: tuple[str, ...]) -> Runner:
         if not self._program.rowwise:  # Its operators draw from one generator, in turn.
-            return self._program
-        if names not in self._programs:
-            outputs = {name: self._program.outputs[name] for name in names}
-            narrowed = self._lineage.narrowed(outputs, self._program.output_schema)
-            self._programs[names] = with_null_checks(narrowed, _is_padded)
-        return self._programs[names]
+            return self._whole
+        if names not in self._runners:
+            narrowed = prune(self._program, {name: self._program.outputs[name] for name in names})
+            self._runners[names] = Runner(with_null_checks(narrowed, _is_padded))
+        return self._runners[names]
 
     def _stored(self, name: str, column: Column) -> pa.Array:
         """What is not valid is stored as a null, unless that would be read as another value."""
@@ -161,15 +160,14 @@ class TransformedSource(Computed):
         type_of_input: Callable[[str], pa.DataType],
     ) -> pa.DataType:
         """A batch does not tell times from integers, or bytes from text. Its inputs do."""
-        origin = self._lineage.origin(column.name, self._program.outputs[column.name])
-        kinds = list(map(type_of_input, origin.inputs))
-        if origin.step == 0 and pa.types.is_temporal(kinds[0]):
+        inputs = self._inputs[column.name]
+        kinds = list(map(type_of_input, inputs))
+        is_computed = self._program.outputs[column.name] in self._program.makers
+        if not is_computed and pa.types.is_temporal(kinds[0]):
             return kinds[0]
         if column.dtype == object:
             is_bytes = pa.large_binary() in kinds and pa.large_string() not in kinds
-            is_own = (
-                column.name in origin.inputs and fields[column.name].arrow_type == pa.large_binary()
-            )
+            is_own = column.name in inputs and fields[column.name].arrow_type == pa.large_binary()
             return pa.large_binary() if is_bytes or is_own else pa.large_string()
         return pa.from_numpy_dtype(column.dtype)
 
@@ -178,7 +176,7 @@ def _is_padded(column: ColumnSchema) -> bool:
     return column.facts.is_padded
 
 
-def _as_stored(column: ColumnSchema, nulls: Nulls) -> ColumnSchema:
+def _as_stored(column: ColumnSchema, nulls: Holdings) -> ColumnSchema:
     """`column`, whose `fill` gives back what lay under its nulls and padding."""
     facts = column.facts
     if facts.is_padded:

@@ -7,10 +7,9 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Batch, ColumnSelector, Dataset, LoaderBase, Operator, Workflow, ops
-from merlin.loader.graph import program
-from merlin.loader.graph.fusion import FusedSteps
 from merlin.loader.kernels.arithmetic import log1p
 from merlin.loader.pipeline.lookahead import Lookahead
+from merlin.loader.program import fusion, runner
 
 TYPES = ["i1", "u2", "i4", "u4", "i8", "f4", "f8"]
 NAMES = ["a", "b", "c"]
@@ -60,8 +59,8 @@ def outcome(data, graph, **options):
 
 
 def test_fused_chains_give_the_same_bits_and_errors(monkeypatch):
-    rng, ran, real = np.random.default_rng(0), [], FusedSteps.run
-    monkeypatch.setattr(FusedSteps, "run", lambda *both: ran.append(real(*both)) or ran[-1])
+    rng, ran, real = np.random.default_rng(0), [], fusion.run_chains
+    monkeypatch.setattr(fusion, "run_chains", lambda *all: ran.append(real(*all)) or ran[-1])
     for _ in range(150):
         rows, is_list = rng.choice([3, 40, 40, 520]), rng.random() < 0.2
         kinds = rng.choice(TYPES, 3) if rng.random() < 0.3 else [rng.choice(TYPES)] * 3
@@ -78,9 +77,9 @@ def test_fused_chains_give_the_same_bits_and_errors(monkeypatch):
         options = {"pad_last": rng.random() < 0.1}
         fused = outcome(data, graph, **options)
         with monkeypatch.context() as patch:
-            patch.setattr(program, "fuse", lambda *_: [])
+            patch.setattr(runner, "fuse", lambda program: program)
             assert fused == outcome(data, graph, **options), graph
-    assert sum(ran) > 50
+    assert ran.count(set()) > 50
 
 
 @pytest.mark.parametrize("buckets", [4, 7, 1_000_003, 2**31, 2**48 - 1])
@@ -107,7 +106,8 @@ def test_fitted_operators_are_fused_and_a_pickled_loader_keeps_them():
     loader = LoaderBase(
         data, 4, transforms=Workflow(dense + (["id"] >> ops.Categorify())).fit(data)
     )
-    assert [one.numbers for one in loader._runtime.config.program._fused.values()] == [range(1, 4)]
+    (step,) = fusion.fuse(loader._runtime.config.program).steps
+    assert isinstance(step.instruction, fusion.Fused)
     list(loader)
     ((features, _),) = pickle.loads(pickle.dumps(loader))
     assert features["x"].to_list() == [0, 0.375, 0.375, 1]
@@ -120,7 +120,7 @@ def test_lists_that_are_padded_as_they_are_gathered(options, with_null):
     lists = [list(range(row % 7)) for row in range(203)] + [[None]] * with_null
     graph = ["x"] >> ops.Padding(4, mask=True, **options)
     loader = LoaderBase({"x": lists, "id": range(len(lists))}, 10, True, transforms=graph + "id")
-    assert list(loader._runtime.config.program.pads) == ["x"]
+    assert list(loader._runtime.config.runner.pads) == ["x"]
     for features, _ in loader:
         expected = graph.transform({"x": [lists[row] for row in features["id"].to_list()]})
         for name in "x", "x__mask":

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from merlin.loader import ops
 from merlin.loader.graph.builtin import (
     BuiltinOperator,
+    builtin_class,
     is_builtin,
     rebuilt,
     traits_of,
@@ -30,7 +30,7 @@ from merlin.loader.storage.manifest import MANIFEST, read_manifest, seal
 from merlin.loader.workflow.fit import Fit
 from merlin.loader.workflow.learn import Lesson
 from merlin.loader.workflow.ledger import Ledger
-from merlin.loader.workflow.values import UnsavableError, ValueDecoder, ValueEncoder
+from merlin.loader.workflow.saved_values import UnsavableError, ValueDecoder, ValueEncoder
 
 Json = dict[str, Any]
 
@@ -172,15 +172,14 @@ def _decode_node(
         case "drop":
             return Drop(*parents)
     name = entry["class"]
-    if entry["builtin"]:
-        if name not in ops.__all__:
-            raise ValueError(f"The workflow has the operator {name}, which needs a newer release.")
-    elif name not in classes:
+    kind = builtin_class(name) if entry["builtin"] else classes.get(name)
+    if kind is None and entry["builtin"]:
+        raise ValueError(f"The workflow has the operator {name}, which needs a newer release.")
+    if kind is None:
         raise ValueError(
             f"The workflow has an operator {name} of your own. Pass its class: "
             f"Workflow.load(path, operators=[{name}])."
         )
-    kind = getattr(ops, name) if entry["builtin"] else classes[name]
     try:
         arguments = {name: decoder.decode(each) for name, each in entry["arguments"].items()}
         return Apply(parents[0], rebuilt(kind, arguments, entry["version"]))

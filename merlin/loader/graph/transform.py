@@ -16,14 +16,12 @@ from merlin.loader.columns.convert import all_null
 from merlin.loader.columns.flat import unflatten
 from merlin.loader.columns.leaves import describe, leaf, map_arrays, owned
 from merlin.loader.dataset.to_column import empty_column
-from merlin.loader.graph.binder import Binder, Bindings
+from merlin.loader.graph.binder import Applied, Binder, Bindings, bind
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_selector
 from merlin.loader.graph.operator import Operator, as_operator
-from merlin.loader.graph.program import Program
-from merlin.loader.graph.repeating import check_added, padded_bytes, repeated
+from merlin.loader.graph.repeating import check_added, padded_bytes, padded_in, repeated
 from merlin.loader.graph.server import Server, lack_of
-from merlin.loader.graph.steps import OperatorStep
 from merlin.loader.request import Input, Request
 from merlin.loader.request.forms import refuse_tracing
 from merlin.loader.request.values import as_column, innermost_type
@@ -52,12 +50,10 @@ class _Limited(Bindings):
 
     rows: int = 0
 
-    def operator_for(self, node: Apply, step: OperatorStep) -> Operator:
-        self.check(step.selector.schema)
-        return super().operator_for(node, step)
-
-    def check(self, schema: Schema) -> None:
-        check_added(padded_bytes(schema), self.rows, "Padding")
+    def operator_for(self, node: Apply, applied: Applied) -> Operator:
+        sizes = {column.name: padded_bytes(column) for column in applied.selector.schema}
+        check_added(sizes, self.rows, "Padding")
+        return super().operator_for(node, applied)
 
 
 def _run_as_given(node: Node, request: Mapping[str, Any]) -> Batch:
@@ -69,14 +65,11 @@ def _run_as_given(node: Node, request: Mapping[str, Any]) -> Batch:
         return [batch.with_columns({name: batch[name] for name in names})]
 
     schema = Schema(_describe(name, column, request.get(name)) for name, column in batch.items())
-    binder = Binder(schema, sample, sample, limits := _Limited(rows=batch.num_rows), node)
-    view = binder.output(node)
-    for step in binder.steps:
-        if isinstance(step, OperatorStep) and step.schema:
-            limits.check(step.schema)
-    passed = [name for name, step in view.sources.items() if step == 0]
-    (evaluation,) = binder.trial.run(binder.steps, passed)
-    result = evaluation.batch(view.sources)
+    binder = Binder(node, schema, sample, sample, _Limited(rows=batch.num_rows))
+    outputs = binder.output(node)
+    check_added(padded_in(binder.steps), batch.num_rows, "Padding")
+    (evaluation,) = binder.trial.run(binder.steps, outputs.values())
+    result = evaluation.batch(outputs)
     return result.with_columns(
         {name: map_arrays(owned(each), resolved) for name, each in result.items()}
     )
@@ -99,8 +92,8 @@ def _server_for(node: Node, schema: Schema, request: Any) -> Server:
             raise lack_of(absent, "request")
         return [given.with_columns({name: given[name] for name in names})]
 
-    program = Program.bind(node, known, samples, samples, _Limited(rows=given.num_rows))
-    server = Server(program, {name: inputs[name] for name in program.input_schema.column_names})
+    bound = bind(node, known, samples, samples, _Limited(rows=given.num_rows))
+    server = Server(bound, {name: inputs[name] for name in bound.program.inputs})
     if are_ours:
         _SERVERS[node] = columns, server
     return server

@@ -1,14 +1,16 @@
 """A fitted workflow as a loader's `transforms`, with any operators that follow it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from merlin.loader.columns import Batch
 from merlin.loader.dataset.dataset import Dataset
-from merlin.loader.graph.binder import Sampler
-from merlin.loader.graph.program import Program
+from merlin.loader.graph.binder import bind
 from merlin.loader.graph.samples import samplers
-from merlin.loader.graph.steps import OperatorStep, Sources
+from merlin.loader.graph.trial import Sampler
+from merlin.loader.program import Program
+from merlin.loader.program.passes import then
+from merlin.loader.program.runner import Runner
 from merlin.loader.schema import Schema
 from merlin.loader.workflow.fit import Fit
 
@@ -29,26 +31,11 @@ class FittedTransforms:
 
             def sample(names: list[str]) -> list[Batch]:
                 if not batches:
-                    batches.extend(map(program.run, sampler(program.input_schema.column_names)))
+                    batches.extend(map(Runner(program).run, sampler(list(program.inputs))))
                 return [each.with_columns({name: each[name] for name in names}) for each in batches]
 
             return sample
 
         samples, blanks = map(through_program, samplers(dataset, program.input_schema))
-        after = Program.bind(self.after, program.output_schema, samples, blanks)
-        return _joined(program, after), dataset
-
-
-def _joined(first: Program, second: Program) -> Program:
-    """`second`, whose input is the output of `first`, with its steps numbered on from those."""
-
-    def moved(sources: Sources) -> Sources:
-        return {n: at + len(first.steps) if at else first.outputs[n] for n, at in sources.items()}
-
-    steps = []
-    for step in second.steps:
-        assert isinstance(step, OperatorStep)  # A list is a chain, so it has no merges.
-        steps.append(replace(step, inputs=moved(step.inputs)))
-    return Program(
-        first.input_schema, second.output_schema, (*first.steps, *steps), moved(second.outputs)
-    )
+        after = bind(self.after, program.output_schema, samples, blanks)
+        return then(program, after.program), dataset

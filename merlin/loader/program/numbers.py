@@ -1,0 +1,169 @@
+"""The elementwise instructions on numbers: arithmetic, conversions and checks."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from merlin.loader.arrays import Array
+from merlin.loader.arrays.device import device_of
+from merlin.loader.columns import ScalarColumn
+from merlin.loader.columns.convert import DType, in_range, integer_range
+from merlin.loader.kernels import arithmetic
+from merlin.loader.kernels.arithmetic import Operation
+from merlin.loader.program.elementwise import Elementwise, cast, like, type_of
+from merlin.loader.program.values import Nulls
+
+
+class _OnFloats(Elementwise):
+    def result_type(self, dtype: DType) -> DType:
+        if dtype.kind != "f":
+            raise TypeError(f"{type(self).__name__} takes floats, not {dtype}. Convert them first.")
+        return dtype
+
+
+class _Arithmetic(_OnFloats):
+    """Finite operands must have a finite result."""
+
+    code: ClassVar[int]
+
+    def faults(self, xp: Any, result: Array, x: Array, y: Array) -> Array:
+        return ~xp.isfinite(result) & xp.isfinite(x) & xp.isfinite(y)
+
+    def problem(self, dtype: DType) -> str:
+        return "whose result is not finite"
+
+    def operations(self, dtype: DType, *constants: Any) -> list[Operation] | None:
+        if any(each.ndim or not np.isfinite(each) for each in constants):
+            return None
+        constant = float(constants[0]) if constants else 0
+        return [Operation(self.code, (dtype == np.float32, not constants), (constant, 0))]
+
+
+class Add(_Arithmetic):
+    code = arithmetic.ADD
+
+    def apply(self, xp: Any, x: Array, y: Array) -> Array:
+        return x + y
+
+
+class Subtract(_Arithmetic):
+    code = arithmetic.SUBTRACT
+
+    def apply(self, xp: Any, x: Array, y: Array) -> Array:
+        return x - y
+
+
+class Multiply(_Arithmetic):
+    code = arithmetic.MULTIPLY
+
+    def apply(self, xp: Any, x: Array, y: Array) -> Array:
+        return x * y
+
+
+class Divide(_Arithmetic):
+    code = arithmetic.DIVIDE
+
+    def apply(self, xp: Any, x: Array, y: Array) -> Array:
+        return x / y
+
+
+class Log1p(_OnFloats):
+    def apply(self, xp: Any, x: Array) -> Array:
+        return xp.log1p(x)
+
+    def on_host(self, x: Array) -> Array:
+        return arithmetic.log1p(x) if x.dtype == np.float32 else self.apply(np, x)
+
+    def faults(self, xp: Any, result: Array, x: Array) -> Array:
+        return x <= -1.0
+
+    def problem(self, dtype: DType) -> str:
+        return "but log(1 + x) needs x > -1"
+
+    def operations(self, dtype: DType) -> list[Operation] | None:
+        return [Operation(arithmetic.LOG)] if dtype == np.float32 else None
+
+
+class Clamp(Elementwise):
+    def apply(self, xp: Any, x: Array, low: Array, high: Array) -> Array:
+        # Libraries' own functions disagree on -0.0.
+        return xp.where(x < low, low, xp.where(x > high, high, x))
+
+    def operations(self, dtype: DType, *bounds: Any) -> list[Operation] | None:
+        if len(bounds) < 2 or any(each.ndim for each in bounds):
+            return None
+        ends = bounds[0].item(), bounds[1].item()
+        if dtype.kind == "f":
+            return [Operation(arithmetic.CLIP_FLOATS, floats=ends)]
+        return [Operation(arithmetic.CLIP_INTEGERS, ends)]
+
+
+class Fill(Elementwise):
+    """Nulls and NaNs become `blank`, and are then valid."""
+
+    nulls = Nulls.FILLED
+
+    def apply(self, xp: Any, x: Array) -> Array:
+        dtype = type_of(x)
+        return (
+            xp.where(xp.isnan(x), like(x, self.blank), x) if dtype.kind == "f" else cast(x, dtype)
+        )
+
+    def operations(self, dtype: DType) -> list[Operation]:
+        if dtype.kind == "f":
+            return [Operation(arithmetic.FILL_FLOATS, floats=(float(dtype.type(self.blank)), 0))]
+        return [Operation(arithmetic.FILL_INTEGERS, (int(self.blank), 0))]
+
+
+@dataclass(frozen=True, eq=False)
+class Convert(Elementwise):
+    """By the lossy policy of `columns/convert.py`."""
+
+    dtype: DType
+    nulls: Nulls = Nulls.KEPT  # `CHOSEN` says that the user wants what they turn into.
+
+    def result_type(self, dtype: DType) -> DType:
+        return self.dtype
+
+    def apply(self, xp: Any, x: Array) -> Array:
+        return cast(x, self.dtype)
+
+    def faults(self, xp: Any, result: Array, x: Array) -> Array | None:
+        if np.can_cast(type_of(x), self.dtype):
+            return None
+        return ~in_range(device_of(x), ScalarColumn.unchecked(x), result, self.dtype)
+
+    def problem(self, dtype: DType) -> str:
+        return f"which {dtype} cannot hold"
+
+    def operations(self, before: DType) -> list[Operation] | None:
+        after = self.dtype
+        if after.kind == "f" and before.kind != "f":
+            is_narrow = after == np.float32
+            return [Operation(arithmetic.TO_FLOAT32 if is_narrow else arithmetic.TO_FLOAT64)]
+        if np.can_cast(before, after):
+            return []
+        if after.kind in "bf":
+            return [Operation(arithmetic.ROUND)] if after.kind == "f" else None
+        whole = [Operation(arithmetic.TRUNCATE)] if before.kind == "f" else []
+        return [*whole, Operation(arithmetic.CHECK_RANGE, integer_range(after))]
+
+
+@dataclass(frozen=True, eq=False)
+class CheckRange(Elementwise):
+    """Gives its integers as they are, but those outside two constants are a fault."""
+
+    reason: str
+
+    def apply(self, xp: Any, x: Array, low: Array, high: Array) -> Array:
+        return cast(x, type_of(x))
+
+    def faults(self, xp: Any, result: Array, x: Array, low: Array, high: Array) -> Array:
+        return (x < low) | (x > high)
+
+    def problem(self, dtype: DType) -> str:
+        return self.reason
+
+    def operations(self, dtype: DType, low: Any, high: Any) -> list[Operation]:
+        return [Operation(arithmetic.CHECK_RANGE, (int(low), int(high)))]

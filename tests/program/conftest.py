@@ -1,0 +1,3 @@
+from tests.device.conftest import device, gpu, strict
+
+__all__ = ["device", "gpu", "strict"]
