@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -115,3 +116,11 @@ def test_a_weighted_sample_is_part_of_its_table():
     data = Dataset({"item": np.arange(100) % 3})
     workflow = counter().fit(data.sample(0.5, weight="w")).partial_fit(data)
     assert counts(workflow) == {0: 34, 1: 33, 2: 33}
+
+
+def test_text_is_known_when_another_pyarrow_converts_it(tmp_path, monkeypatch):
+    (path := tmp_path / "day.csv").write_text("item\n1\n1\n2\n")
+    workflow = counter().fit(Dataset(path, cache_dir=tmp_path / "before"))
+    monkeypatch.setattr(pq, "ParquetWriter", partial(pq.ParquetWriter, write_statistics=False))
+    workflow.partial_fit(Dataset(path, cache_dir=tmp_path / "after"))
+    assert counts(workflow) == {1: 2, 2: 1}

@@ -17,6 +17,7 @@ import pyarrow as pa
 from merlin.loader.cluster import check_client, map_on_cluster
 from merlin.loader.dataset.contents import Contents
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.sources.parquet.source import ParquetSource
 from merlin.loader.sources.source import Group, Leaf, Source, map_groups
 from merlin.loader.sources.views.subsets import Masked
 from merlin.loader.threads import map_in_threads
@@ -149,6 +150,8 @@ def _digest(leaf: Leaf) -> str:
         names = sorted(name for name, each in leaf.fields.items() if not each.problem)
         digest.update(json.dumps(leaf.version(names), default=str).encode())
         return digest.hexdigest()
+    if isinstance(leaf, ParquetSource) and leaf.text_checksum is not None:
+        return f"{leaf.text_checksum}:{digest.hexdigest()}"  # The converted bytes vary by pyarrow.
     file = leaf.files()[0].file
     last = max(0, file.size - _PROBE_BYTES)
     starts = sorted({last * probe // (_PROBES - 1) for probe in range(_PROBES)})
