@@ -69,9 +69,10 @@ def test_scatter_is_indexed_assignment(rng, dtype, shape, count):
     assert_array_equal(target, expected)
 
 
+@pytest.mark.parametrize("longest", [3, 7, 16, 79])
 @given(rngs, st.lists(st.tuples(dtypes, row_shapes), min_size=1, max_size=4))
-def test_scatter_fills_runs_of_any_length_and_nothing_between_them(rng, columns):
-    lengths = rng.integers(1, 80, 10)
+def test_scatter_fills_runs_of_any_length_and_nothing_between_them(longest, rng, columns):
+    lengths = rng.integers(1, longest + 1, 10)
     places = np.arange(lengths.sum()) + np.repeat(np.arange(10), lengths)
     rows = rng.integers(0, 300, len(places))
     pairs = [(random_array(rng, 810, *each), random_array(rng, 300, *each)) for each in columns]

@@ -18,6 +18,7 @@ from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.limits import memory_limit
 from merlin.loader.schema import Schema
+from merlin.loader.sources.parquet.dictionaries import DictionaryStore
 from merlin.loader.sources.parquet.pages import PageReader
 from merlin.loader.sources.source import Source, check_rows, located
 from merlin.loader.sources.specs import ColumnSpec
@@ -51,7 +52,8 @@ class Reader:
         self._varying = [one.name for one in self._specs if one.stored.varies_in_size]
         fixed = (one for one in self._specs if not one.stored.varies_in_size)
         self._fixed_bytes = sum(one.dense_bytes for one in fixed)
-        self._pages = PageReader(source, self._specs)
+        self.dictionaries = DictionaryStore()
+        self._pages = PageReader(source, self._specs, self.dictionaries)
         self._has_pools = any(leaf.has_pools for leaf in source.innermost_leaves())
 
     @cached_property
@@ -135,7 +137,7 @@ class Reader:
             return self
         reader = self.uncached()  # The cache holds the first draw.
         reader._source = self._source.redrawn(epoch)
-        reader._pages = PageReader(reader._source, self._specs)
+        reader._pages = PageReader(reader._source, self._specs, self.dictionaries)
         return reader
 
     def uncached(self) -> Self:
@@ -173,7 +175,7 @@ class Reader:
         if not specs:
             return {}
         wants_all = len(specs) == len(self._specs)
-        pages = self._pages if wants_all else PageReader(self._source, specs)
+        pages = self._pages if wants_all else PageReader(self._source, specs, self.dictionaries)
         columns, _ = self._read_pages([group], pages)
         return {one.name: columns[one.name] for one in specs}
 

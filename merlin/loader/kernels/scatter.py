@@ -1,7 +1,7 @@
 """Works out where in a window the rows of its groups go, and copies them there.
 
 A column is read in random order, so it must be in the cache by then. Each is therefore fetched,
-a little with every run of places, while the column before it is copied. Fetching it in one burst
+a little with every few rows, while the column before it is copied. Fetching it in one burst
 does not work: AMD's processors drop the prefetches that they have no room for.
 """
 
@@ -13,13 +13,17 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, subroutine, variable
+from merlin.loader.kernels.machine import load32
 from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
 
 BLOCK_ROWS = 256
-_AHEAD = 24
-_LANES = 8
-_LONGEST_RUN = 32
+_AHEAD = 48
+_LANES = 4
+_MOVE_BYTES = 8
 _CACHE_BYTES = 8 << 20
+
+_Counts = tuple[int, int, int]
+"""How many rows a strip has, how many strips there are, and how many single rows."""
 
 
 def mix_places(sizes: list[int], first_row: int, batch_size: int, last_batch: int) -> HostArray:
@@ -73,22 +77,23 @@ def scatter_rows(
     One call serves every column, because a thread can wait milliseconds to regain the GIL.
     """
     sources = [np.ascontiguousarray(source) for _, source in pairs]
-    jobs = np.zeros((len(pairs) + 1, 4), np.int64)  # The last is only there to be looked ahead to.
-    for index, ((target, _), source) in enumerate(zip(pairs, sources, strict=True)):
+    jobs = []
+    for (target, _), source in zip(pairs, sources, strict=True):
         if (target.dtype, target.shape[1:]) != (source.dtype, source.shape[1:]):
             raise TypeError(f"Expected {target.dtype} rows of shape {target.shape[1:]}.")
-        to_fetch = source.nbytes if source.nbytes <= min(_CACHE_BYTES, 64 * len(rows)) else 0
-        jobs[index] = address(target), address(source), row_bytes(source), to_fetch
-    runs = room_for_runs(rows, places)
+        jobs.append((address(target), address(source), row_bytes(source)))
+    jobs.append((0, 0, 0))  # Only there to be looked ahead to.
+    moves = room_for_moves(rows, places)
     if pairs and len(rows):
         limits = min(map(len, sources)), min(len(target) for target, _ in pairs)
-        _scatter(jobs, np.ascontiguousarray(rows, np.uint32), places, *limits, runs)
+        rows = np.ascontiguousarray(rows, np.uint32)
+        _scatter(np.array(jobs, np.int64), rows, places, *limits, moves)
 
 
-def room_for_runs(rows: HostArray, places: HostArray) -> HostArray:
+def room_for_moves(rows: HostArray, places: HostArray) -> HostArray:
     if len(rows) != len(places):
         raise IndexError("Each row needs one place.")
-    return empty((len(rows) + 1, 2), np.uint32)
+    return empty((len(rows) // 2 + len(rows) + _AHEAD, 2), np.uint32)
 
 
 @kernel
@@ -98,42 +103,68 @@ def _scatter(
     places: HostArray,
     source_rows: int,
     target_rows: int,
-    runs: HostArray,
+    moves: HostArray,
 ) -> None:
-    count = find_runs(rows, places, source_rows, target_rows, runs, jobs[0, 1], jobs[0, 3])
+    first, stop = check_bounds(rows, places, source_rows, target_rows)
+    counts = find_moves(places, moves, *_to_fetch(jobs[0, 1], jobs[0, 2], first, stop, len(rows)))
     for job in range(len(jobs) - 1):
         target, source, width = jobs[job, 0], jobs[job, 1], jobs[job, 2]
-        scatter_column(target, source, width, rows, runs, count, jobs[job + 1, 1], jobs[job + 1, 3])
+        following, pace = _to_fetch(jobs[job + 1, 1], jobs[job + 1, 2], first, stop, len(rows))
+        scatter_column(target, source, width, rows, places, moves, counts, following, pace)
+
+
+@inline
+def _to_fetch(source: int, width: int, first: int, stop: int, rows: int) -> tuple[int, int]:
+    """Where rows `first:stop` begin, and the 256ths of a byte to fetch for each that is copied."""
+    size = (stop - first) * width
+    return source + first * width, (size << 8) // rows * (size <= min(_CACHE_BYTES, 64 * rows))
 
 
 @subroutine
-def find_runs(
-    rows: HostArray,
-    places: HostArray,
-    source_rows: int,
-    target_rows: int,
-    runs: HostArray,
-    following: int,
-    to_fetch: int,
-) -> int:
-    """Note each run of consecutive places, as its first index and first place, and count them.
-
-    The runs are far smaller than `places`, which leaves the cache to the column that is being
-    shuffled. Meanwhile `to_fetch` bytes are fetched from `following`.
-    """
-    count, last_row, last_place, next_place, first = 0, -1, -1, -1, 0
-    pace = (to_fetch << 8) // max(1, len(rows))  # For each row, in 256ths of a byte.
+def check_bounds(
+    rows: HostArray, places: HostArray, source_rows: int, target_rows: int
+) -> tuple[int, int]:
+    """Return the range that `rows` lie in."""
+    first, last, last_place = np.uint32(0xFFFFFFFF), np.uint32(0), np.uint32(0)
     for i in range(len(rows)):
-        prefetch(following + (i * pace >> 8))
-        last_row, last_place = max(last_row, rows[i]), max(last_place, places[i])
-        if places[i] != next_place or i - first == _LONGEST_RUN:
-            runs[count, 0], runs[count, 1] = i, places[i]
-            count, first = count + 1, i
-        next_place = places[i] + 1
-    runs[count, 0] = len(rows)
-    if last_row >= source_rows or last_place >= target_rows:
+        first, last, last_place = (
+            min(first, rows[i]),
+            max(last, rows[i]),
+            max(last_place, places[i]),
+        )
+    if len(rows) and (last >= source_rows or last_place >= target_rows):
         raise IndexError("A row lies outside its group or its window.")
-    return count
+    return np.int64(first).item(), np.int64(last).item() + 1
+
+
+@subroutine
+def find_moves(places: HostArray, moves: HostArray, following: int, pace: int) -> _Counts:
+    """Cover `places` with moves, each noted as its first index and its first place.
+
+    A *strip* moves 4 or 8 rows to consecutive places. Strips are all alike, so the loop that copies
+    them has no branch to miss, and the last of a run overlaps the one before it. The rows of
+    shorter runs are moved singly, and are noted from `len(places) // 2` on.
+    """
+    runs = 1
+    for i in range(1, len(places)):
+        runs += places[i] != places[i - 1] + 1
+    lanes = 2 * _LANES if len(places) > 2 * _LANES * runs else _LANES
+    strips, singles, start = 0, len(places) // 2, 0
+    for stop in range(1, len(places) + 1):
+        prefetch(following + (stop * pace >> 8))
+        if stop < len(places) and places[stop] == places[stop - 1] + 1:
+            continue
+        if stop - start < lanes:
+            for i in range(start, stop):
+                moves[singles, 0], moves[singles, 1] = i, places[i]
+                singles += 1
+        else:
+            for i in range(start, stop, lanes):
+                first = min(i, stop - lanes)
+                moves[strips, 0], moves[strips, 1] = first, places[first]
+                strips += 1
+        start = stop
+    return lanes, strips, singles - len(places) // 2
 
 
 @subroutine
@@ -142,55 +173,83 @@ def scatter_column(
     source: int,
     width: int,
     rows: HostArray,
-    runs: HostArray,
-    count: int,
+    places: HostArray,
+    moves: HostArray,
+    counts: _Counts,
     following: int,
-    to_fetch: int,
+    pace: int,
 ) -> None:
-    """Copy one column by the `count` runs that `find_runs` found, fetching as that does."""
-    pace = (to_fetch << 8) // max(1, len(rows))
+    """Copy one column by what `find_moves` found, and meanwhile fetch `following` at `pace`."""
     if width == 4:
-        _copy_runs(target, source, variable(4), rows, runs, count, following, pace)
+        _copy_numbers(target, source, variable(4), rows, moves, counts, following, pace)
     elif width == 8:
-        _copy_runs(target, source, variable(8), rows, runs, count, following, pace)
+        _copy_numbers(target, source, variable(8), rows, moves, counts, following, pace)
     elif width == 1:
-        _copy_runs(target, source, variable(1), rows, runs, count, following, pace)
+        _copy_numbers(target, source, variable(1), rows, moves, counts, following, pace)
     else:
-        _copy_runs(target, source, width, rows, runs, count, following, pace)
+        for i in range(len(rows)):
+            prefetch(target + places[min(i + _AHEAD, len(rows) - 1)] * width)
+            prefetch(following + (i * pace >> 8))
+            copy(target + places[i] * width, source + rows[i] * width, width)
 
 
 @inline
-def _copy_runs(
+def _copy_numbers(
     target: int,
     source: int,
     width: int,
     rows: HostArray,
-    runs: HostArray,
+    moves: HostArray,
+    counts: _Counts,
+    following: int,
+    pace: int,
+) -> None:
+    lanes, strips, singles = counts
+    indices, first = np.int64(rows.ctypes.data).item(), np.int64(moves.ctypes.data).item()
+    single = first + len(rows) // 2 * _MOVE_BYTES
+    if lanes == _LANES:
+        _move(target, source, width, variable(_LANES), indices, first, strips, following, pace)
+    else:
+        _move(target, source, width, variable(2 * _LANES), indices, first, strips, following, pace)
+    _move(target, source, width, variable(1), indices, single, singles, following, pace)
+
+
+@inline
+def _move(
+    target: int,
+    source: int,
+    width: int,
+    lanes: int,
+    indices: int,
+    first: int,
     count: int,
     following: int,
     pace: int,
 ) -> None:
-    indices: Any = np.int64(rows.ctypes.data)
-    for run in range(count):
-        i, stop = np.int64(runs[run, 0]), np.int64(runs[run + 1, 0])
+    """Carry out `count` moves of `lanes` rows each, from the one at the address `first` on."""
+    for at in range(first, first + count * _MOVE_BYTES, _MOVE_BYTES):
         # The runs are too short for the processor to see where the next write goes.
-        ahead = target + runs[np.uint64(min(run + _AHEAD, count - 1)), 1] * width
-        for line in range(1 + min(width, 8) * _LONGEST_RUN // 64):
-            prefetch(ahead + min(64 * line, (stop - i) * width - 1))
-        out = target + (runs[run, 1] - i) * width
-        if (width == 4 or width == 8) and stop - i >= _LANES:
-            while i < stop:
-                i = min(i, stop - _LANES)  # Copying a few rows twice is quicker than a remainder.
-                prefetch(following + (i * pace >> 8))
-                if width == 4:
-                    _gather_4(out + i * 4, source, indices + i * 4)
-                else:
-                    _gather_8(out + i * 8, source, indices + i * 4)
-                i += _LANES
-        while i < stop:
-            prefetch(following + (i * pace >> 8))
-            copy(out + i * width, source + rows[np.uint64(i)] * width, width)
-            i += 1
+        ahead = target + load32(at + _AHEAD * _MOVE_BYTES + 4) * width
+        prefetch(ahead)
+        prefetch(ahead + lanes * width - 1)
+        i, out = load32(at), target + load32(at + 4) * width
+        prefetch(following + (i * pace >> 8))
+        if lanes == 1:
+            copy(out, source + load32(indices + 4 * i) * width, width)
+        else:
+            _gather(out, source, width, indices + 4 * i)
+        if lanes > _LANES:
+            _gather(out + _LANES * width, source, width, indices + 4 * (i + _LANES))
+
+
+@inline
+def _gather(out: int, source: int, width: int, indices: int) -> None:
+    if width == 4:
+        _gather_4(out, source, indices)
+    elif width == 8:
+        _gather_8(out, source, indices)
+    else:
+        _gather_1(out, source, indices)
 
 
 def _gatherer(width: int) -> Any:
@@ -218,4 +277,4 @@ def _gatherer(width: int) -> Any:
     return intrinsic(gather)
 
 
-_gather_4, _gather_8 = map(_gatherer, (4, 8))
+_gather_1, _gather_4, _gather_8 = map(_gatherer, (1, 4, 8))

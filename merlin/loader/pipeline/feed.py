@@ -93,6 +93,7 @@ class Feed:
         self, config: LoaderConfig, share: RankShare, first_row: int, readers: Workers, stats: Stats
     ) -> None:
         self._config, self._readers = config, readers
+        config.reader.dictionaries.limit_to(_spare_bytes(config, share))
         self._filler = _Filler(config, share, stats, _turns(config))
         self._planned = _windows(config, share, first_row)
         self._started: deque[PendingWindow] = deque()
@@ -260,6 +261,14 @@ def _turns(config: LoaderConfig) -> contextlib.AbstractContextManager[object]:
     if plan.run_rows is None or config.reader.is_cached:
         return contextlib.nullcontext()
     return threading.Semaphore(2 * max(1, plan.held_rows // max(plan.group_rows)))
+
+
+def _spare_bytes(config: LoaderConfig, share: RankShare) -> int:
+    """What two windows leave of their allowance. They are about equal, and so not full."""
+    rows, most = share.deal.quota(share.rank), config.plan.held_rows
+    window = rows // max(1, -(-rows // most)) + (config.plan.run_rows or 0) // 2
+    unused = max(0, config.plan.window_rows - window) * config.reader.row_bytes
+    return min(2 * unused, config.buffer_bytes)
 
 
 def _joined(parts: list[HostArray]) -> HostArray:

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 from merlin.loader.columns.leaves import all_offsets, leaf
 from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.dataset.to_column import decode
+from merlin.loader.sources.parquet.dictionaries import DictionaryStore
 from merlin.loader.sources.parquet.pages import PageReader
 from merlin.loader.sources.source import check_rows
 from merlin.loader.sources.specs import ColumnSpec
@@ -100,7 +101,9 @@ class Readings:
             column.name: ColumnSpec.of(column, found.fields[column.name], fill_null)
             for column in dataset.schema
         }
-        self.ours = PageReader(self.source, list(self.specs.values())).read
+        store = DictionaryStore()
+        store.limit_to(2**30)
+        self.ours = PageReader(self.source, list(self.specs.values()), store).read
 
     def pyarrows(self, groups, name, span=None):
         parts = [self.source.read(group, [name])[name] for group in groups]

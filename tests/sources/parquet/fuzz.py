@@ -22,7 +22,7 @@ from merlin.loader import Dataset, ScalarColumn
 from merlin.loader.kernels.memory import address
 from merlin.loader.kernels.parquet import PADDING, group
 from merlin.loader.kernels.parquet.format import read_chunks
-from merlin.loader.sources.parquet import footers, results
+from merlin.loader.sources.parquet import dictionaries, footers, results
 from merlin.loader.sources.parquet.footers import chunk_range
 from tests.sources.parquet.files import Readings, contents, pick, write_random
 
@@ -116,6 +116,8 @@ def check(rng, guards, path, counts):
         if is_small and len(groups) == 1 and pick(rng, True, False):
             start, last = sorted(rng.integers(sizes[groups[0]], size=2).tolist())
             span = range(start, last + 1)
+            if pick(rng, True, False):  # The run then finds its dictionaries kept.
+                readings.ours(groups, None, range(1))
         if is_small and pick(rng, True, False):
             columns = scattered(rng, guards, readings, groups, span)
         else:
@@ -136,6 +138,7 @@ def fuzz(cases, seed, folder):
     counts, guards = Counter(), Guards()
     with (
         mock.patch.object(group, "reserve", guards.reserve),
+        mock.patch.object(dictionaries, "reserve", guards.reserve),
         mock.patch.object(results, "reserve", guards.reserve),
         mock.patch.object(footers, "read_chunks", guards.read_chunks),
         mock.patch.object(group, "_READ_BYTES", 0),  # Else a small chunk lies in a large buffer.

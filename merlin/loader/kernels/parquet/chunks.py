@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import inline, subroutine, variable
+from merlin.loader.kernels.compiler import copy, inline, subroutine, variable
 from merlin.loader.kernels.machine import (
     Record,
     call,
@@ -35,7 +35,8 @@ def decode_chunk(
     rules = np.int64(PAGE_RULES.ctypes.data).item()
     end, left = at + chunk["stored_size"], chunk["levels"]
     free, room = work["pages"], chunk["size"]
-    work["first_row"], work["dictionary"], work["entries"] = column["rows"], 0, 0
+    work["first_row"], work["entries"] = column["rows"], column["entries"]
+    work["dictionary"] = column["dictionary"] if column["entries"] else 0
     while left:
         body = read_struct(at, end, rules, work["header"], variable(_PAGE_BYTES), variable(1))
         size, stored_size = page["size"], page["stored_size"]
@@ -67,6 +68,9 @@ def decode_chunk(
                 return False
             work["dictionary"], work["entries"] = data, page["entries"]
             free, room = free + size, room - size
+            if column["dictionary"] and size == column["dictionary_bytes"]:
+                copy(column["dictionary"], data, size)
+                column["entries"] = page["entries"]
         elif page["type"] == DATA_PAGE or page["type"] == DATA_PAGE_V2:
             if page["levels"] == 0:
                 continue

@@ -17,7 +17,7 @@ from merlin.loader.kernels.parquet.codecs import Zstd, zstd
 from merlin.loader.kernels.parquet.format import PAGE, ZSTD
 from merlin.loader.kernels.parquet.pages import close_lists
 from merlin.loader.kernels.parquet.records import WORK
-from merlin.loader.kernels.scatter import find_runs, room_for_runs, scatter_column
+from merlin.loader.kernels.scatter import check_bounds, find_moves, room_for_moves, scatter_column
 
 READS_FILES = hasattr(os, "pread")
 IN_MEMORY = -1
@@ -75,7 +75,7 @@ def decode_groups(
     _, target_rows, rows, places = destination or _NOWHERE
     most_rows = sum(group_rows) + (columns["before"] + columns["after"]).max()
     _memory, work = workspace(chunks, min(most_rows, len(chunks) * chunks["levels"].max()))
-    scatter = rows, places, target_rows, room_for_runs(rows, places)
+    scatter = rows, places, target_rows, room_for_moves(rows, places)
     firsts = np.cumsum([0, *group_rows], dtype=np.int64)
     _decode_groups(descriptor, chunks, firsts, columns, *scatter, np.empty(1, PAGE), work)
 
@@ -89,13 +89,14 @@ def _decode_groups(
     rows: HostArray,
     places: HostArray,
     target_rows: int,
-    runs: HostArray,
+    moves: HostArray,
     pages: HostArray,
     works: HostArray,
 ) -> None:
     page, work = pages[0], works[0]
     work["header"] = pages.ctypes.data
-    count = find_runs(rows, places, firsts[-1], target_rows, runs, work["values"], variable(0))
+    check_bounds(rows, places, firsts[-1], target_rows)
+    counts = find_moves(places, moves, work["values"], variable(0))
     if work["zstd_start"]:
         call(work["zstd_start"], (work["zstd_context"], work["zstd_bytes"]))
     first = last = 0  # The bytes of the file that `work["stored"]` holds.
@@ -123,9 +124,9 @@ def _decode_groups(
         if not (is_sound and close_lists(column)):
             column["items"] = DECLINED
         elif column["target"]:
-            width = column["width"]
+            target, width = column["target"], column["width"]
             values = column["values"] + column["before"] * width
-            scatter_column(column["target"], values, width, rows, runs, count, values, variable(0))
+            scatter_column(target, values, width, rows, places, moves, counts, values, variable(0))
 
 
 @inline

@@ -31,8 +31,11 @@ _PAGE_BYTES = PAGE.itemsize
 _HEADER_BYTES = 512  # Only the statistics of long strings make a header longer.
 
 
-def find_marks(descriptor: int, chunks: HostArray, depths: HostArray, rows: int) -> list[HostArray]:
-    """The `MARK`s of each chunk of a row group, whose columns are lists `depths` deep.
+def find_marks(
+    descriptor: int, chunks: HostArray, depths: HostArray, rows: int
+) -> tuple[list[HostArray], HostArray]:
+    """The `MARK`s of each chunk of a row group, whose columns are lists `depths` deep, and the
+    size of each one's dictionary once it is decompressed.
 
     One whose pages cannot be told apart has only its start and its end. The rows of a list are
     counted by decompressing it, so give a chunk that cannot be decompressed a `size` of 0.
@@ -42,8 +45,9 @@ def find_marks(descriptor: int, chunks: HostArray, depths: HostArray, rows: int)
         bounded[name] = chunks[name].clip(0, _MOST_IN_PAGE)
     _memory, work = workspace(bounded, 0)
     marks, ends = np.empty(len(chunks) * (_MOST_MARKS + 1), MARK), np.empty(len(chunks), np.int64)
-    _find_marks(descriptor, chunks, depths, rows, marks, ends, np.empty(1, PAGE), work)
-    return np.split(marks[: ends[-1]].copy(), ends[:-1])
+    sizes = np.zeros(len(chunks), np.int64)
+    _find_marks(descriptor, chunks, depths, rows, marks, ends, sizes, np.empty(1, PAGE), work)
+    return np.split(marks[: ends[-1]].copy(), ends[:-1]), sizes
 
 
 @kernel
@@ -54,6 +58,7 @@ def _find_marks(
     rows: int,
     marks: HostArray,
     ends: HostArray,
+    dictionary_bytes: HostArray,
     pages: HostArray,
     works: HostArray,
 ) -> None:
@@ -69,7 +74,9 @@ def _find_marks(
             body = _header(descriptor, chunk, at, page, work)
             if body == DECLINED:
                 break
-            if at or page["type"] != DICTIONARY_PAGE:
+            if at == 0 and page["type"] == DICTIONARY_PAGE:
+                dictionary_bytes[number] = page["size"] if 0 < page["size"] <= chunk["size"] else 0
+            else:
                 found, begins_row = _rows(descriptor, chunk, body, depths[number], page, work)
                 if found == DECLINED or not (begins_row or levels):
                     break

@@ -24,7 +24,7 @@ from merlin.loader.kernels.parquet.format import (
     RLE,
     RLE_DICTIONARY,
 )
-from merlin.loader.kernels.parquet.runs import decode_bytes, find_zeros, look_up, unpack
+from merlin.loader.kernels.parquet.runs import decode_bytes, find_zeros, look_up, repeats, unpack
 
 
 @inline
@@ -48,7 +48,10 @@ def decode_page(
             return False
 
     values = items = count
-    if value_level:
+    # Most pages have no nulls. Their levels are needed only to go on with a column's validity.
+    if value_level and (
+        column["nulls"] or not repeats(definitions, definitions_end, value_level, count)
+    ):
         if not decode_bytes(definitions, definitions_end, 1 + (value_level > 1), count, levels):
             return False
         values = count_from(levels, count, value_level)

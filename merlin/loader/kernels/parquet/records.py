@@ -18,6 +18,10 @@ COLUMN = record_type(
     "gap",  # The bytes that are skipped after it.
     "before",  # The rows of the pages that come before the wanted ones,
     "after",  # and after them.
+    # Where its dictionary is kept from one call to the next, if anywhere.
+    "dictionary",
+    "dictionary_bytes",
+    "entries",  # 0 until it has been put there.
     # Where to write it.
     "values",
     "valid",  # Written only if there are nulls.

@@ -33,6 +33,13 @@ def _run(at: int, end: int, bits: int, wanted: int) -> tuple[int, int, int, int]
     return min(length, wanted) if is_sound else 0, value, at, at + size
 
 
+@inline
+def repeats(at: int, end: int, value: int, count: int) -> bool:
+    """Whether the first run is `count` times `value`, the highest level: 1, 2 or 3."""
+    length, repeated, _, _ = _run(at, end, 1 + (value > 1), count)
+    return length == count and repeated == value
+
+
 @subroutine
 def unpack(at: int, bits: int, count: int, out: int) -> None:
     """Give a byte to each of `count` packed values of 1 or 2 bits. Trusts that they are there."""

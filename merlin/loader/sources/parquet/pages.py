@@ -18,6 +18,7 @@ from merlin.loader.kernels.parquet.group import IN_MEMORY, READS_FILES, Destinat
 from merlin.loader.kernels.parquet.marks import count_levels
 from merlin.loader.kernels.parquet.records import COLUMN
 from merlin.loader.sources.parquet.decodable import describe_column
+from merlin.loader.sources.parquet.dictionaries import DictionaryStore
 from merlin.loader.sources.parquet.fetching import fetch
 from merlin.loader.sources.parquet.footers import ColumnMap
 from merlin.loader.sources.parquet.results import Results
@@ -49,8 +50,8 @@ class _Stored(NamedTuple):
 class PageReader:
     """Decodes the columns of `specs` wherever `source` has them in Parquet files."""
 
-    def __init__(self, source: Source, specs: Sequence[ColumnSpec]) -> None:
-        self._source, self._specs = source, specs
+    def __init__(self, source: Source, specs: Sequence[ColumnSpec], store: DictionaryStore) -> None:
+        self._source, self._specs, self._store = source, specs, store
         self._names = [one.name for one in specs]
         self._plans: dict[tuple[ColumnMap, tuple[str | None, ...]], _Plan] = {}
         self.is_useful = (
@@ -85,7 +86,7 @@ class PageReader:
             if plan.specs:
                 if span:
                     with located(self._source, groups[0]):
-                        decoded = plan.decode_run(stored[0], destination)
+                        decoded = plan.decode_run(stored[0], self._store, destination)
                 else:
                     with self._opened(stored, plan.positions) as (descriptor, chunks):
                         decoded = plan.decode_groups(descriptor, chunks, stored, destination)
@@ -147,7 +148,9 @@ class _Plan:
         columns, kept = self._columns.copy(), _kept_rows(stored, sizes)
         return self._decode(descriptor, chunks, columns, sizes, kept, destination)
 
-    def decode_run(self, stored: _Stored, destination: Destination | None) -> Decoded:
+    def decode_run(
+        self, stored: _Stored, store: DictionaryStore, destination: Destination | None
+    ) -> Decoded:
         """Only the pages from the first row that is kept to the last."""
         _, file, number, kept = stored
         assert kept is not None
@@ -159,7 +162,11 @@ class _Plan:
             return self._declined()
         pages = file.skipper.pages(number, self.positions, start, stop)
         columns["before"], columns["after"] = start - pages.first_row, pages.stop_row - stop
-        heads, sizes = pages.head * is_readable, (pages.stop - pages.start) * is_readable
+        if held := store.room_for((file, number, self.positions.tobytes()), pages.dictionary_bytes):
+            columns["dictionary"], columns["entries"] = held.addresses, held.entries
+            columns["dictionary_bytes"] = pages.dictionary_bytes
+        heads = pages.head * (is_readable & (columns["entries"] == 0))
+        sizes = (pages.stop - pages.start) * is_readable
         with contextlib.ExitStack() as stack:
             if file.file.is_local and READS_FILES:
                 descriptor = stack.enter_context(file.descriptor())
@@ -175,7 +182,10 @@ class _Plan:
             chunks["stored_size"], chunks["levels"] = heads + sizes, levels
             chunks["start"] = np.where(heads > 0, origins, starts)
             columns["head"], columns["gap"] = heads, starts - chunks["start"][0] - heads
-            return self._decode(descriptor, chunks, columns, [stop - start], kept, destination)
+            decoded = self._decode(descriptor, chunks, columns, [stop - start], kept, destination)
+        if held:  # Only now is it known that the file has not changed.
+            np.copyto(held.entries, columns["entries"], where=columns["entries"] > 0)
+        return decoded
 
     def _declined(self) -> Decoded:
         return Decoded({}, {}, self._left + self.specs, {})

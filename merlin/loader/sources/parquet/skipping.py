@@ -39,6 +39,7 @@ class Pages(NamedTuple):
     levels: HostArray  # Known only for a file that is read in place.
     first_row: HostArray
     stop_row: HostArray
+    dictionary_bytes: HostArray  # Once it is decompressed, or 0 if that is not known.
 
     def ranges(self) -> list[ByteRange]:
         """What must be read: all the dictionaries, and then all the pages."""
@@ -51,20 +52,26 @@ class Pages(NamedTuple):
 class _Index:
     """The `MARK`s of some chunks of a row group of `rows`, which start at `origins` in the file."""
 
-    def __init__(self, origins: HostArray, marks: Sequence[HostArray], rows: int) -> None:
+    def __init__(
+        self, origins: HostArray, rows: int, marks: Sequence[HostArray], dictionary_bytes: HostArray
+    ) -> None:
         self._origins, self._marks = origins, np.concatenate(marks)
         # The rows count on from chunk to chunk, so that one search serves them all.
         self._bases = np.arange(len(marks)) * (rows + 1)
         self._keys = self._marks["rows"] + self._bases.repeat(list(map(len, marks)))
+        self._heads = self._marks["bytes"][self._keys.searchsorted(self._bases)]
+        self._dictionary_bytes = dictionary_bytes
 
     def pages(self, start: int | HostArray, stop: int) -> Pages:
         keys, marks, origins = self._keys, self._marks, self._origins
         first = marks[keys.searchsorted(self._bases + start, "right") - 1]
         end = marks[keys.searchsorted(self._bases + stop)]
-        head = marks["bytes"][keys.searchsorted(self._bases)] * (end["coded"] > first["coded"])
+        head = self._heads * (end["coded"] > first["coded"])
         place = origins + first["bytes"], origins + end["bytes"]
         levels = end["levels"] - first["levels"]
-        return Pages(origins, head, *place, levels, first["rows"], end["rows"])
+        return Pages(
+            origins, head, *place, levels, first["rows"], end["rows"], self._dictionary_bytes
+        )
 
 
 class Skipper:
@@ -126,19 +133,21 @@ class Skipper:
         depths = np.array([self._columns.stored[at].max_repetition_level for at in positions])
         if self._file.is_local and READS_FILES:
             with open(self._file.path, "rb", buffering=0) as opened:
-                marks = find_marks(opened.fileno(), chunks, depths, rows)
+                found = find_marks(opened.fileno(), chunks, depths, rows)
             self._file.check_unchanged()
-            return _Index(chunks["start"], marks, rows)
+            return _Index(chunks["start"], rows, *found)
+        sizes = np.zeros(len(chunks), np.int64)
         if stored := self._stored_marks(group, positions, chunks):
-            return _Index(chunks["start"], stored, rows)
+            return _Index(chunks["start"], rows, stored, sizes)
         # A request for each header would take longer than the chunks do.
         marks, turns = [], chunks["stored_size"].cumsum() // MOST_HELD
         for turn in np.unique(turns):
             some = chunks[turns == turn]
             some["start"], blocks = fetch(self._file, some["start"], some["stored_size"])
             some["levels"] *= bool(blocks)
-            marks += find_marks(IN_MEMORY, some, depths[turns == turn], rows)
-        return _Index(chunks["start"], marks, rows)
+            more, sizes[turns == turn] = find_marks(IN_MEMORY, some, depths[turns == turn], rows)
+            marks += more
+        return _Index(chunks["start"], rows, marks, sizes)
 
     def _stored_marks(self, group: int, positions: HostArray, chunks: HostArray) -> list[HostArray]:
         """From the file's own indexes, if every chunk has one. That spares fetching them whole."""
