@@ -132,6 +132,10 @@ def time_unit(kind: pa.DataType) -> str | None:
     return getattr(kind, "unit", None)
 
 
+def innermost_type(kind: pa.DataType) -> pa.DataType:
+    return innermost_type(kind.value_type) if is_list(kind) else kind
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind.id in LARGE_TEXT
 

@@ -32,20 +32,20 @@ def nesting_of(values: Any, most: int) -> Nesting:
     """That of a sequence, which is one level itself. Nothing below `most` levels is looked at."""
     holders, levels, has_dicts, is_even = [values], 1, False, True
     while levels <= most:
-        items = holders[0] if len(holders) == 1 else list(chain.from_iterable(holders))
-        found = set(map(type, items))
+        found = set(map(type, holders[0] if len(holders) == 1 else chain.from_iterable(holders)))
         if not (kinds := {kind for kind in found if issubclass(kind, _CONTAINERS)}):
             return Nesting(levels, has_dicts, found - {NoneType} if is_even else set())
         is_even &= found <= {list, tuple, NoneType}
-        holders = list(items)
+        # A list that holds itself twice would double at each level.
+        holders = list(
+            chain.from_iterable(dict(zip(map(id, holders), holders, strict=True)).values())
+        )
         if kinds != found:
             holders = list(compress(holders, map(kinds.__contains__, map(type, holders))))
-        if levels > 1:  # A list that holds itself twice would double at each level.
-            holders = list(dict(zip(map(id, holders), holders, strict=True)).values())
         if kinds == {np.ndarray}:
             holders = list(compress(holders, map(attrgetter("dtype.hasobject"), holders)))
         if not kinds <= {list, tuple}:
-            holders = list(map(_items, holders))
+            holders = list(map(dict.values if kinds == {dict} else _items, holders))
         has_dicts |= any(issubclass(kind, dict) for kind in kinds)
         levels += 1
     return Nesting(levels, has_dicts, set())

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from merlin.loader.arrays import library_of
 from merlin.loader.arrays.deferred import resolved
-from merlin.loader.arrow.fields import time_unit
+from merlin.loader.arrow.fields import innermost_type, time_unit
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.convert import all_null
 from merlin.loader.columns.flat import unflatten
@@ -24,7 +24,7 @@ from merlin.loader.graph.repeating import check_added, padded_bytes, padded_in, 
 from merlin.loader.graph.server import Server, lack_of
 from merlin.loader.request import Input, Request
 from merlin.loader.request.forms import refuse_tracing
-from merlin.loader.request.values import as_column, innermost_type
+from merlin.loader.request.values import as_column
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import rider_names

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from merlin.loader.arrow.cast import cast
-from merlin.loader.arrow.fields import Field, fields_of, is_list, is_plain, is_text
+from merlin.loader.arrow.fields import Field, fields_of, innermost_type, is_list, is_plain, is_text
 from merlin.loader.arrow.flatten import flat_table
 from merlin.loader.arrow.nested import map_values
 from merlin.loader.arrow.times import spells_time
@@ -83,10 +83,6 @@ def as_column(each: Input, rows: pa.Array) -> Column:
 
 def axes_of(kind: pa.DataType) -> int:
     return 1 + axes_of(kind.value_type) if is_list(kind) else 0
-
-
-def innermost_type(kind: pa.DataType) -> pa.DataType:
-    return innermost_type(kind.value_type) if is_list(kind) else kind
 
 
 def holds_only_nulls(kind: pa.DataType) -> bool:

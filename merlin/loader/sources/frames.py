@@ -3,6 +3,7 @@
 import datetime
 import reprlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from merlin.loader import arrays
 from merlin.loader.arrays import Strings
+from merlin.loader.arrow.fields import innermost_type
 from merlin.loader.arrow.flatten import nested_array
 from merlin.loader.columns import Column
 from merlin.loader.columns.flat import unflatten
@@ -18,6 +20,8 @@ from merlin.loader.columns.nesting import check_nesting
 
 Converted = tuple[pa.Table, dict[str, str]]
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+_FIRST_ROWS = 16
+_PLAIN = {pa.bool_(), pa.int32(), pa.int64(), pa.float32(), pa.float64(), pa.string()}
 
 
 def from_pandas(frame: Any) -> Converted:
@@ -112,7 +116,10 @@ def _arrow_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _from_objects(values: Any) -> pa.Array:
-    nesting = check_nesting(values if holds_objects(values) else ())
+    objects = values if holds_objects(values) else ()
+    if len(objects) > 4 * _FIRST_ROWS and (array := _typed_by_first_rows(objects)) is not None:
+        return array
+    nesting = check_nesting(objects)
     if nesting.levels == 1 and nesting.innermost in ({np.datetime64}, {np.timedelta64}):
         # Arrow takes these only if all have one unit, and one that it knows.
         return _from_numpy(np.array(list(values), next(iter(nesting.innermost))))
@@ -127,6 +134,23 @@ def _from_objects(values: Any) -> pa.Array:
     # Arrow does not take cells of several axes. As with any list in a cell, the first is ragged.
     offsets = np.cumsum([0, *map(len, cells)], dtype=np.int64)
     return pa.LargeListArray.from_arrays(offsets, _from_numpy(np.concatenate(cells)))
+
+
+def _typed_by_first_rows(values: Any) -> pa.Array | None:
+    """Numbers, strings or lists of them, if all have the type of the first few.
+
+    Arrow goes no deeper than a type that it is given, so rows that fit need no check of their
+    nesting. It is lax with that type, though, and is then asked which it would have found.
+    """
+    is_pandas = not isinstance(values, list | tuple | np.ndarray)
+    rows = np.asarray(values) if is_pandas else values
+    check_nesting(rows[:_FIRST_ROWS])
+    with suppress(*_REFUSALS):
+        kind = pa.infer_type(rows[:_FIRST_ROWS], from_pandas=is_pandas)
+        if innermost_type(kind) in _PLAIN:
+            array = pa.array(rows, kind, from_pandas=is_pandas)
+            return array if pa.infer_type(rows, from_pandas=is_pandas) == kind else None
+    return None
 
 
 def _checked_dates(array: pa.Array, values: Any) -> pa.Array:
