@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from merlin.loader.arrays.strings import Strings
 from merlin.loader.kernels.memory import HostArray
 
 _DLPACK_MANAGED = 13
+_ON_HOST = np.ndarray, Strings
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def device_of(array: object) -> Device:
     """The device of a device array, and `CPU` for anything else."""
-    if not isinstance(array, np.ndarray):
+    if not isinstance(array, _ON_HOST):
         for find in DEVICE_FINDERS:
             if device := find(array):
                 return device
@@ -136,7 +138,7 @@ def device_of(array: object) -> Device:
 
 
 def is_device_array(array: object) -> bool:
-    return not isinstance(array, np.ndarray) and device_of(array) is not CPU
+    return not isinstance(array, _ON_HOST) and device_of(array) is not CPU
 
 
 def dtype_of(array: Any) -> np.dtype[Any]:

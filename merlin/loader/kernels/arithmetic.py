@@ -46,7 +46,7 @@ from merlin.loader.kernels.memory import HostArray, empty
 
 TYPES = tuple(map(np.dtype, (np.int32, np.int64, np.float32, np.float64)))
 """Those that a column is read and written as."""
-_INT32, _INT64, _FLOAT32, _FLOAT64 = range(4)
+_INT32, _FLOAT32 = 0, 2
 
 CHAIN = record_type(
     *("target", "target_type", "stride", "place"),  # Its `place` among the stacked.
@@ -215,7 +215,7 @@ def _apply(operation: Any, count: int, register: int) -> bool:
     first, second = operation["integers"][0], operation["integers"][1]
     low, high = operation["floats"][0], operation["floats"][1]
     if code <= DIVIDE:
-        return _arithmetic(code, first != 0, second != 0, low, count, register)
+        return _arithmetic(operation, count, register)
     if code == CLIP_INTEGERS:
         for i in range(count):
             n[i] = min(max(n[i], first), second) if valid[i] else n[i]
@@ -277,31 +277,35 @@ def _apply(operation: Any, count: int, register: int) -> bool:
 
 
 @subroutine
-def _arithmetic(
-    code: int, rounds: bool, is_pair: bool, constant: float, count: int, register: int
-) -> bool:
+def _arithmetic(operation: Any, count: int, register: int) -> bool:
+    """Each code gets a loop of its own, which has no branch and so is vectorised."""
+    code = operation["code"]
+    if code == ADD:
+        return _combine(ADD, operation, count, register)
+    if code == SUBTRACT:
+        return _combine(SUBTRACT, operation, count, register)
+    if code == MULTIPLY:
+        return _combine(MULTIPLY, operation, count, register)
+    return _combine(DIVIDE, operation, count, register)
+
+
+@inline
+def _combine(code: int, operation: Any, count: int, register: int) -> bool:
     (_, x, valid), (_, y, other) = _views(register), _views(register + _REGISTER_BYTES)
+    rounds, is_pair = operation["integers"][0], operation["integers"][1]
+    constant = operation["floats"][0]
     for i in range(count if is_pair else 0):
         valid[i] &= other[i]
-    for i in range(0 if is_pair else count):
-        y[i] = constant
-    if code == ADD:
-        for i in range(count):
-            y[i] = x[i] + y[i]
-    elif code == SUBTRACT:
-        for i in range(count):
-            y[i] = x[i] - y[i]
-    elif code == MULTIPLY:
-        for i in range(count):
-            y[i] = x[i] * y[i]
-    else:
-        for i in range(count):
-            y[i] = x[i] / y[i]
     failed = False
     for i in range(count):
-        result = np.float64(np.float32(y[i])) if rounds else y[i]
-        failed |= (not abs(result) < np.inf) & (abs(x[i]) < np.inf) & valid[i]
-        x[i] = result if valid[i] else x[i]
+        a, b = x[i], y[i] if is_pair else constant
+        if code <= SUBTRACT:
+            exact = a + b if code == ADD else a - b
+        else:
+            exact = a * b if code == MULTIPLY else a / b
+        result = np.float64(np.float32(exact)) if rounds else exact
+        failed |= (not abs(result) < np.inf) & (abs(a) < np.inf) & valid[i]
+        x[i] = result if valid[i] else a
     return failed
 
 

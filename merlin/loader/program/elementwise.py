@@ -6,7 +6,7 @@ An instruction knows only arrays. The runner deals with lists, nulls, devices an
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import and_
 from typing import Any
 
@@ -16,7 +16,7 @@ from merlin.loader import arrays
 from merlin.loader.arrays import Array, Strings
 from merlin.loader.arrays.device import device_of, dtype_of
 from merlin.loader.columns import Batch, Column, ScalarColumn
-from merlin.loader.columns.backends import Backend, backend_of
+from merlin.loader.columns.backends import HOST, Backend, backend_of
 from merlin.loader.columns.convert import DType
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread, valid_values
 from merlin.loader.columns.rows import nan_under_nulls, without_filler
@@ -66,7 +66,7 @@ class Elementwise(Instruction):
         """The same work for the fused kernel, with the same bits, if that can do it."""
         return None
 
-    @property
+    @cached_property
     def nulls(self) -> Nulls:
         return Nulls.KEPT if self.blank is None or _is_nan(self.blank) else Nulls.CHOSEN
 
@@ -76,26 +76,32 @@ class Elementwise(Instruction):
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         backend, leaves, levels = aligned(step, columns)
-        operands = [_array(each) for each in leaves]
-        with backend.active() as xp, np.errstate(all="ignore"):
-            operands += map(backend.device.put, step.constants)
-            result = self.on_host(*operands) if backend.on_host else self.apply(xp, *operands)
-            valid = self._valid(xp, leaves)
-            if (wrong := self.faults(xp, result, *operands)) is not None and bool(xp.any(wrong)):
-                errors = wrong if valid is None else wrong & spread(valid, wrong.shape)
-                if bool(xp.any(errors)):
-                    raise self._error(
-                        step, arrays.to_numpy(operands[0])[arrays.to_numpy(errors)][0]
-                    )
-                result = xp.where(wrong, like(result, 0), result)
-            if valid is not None and (held := self._held(result, operands[0])) is not None:
-                result = xp.where(spread(valid, result.shape), result, held)
+        with backend.active() as xp:
+            result, valid = self._computed(step, xp, backend, leaves)
         if self.nulls is Nulls.FILLED:
             is_whole = levels or step.reads[0].per_batch  # The filler's lists are empty.
             inner = ScalarColumn.unchecked(result) if is_whole else without_filler(rows, result)
             return [nest(inner, levels)]
         column = nest(ScalarColumn.unchecked(result, valid), levels)
-        return [nan_under_nulls(column, rows.filler_rows) if self._gives_nan else column]
+        is_nan = valid is not None and self._gives_nan
+        return [nan_under_nulls(column, rows.filler_rows) if is_nan else column]
+
+    def _computed(
+        self, step: Step, xp: Any, backend: Backend, leaves: Sequence[ScalarColumn]
+    ) -> tuple[Array, Array | None]:
+        operands = [*map(_array, leaves), *map(backend.device.put, step.constants)]
+        with np.errstate(all="ignore"):
+            result = self.on_host(*operands) if backend.on_host else self.apply(xp, *operands)
+            wrong = self.faults(xp, result, *operands)
+        valid = self._valid(xp, leaves)
+        if wrong is not None and bool(xp.any(wrong)):
+            errors = wrong if valid is None else wrong & spread(valid, wrong.shape)
+            if bool(xp.any(errors)):
+                raise self._error(step, operands[0], errors)
+            result = xp.where(wrong, like(result, 0), result)
+        if valid is not None and (held := self._held(result, operands[0])) is not None:
+            result = xp.where(spread(valid, result.shape), result, held)
+        return result, valid
 
     @property
     def _gives_nan(self) -> bool:
@@ -116,17 +122,19 @@ class Elementwise(Instruction):
             return None if self._gives_nan else like(result, self.blank)
         return first if first.dtype == result.dtype else None
 
-    def _error(self, step: Step, example: object) -> ValueError:
-        name, problem = step.reads[0].name, self.problem(step.makes[0].dtype)
-        return ValueError(
-            f"Column {name!r} has the value {example}, {problem}. {self.remedy}".strip()
-        )
+    def _error(self, step: Step, first: Array, errors: Array) -> ValueError:
+        example = arrays.to_numpy(first)[arrays.to_numpy(errors)][0]
+        found = f"Column {step.reads[0].name!r} has the value {example}"
+        return ValueError(f"{found}, {self.problem(step.makes[0].dtype)}. {self.remedy}".strip())
 
 
 def aligned(
     step: Step, columns: Sequence[Column]
 ) -> tuple[Backend, list[ScalarColumn], list[Array]]:
     """The innermost values of columns that have the same lists, on one backend, and those lists."""
+    first = leaf(columns[0])
+    if len(columns) == 1 and arrays.on_host(first.stored):  # For one row, asking more would show.
+        return HOST, [first], all_offsets(columns[0])
     backend = backend_of(*columns)
     if backend.on_host:  # A lookup may have left a framework's tensor.
         columns = [one if arrays.on_host(leaf(one).stored) else one.cpu() for one in columns]

@@ -28,7 +28,8 @@ class _Arithmetic(_OnFloats):
     code: ClassVar[int]
 
     def faults(self, xp: Any, result: Array, x: Array, y: Array) -> Array:
-        return ~xp.isfinite(result) & xp.isfinite(x) & xp.isfinite(y)
+        wrong = xp.isfinite(x) & ~xp.isfinite(result)
+        return wrong & xp.isfinite(y) if y.shape == x.shape else wrong  # A constant is no excuse.
 
     def problem(self, dtype: DType) -> str:
         return "whose result is not finite"

@@ -165,11 +165,11 @@ class ColumnSchema:
         Args:
             properties: They replace any of the same name.
         """
-        shape = self.shape
-        if count := properties.get("value_count"):
-            implied = implied_shape(self.name, count, None, None)
-            if implied[1] is not None or not self.is_list:
-                shape = implied + shape[2:]
+        if not (count := properties.get("value_count")):
+            return self._with(properties={**self.properties, **properties})
+        shape, implied = self.shape, implied_shape(self.name, count, None, None)
+        if implied[1] is not None or not self.is_list:
+            shape = implied + shape[2:]
         return replace(self, properties={**self.properties, **properties}, shape=shape)
 
     def with_dtype(

@@ -100,6 +100,8 @@ class IdIndex:
         if is_plain and data.dtype.kind == "i" == self._ids.dtype.kind:
             # For one row, the questions below would take longer than the search.
             return find_rows(self._slots, np.ascontiguousarray(data, np.int64))
+        if type(data) is Strings and ids.valid is None and isinstance(self._ids, Strings):
+            return self._probe(ids)
         backend = backend_of(ids)
         if not len(self) or (all_null(ids) if backend.on_host else not data.size):
             rows = backend.device.put(np.full(data.shape, UNKNOWN, np.int64))
