@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Batch, ColumnSchema, ColumnSelector, Dataset, Operator, Schema, Tags
-from merlin.loader.ops import Clip
+from merlin.loader.ops import Clip, EmbeddingOperator
 from tests.graph.running import load, make_loader, steps_of
 
 DATA = {"a": [1, 2, 3, 4], "b": [10, 20, 30, 40], "s": list("wxyz"), "y": [0, 1, 0, 1]}
@@ -186,6 +186,30 @@ def test_a_subclass_of_a_built_in_operator_is_checked_like_any_other():
 
     with pytest.raises(ValueError, match="keep the number of rows"):
         load(DATA, A >> Careless(0))
+
+
+def test_a_subclass_may_use_the_names_of_methods_that_no_page_shows():
+    class Winsorize(Clip):
+        def __init__(self, lower, upper):
+            super().__init__(lower, upper)
+            self.lower = lower
+
+    class Lookup(EmbeddingOperator):
+        evaluate = False
+
+    result = load(DATA, A >> Winsorize(2, 3) >> Lookup(np.eye(4)))
+    assert result["embeddings"].values.argmax(axis=1).tolist() == [2, 2, 3, 3]
+
+
+def test_a_subclass_may_change_the_columns_before_its_base_works_on_them():
+    class Halved(Clip):
+        def transform(self, col_selector, batch):
+            return super().transform(col_selector, Batch({"a": batch["a"].values / 2}))
+
+        def compute_output_schema(self, input_schema, col_selector):
+            return None
+
+    assert load(DATA, A >> Halved(1, 1.5))["a"].to_list() == [1, 1, 1.5, 1.5]
 
 
 def test_an_operator_is_given_one_batch_at_a_time_with_its_own_generator():

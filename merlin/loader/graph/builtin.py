@@ -12,7 +12,7 @@ from merlin.loader.columns import Batch
 from merlin.loader.graph.migrations import VERSION, explicit_arguments
 from merlin.loader.graph.node import BoundSelector, ColumnSelector
 from merlin.loader.graph.operator import Operator
-from merlin.loader.graph.standalone import Programs, program_of, run_alone
+from merlin.loader.graph.standalone import Standalone
 from merlin.loader.program import Emit, Instruction, Traits, Value
 from merlin.loader.schema import Schema
 from merlin.loader.storage.urls import without_secrets
@@ -66,7 +66,7 @@ class BuiltinOperator(Operator, Instruction):
 
     def __init__(self, **arguments: Any) -> None:
         self._builtin_arguments, self._built_by_version = arguments, VERSION
-        self._programs: Programs = Programs()
+        self._standalone: Standalone | None = None
 
     @property
     def traits(self) -> OperatorTraits:
@@ -84,10 +84,15 @@ class BuiltinOperator(Operator, Instruction):
         return [name for name, value in made.items() if value != columns.get(name)]
 
     def compute_output_schema(self, input_schema: Schema, col_selector: ColumnSelector) -> Schema:
-        return Schema(program_of(self.lower, input_schema, col_selector).output_schema)
+        return Schema(self._alone().program(input_schema, col_selector).output_schema)
 
     def transform(self, col_selector: ColumnSelector, batch: Batch) -> Batch:
-        return run_alone(self.lower, col_selector, batch, self._programs)
+        return self._alone().run(col_selector, batch)
+
+    def _alone(self) -> Standalone:
+        if (alone := self._standalone) is None or alone.operator is not self:  # It may be a copy.
+            alone = self._standalone = Standalone(self, self._builtin_class)
+        return alone
 
     def config(self) -> dict[str, Any]:
         """The operator's arguments by name, defaults included, which make an equal operator.

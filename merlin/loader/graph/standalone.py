@@ -1,51 +1,61 @@
 """Runs one of our operators outside a graph, for a subclass or a user's operator that calls it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.leaves import describe, fits
 from merlin.loader.graph.node import BoundSelector, Choice, ColumnSelector
 from merlin.loader.graph.per_batch import publish
-from merlin.loader.program import Emit, Program, Value
+from merlin.loader.program import Emit, Instruction, Program, Step
 from merlin.loader.program.evaluation import Evaluation
 from merlin.loader.schema import ColumnSchema, Schema
 
-Lower = Callable[[BoundSelector, Mapping[str, Value], Emit], Mapping[str, Value]]
 
+class Standalone(Instruction):
+    """It calls the methods of our class `kind`, since a subclass may reuse their names."""
 
-class Programs(list[tuple[Lower, ColumnSelector, list[ColumnSchema], Program]]):
-    """The last program and what it was made for. It is in no pickle, even of all attributes."""
+    def __init__(self, operator: object, kind: Any) -> None:
+        self.operator, self._kind = operator, kind
+        self._last: tuple[ColumnSelector, list[ColumnSchema], Program] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, ()
+        return type(None), ()  # A subclass may pickle all its attributes.
 
+    def program(self, schema: Schema, selector: ColumnSelector) -> Program:
+        chosen: Mapping[str, Choice] = dict.fromkeys(selector.names, "tag")
+        if isinstance(selector, BoundSelector):
+            chosen = selector.chosen
+        inputs, emit = Program.passing(schema).inputs, Emit()
+        bound = BoundSelector(selector.names, schema, chosen)
+        made = self._kind.lower(self.operator, bound, inputs, emit)
+        for value in made.values():
+            if value.per_batch:
+                publish(emit, value)
+        steps = tuple(
+            replace(step, instruction=self) if step.instruction is self.operator else step
+            for step in emit.steps
+        )
+        return Program(
+            inputs, steps, {n: value for n, value in made.items() if not value.per_batch}
+        )
 
-def program_of(lower: Lower, schema: Schema, selector: ColumnSelector) -> Program:
-    chosen: Mapping[str, Choice] = dict.fromkeys(selector.names, "tag")
-    if isinstance(selector, BoundSelector):
-        chosen = selector.chosen
-    inputs, emit = Program.passing(schema).inputs, Emit()
-    made = lower(BoundSelector(selector.names, schema, chosen), inputs, emit)
-    for value in made.values():
-        if value.per_batch:
-            publish(emit, value)
-    outputs = {name: value for name, value in made.items() if not value.per_batch}
-    return Program(inputs, tuple(emit.steps), outputs)
+    def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
+        made: list[Column] = self._kind.evaluate(self.operator, step, rows, *columns)
+        return made
 
-
-def run_alone(lower: Lower, selector: ColumnSelector, batch: Batch, last: Programs) -> Batch:
-    """The caller may have changed the columns, so the batch overrules the selector's schema."""
-    stated = selector.schema if isinstance(selector, BoundSelector) else Schema()
-    columns = [_described(stated.get(name), name, column) for name, column in batch.items()]
-    known = (one for *key, one in list(last) if key[1] is selector and key[::2] == [lower, columns])
-    if (program := next(known, None)) is None:
-        program = program_of(lower, Schema(columns), selector)
-        last[:] = [(lower, selector, columns, program)]
-    evaluation = Evaluation.of(batch.with_columns({}), program.inputs.values(), batch.values())
-    for step in program.steps:
-        evaluation.run(step)
-    return evaluation.batch(program.outputs)
+    def run(self, selector: ColumnSelector, batch: Batch) -> Batch:
+        """The caller may have changed the columns, so the batch overrules the selector's schema."""
+        stated = selector.schema if isinstance(selector, BoundSelector) else Schema()
+        columns = [_described(stated.get(name), name, column) for name, column in batch.items()]
+        if not (last := self._last) or last[0] is not selector or last[1] != columns:
+            last = self._last = selector, columns, self.program(Schema(columns), selector)
+        program = last[2]
+        evaluation = Evaluation.of(batch.with_columns({}), program.inputs.values(), batch.values())
+        for step in program.steps:
+            evaluation.run(step)
+        return evaluation.batch(program.outputs)
 
 
 def _described(stated: ColumnSchema | None, name: str, column: Column) -> ColumnSchema:

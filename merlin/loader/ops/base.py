@@ -1,9 +1,9 @@
 """What the built-in operators share: `columns=`, and arguments that differ by column."""
 
 import copy
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -145,8 +145,9 @@ class ValueOperator(ColumnOperator, Generic[Setting]):
             made[x.name] = emit.typed(partial(self._lower, setting), [x], schema)
         return made
 
-    _prepare: Callable[..., Setting] = dict  # type: ignore[assignment]
-    """Checks one column's arguments, and prepares what `_output_schema` and `_lower` need."""
+    def _prepare(self, *arguments: Any, **named: Any) -> Setting:
+        """Checks one column's arguments, and prepares what `_output_schema` and `_lower` need."""
+        return cast(Setting, None)
 
     def _output_schema(self, column: ColumnSchema, setting: Setting) -> ColumnSchema:
         """Checks the column. Its dtype is None in a request that holds no valid value for it."""

@@ -8,7 +8,7 @@ from merlin.loader.program.numbers import Log1p
 from merlin.loader.schema import ColumnSchema, Tags
 
 
-class LogOp(ValueOperator[object], builtin=True):
+class LogOp(ValueOperator[None], builtin=True):
     """Gives `log(1 + x)`, as float32 unless the column is float64. -1 or less is an error.
 
     Args:
@@ -27,10 +27,10 @@ class LogOp(ValueOperator[object], builtin=True):
     def __init__(self, *, columns: Columns | None = None, zero_nulls: bool = False) -> None:
         super().__init__(columns, zero_nulls=zero_nulls)
 
-    def _output_schema(self, column: ColumnSchema, setting: object) -> ColumnSchema:
+    def _output_schema(self, column: ColumnSchema, setting: None) -> ColumnSchema:
         check_numbers(column)
         return with_new_values(column, float_type(column.dtype)).with_tags(Tags.CONTINUOUS)
 
-    def _lower(self, setting: object, emit: Emit, x: Value) -> Value:
+    def _lower(self, setting: None, emit: Emit, x: Value) -> Value:
         floats = self._converted(x, float_type(x.dtype), emit)
         return emit(Log1p(remedy="Put Clip(min_value=0) first."), floats)
