@@ -41,6 +41,17 @@ def test_a_slow_stream_reads_each_batch_before_its_memory_is_used_again(torch, p
     assert [int(each) for each in sums] == SUMS
 
 
+def test_a_slow_stream_reads_torchrecs_batches_too(torch):
+    pytest.importorskip("torchrec")
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in counting().as_torchrec(["id"]):
+            torch.cuda._sleep(10_000_000)
+            sums.append(batch.sparse_features.values().sum())
+    torch.cuda.synchronize()
+    assert [int(each) for each in sums] == SUMS
+
+
 def test_no_batch_is_read_before_a_slow_copy_has_ended(torch):
     from merlin.loader.frameworks.torch.tensors import _side_stream
 

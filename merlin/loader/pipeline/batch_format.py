@@ -47,7 +47,7 @@ class Bundle(NamedTuple):
     seed: tuple[int, ...]
     extras: Sequence[dict[str, Any]]  # Those of each step.
     transferred: Transferred | None = None
-    finished: Sequence[Any] = ()  # The steps themselves, if a worker has made them already.
+    finished: Iterable[Any] = ()  # The steps themselves, if a worker has made them already.
 
     def copy_of(self, step: int) -> "Bundle":
         batch, index = self.batch, self.steps.index(step)

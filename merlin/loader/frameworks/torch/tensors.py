@@ -1,10 +1,10 @@
 """Makes PyTorch tensors, and sends them to a device."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from merlin.loader.arrays import Array, Strings
 from merlin.loader.arrays.device import device_of
 from merlin.loader.columns import ListColumn
 from merlin.loader.frameworks.torch.capture import apart_from_capture
-from merlin.loader.kernels.memory import ALIGNMENT, HostArray
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.pipeline.transfer import StepArrays, StepTensors, synchronize
 
 
@@ -69,7 +69,7 @@ class TorchTensors:
 
 @dataclass(frozen=True)
 class TorchTransfer:
-    """Sends a bundle's arrays in one copy, beside the training step's stream."""
+    """Sends a bundle's arrays in a few large copies, beside the training step's stream."""
 
     device: torch.device
 
@@ -78,17 +78,18 @@ class TorchTransfer:
             return self._send(inputs)
 
     def _send(self, inputs: list[StepArrays]) -> StepTensors:
-        borrows = synchronize(inputs)
-        on_host = [each.array for each in inputs if isinstance(each.array, np.ndarray)]
+        borrows, wholes = synchronize(inputs), list[torch.Tensor]()
+        alike = defaultdict[Any, list[HostArray]](list)
+        for _, array, _ in inputs:
+            if isinstance(array, np.ndarray):
+                alike[array.dtype, array.shape[1:]].append(array)
         with self._beside_training() as stream:
-            staged = iter(self._stage(on_host))
-            borrowed = [
-                next(staged) if isinstance(each.array, np.ndarray) else _borrow(each.array)
-                for each in inputs
-            ]
-            # Copies, because torch.save refuses tensors of several types in one buffer, and CuPy
-            # would use its memory again while the training step still reads it.
-            wholes = [tensor.to(self.device, copy=True) for tensor in borrowed]
+            uploaded = {kind: iter(self._upload(group)) for kind, group in alike.items()}
+            for _, array, _ in inputs:
+                if isinstance(array, np.ndarray):
+                    wholes.append(next(uploaded[array.dtype, array.shape[1:]]))
+                else:  # A copy, or CuPy would use its memory again while the step still reads it.
+                    wholes.append(_borrow(array).to(self.device, copy=True))
             arrived = None if stream is None else stream.record_event()
         if arrived is not None and borrows:
             arrived.synchronize()  # Now the borrowed memory may go back.
@@ -107,22 +108,19 @@ class TorchTransfer:
         with torch.cuda.device(self.device), torch.cuda.stream(stream := _side_stream(self.device)):
             yield stream
 
-    def _stage(self, on_host: list[HostArray]) -> list[torch.Tensor]:
-        """PyTorch's allocator keeps the pinned buffer until the copy from it has ended."""
-        if not on_host:
-            return []
-        sizes = (-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in on_host)
-        *starts, total = accumulate(sizes, initial=0)
-        pinned = self.device.type == "cuda"
-        staging = torch.empty(total + ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        memory = staging.numpy()
-        for array, start in zip(on_host, starts, strict=True):
-            np.copyto(np.ndarray(array.shape, array.dtype, memory, start), array)
+    def _upload(self, group: list[HostArray]) -> Sequence[torch.Tensor]:
+        """Arrays of one type and width go together, since each call competes for the GIL.
+
+        PyTorch's allocator keeps the pinned buffer until the copy from it has ended.
+        """
+        lengths, pinned = list(map(len, group)), self.device.type == "cuda"
+        shape, dtype = (sum(lengths), *group[0].shape[1:]), _torch_type(group[0].dtype)
+        staging = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+        np.concatenate(group, out=staging.numpy())
         moved = staging.to(self.device, non_blocking=True)
-        return [
-            moved[start : start + array.nbytes].view(_torch_type(array.dtype)).view(array.shape)
-            for array, start in zip(on_host, starts, strict=True)
-        ]
+        # Copies, so that whoever keeps the labels does not keep the features too.
+        split: Any = torch.split_with_sizes_copy  # PyTorch's types know only its form with `out`.
+        return list(split(moved, lengths)) if len(group) > 1 else [moved]
 
     def _await_arrival(self, wholes: list[torch.Tensor], arrived: Any, told: set[int]) -> None:
         """Have the caller's stream wait for the copy, and keep the memory until it is done."""
@@ -144,8 +142,12 @@ def _borrow(array: Array) -> torch.Tensor:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    """One for good, since PyTorch keeps the freed memory of each stream apart."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    """One for good, since PyTorch keeps the freed memory of each stream apart.
+
+    PyTorch deals out 32 streams of each priority in turn. With the usual one, a caller could be
+    given this stream too, and capture our copies in a CUDA graph.
+    """
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 @cache

@@ -97,8 +97,15 @@ class TorchRecBatches:
             if self.pin_memory:
                 return bundle._replace(finished=[batch.pin_memory() for batch in batches])
             if self.device.type != "cpu":
-                return bundle._replace(finished=[batch.to(self.device) for batch in batches])
+                moved = [batch.to(self.device) for batch in batches]
+                return bundle._replace(finished=map(self._in_use, moved))
         return bundle._replace(finished=list(batches))
+
+    def _in_use(self, batch: Any) -> Any:
+        """At the hand-over, so that no later copy takes memory that the caller's stream reads."""
+        if self.device.type == "cuda":
+            batch.record_stream(torch.cuda.current_stream(self.device))
+        return batch
 
     def _tensors(self, bundle: Bundle) -> dict[str, Any]:
         """The columns that are used, each with the rows of all steps."""
