@@ -49,6 +49,14 @@ def test_an_encoding_of_eight_bits_is_never_guessed(saved, monkeypatch, word, en
     assert in_blocks(saved(content.encode(encoding), encoding)) == content
 
 
+def test_characters_may_span_chunks_but_the_file_may_not_end_within_one(saved, monkeypatch):
+    monkeypatch.setattr("merlin.loader.storage.text._CHUNK_BYTES", 16)
+    content = "a€😀é\n" * 20
+    assert in_blocks(saved(content.encode())) == content
+    with pytest.raises(TextError, match="line 21 is not UTF-8"):
+        in_blocks(saved(content.encode() + "€".encode()[:2]))
+
+
 def test_a_given_encoding_is_never_overruled_and_its_mark_is_dropped(saved):
     assert in_blocks(saved("ÿþ\n".encode("latin-1"), "latin-1")) == "ÿþ\n"
     assert in_blocks(saved(TEXT.encode("utf-8-sig"), "utf-8")) == TEXT

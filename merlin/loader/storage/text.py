@@ -93,7 +93,7 @@ class TextFile:
         chunks = self._chunks(advance)
         first = next(chunks, b"")
         encoding = self.encoding or json.detect_encoding(first)
-        texts = codecs.iterdecode(itertools.chain([first], chunks), encoding)
+        texts = _in_utf8(itertools.chain([first], chunks), encoding)
         return _cut(texts, size, f"is not {encoding.upper()}. {self.remedy}")
 
     def read(self, limit: int) -> str:
@@ -178,7 +178,22 @@ def _only_member(archive: zipfile.ZipFile) -> IO[bytes]:
         raise TextError(f"the archive cannot be opened ({error}). Unpack it.") from error
 
 
-def _cut(texts: Iterable[str], size: int, fault: str) -> Iterator[Block]:
+def _in_utf8(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    """Whole characters. What is UTF-8 already is checked, but not encoded again."""
+    if codecs.lookup(encoding).name != "utf-8":
+        yield from map(str.encode, codecs.iterdecode(chunks, encoding))
+        return
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk
+        _, whole = codecs.utf_8_decode(data, "strict", False)
+        rest = data[whole:]
+        if whole:
+            yield data[:whole]
+    rest.decode()  # Raises if the file ends within a character.
+
+
+def _cut(texts: Iterable[bytes], size: int, fault: str) -> Iterator[Block]:
     # The chunks of whole lines and their size, and those of the line that has no end yet.
     lines: list[bytes | memoryview] = []
     rest: list[bytes | memoryview] = []
@@ -190,7 +205,7 @@ def _cut(texts: Iterable[str], size: int, fault: str) -> Iterator[Block]:
 
     try:
         for index, text in enumerate(texts):
-            chunk = (text if index else text.removeprefix("\ufeff")).encode()
+            chunk = text if index else text.removeprefix(codecs.BOM_UTF8)
             ends_in_returns = ends_in_returns if index else _ends_in_returns(chunk)
             end = chunk.rfind(b"\n") + 1
             if ends_in_returns:  # A final \r may be half of \r\n.
