@@ -2,8 +2,17 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Batch, ColumnSchema, ColumnSelector, Dataset, Operator, Schema, Tags
-from merlin.loader.ops import Clip, EmbeddingOperator
+from merlin.loader import (
+    Batch,
+    ColumnSchema,
+    ColumnSelector,
+    Dataset,
+    Operator,
+    Schema,
+    Tags,
+    Workflow,
+)
+from merlin.loader.ops import Clip, EmbeddingOperator, FillMissing
 from tests.graph.running import load, make_loader, steps_of
 
 DATA = {"a": [1, 2, 3, 4], "b": [10, 20, 30, 40], "s": list("wxyz"), "y": [0, 1, 0, 1]}
@@ -240,3 +249,17 @@ def test_extras_reach_later_operators_and_the_features():
 def test_an_extra_cannot_hide_a_column():
     with pytest.raises(ValueError, match="both a column and an extra"):
         load(DATA, A >> (lambda batch: Batch(batch, extras={"a": 1})))
+
+
+def test_one_of_ours_can_be_called_by_itself():
+    fill, batch = FillMissing("?"), Batch({"a": [None, None], "b": ["x", None]})
+    selector = ColumnSelector("a")
+    assert fill.transform(selector, batch)["a"].to_list() == ["?", "?"]
+    selector.names[:] = ["b"]
+    assert fill.transform(selector, batch)["b"].to_list() == ["x", "?"]
+
+
+def test_a_request_runs_an_operator_that_only_adds_an_extra():
+    counted = A >> (lambda batch: Batch(batch, extras={"rows": batch.num_rows}))
+    workflow = Workflow((counted - ["a"]) + ["b"]).fit(DATA)
+    assert workflow.transform(DATA).extras == {"rows": 4}

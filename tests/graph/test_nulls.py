@@ -194,3 +194,11 @@ def test_only_nulls_that_reach_a_tensor_are_refused(tensors):
     assert list(tensors(data, filled + (["b"] >> ops.HashBucket(5)))) == ["a", "b"]
     with pytest.raises(ValueError, match="Column 'c' has nulls"):
         tensors(data, [ops.FillMissing(columns=["a", "b"])])
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_target_that_one_branch_fills_is_not_refused_for_passing_a_function(first):
+    branches = [["y"] >> ops.FillMissing(1), ColumnSelector("x") >> (lambda batch: batch)]
+    data = Dataset({"x": [1, 2], "y": [0.0, None]}, targets="y")
+    ((_, targets),) = LoaderBase(data, 2, transforms=sum(branches[:: 1 if first else -1]))
+    assert targets.tolist() == [0, 1]

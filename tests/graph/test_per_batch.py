@@ -85,3 +85,12 @@ def test_branches_may_share_or_drop_them():
 def test_what_an_extra_cannot_be_is_refused(operator, message):
     with pytest.raises(ValueError, match=message):
         extras(sampled([90]) >> operator)
+
+
+def test_a_function_finds_them_as_they_were_then_in_a_request_too():
+    def first(batch):
+        return {"first": np.full(batch.num_rows, batch.extras["neg"][0])}
+
+    workflow = Workflow(sampled([80]) >> first >> ops.Clip(0, 75, columns="neg")).fit(ROWS)
+    result = workflow.transform({"item": 70}, training=True)
+    assert (result["first"].to_list(), result.extras["neg"][0]) == ([80], 75)

@@ -1,5 +1,8 @@
 """`node.transform` gives what a loader gives."""
 
+import gc
+import weakref
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -100,3 +103,12 @@ def test_a_chain_deeper_than_pythons_stack_prints_and_serves():
         graph = graph["x"]
     assert len(repr(graph).splitlines()) == 1101
     assert graph.transform({"x": [1, 2]})["x"].values.tolist() == [1, 2]
+
+
+def test_a_graph_that_has_served_is_freed():
+    graph = ["a"] >> ops.Clip(1, 5)
+    graph.transform({"a": [9]}, Dataset({"a": [1]}).schema)
+    alive = weakref.ref(graph)
+    del graph
+    gc.collect()
+    assert alive() is None

@@ -150,3 +150,9 @@ def test_bad_arguments_are_refused():
         ops.MaskItems(15, 0, "y")
     with pytest.raises(TypeError, match="start must be an integer"):
         ops.ListSlice(0.5)
+
+
+def test_examples_of_a_request_need_lists_of_the_same_lengths_too():
+    workflow = Workflow(["a", "b"] >> ops.NextItem("next")).fit({"a": [[1, 2]], "b": [[3, 4]]})
+    with pytest.raises(ValueError, match="must have the same lengths"):
+        workflow.transform({"a": [[1, 2]], "b": [[3]]}, training=True)

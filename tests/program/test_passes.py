@@ -9,6 +9,7 @@ from merlin.loader import Batch, ColumnSelector, Dataset, LoaderBase, Tags, ops
 from merlin.loader.program.fusion import Fused, fuse
 from merlin.loader.program.passes import prune, sources, split, then, without
 from merlin.loader.program.runner import Runner
+from tests.graph.running import load
 
 DATA = {
     "a": [1.0, 4.0],
@@ -108,3 +109,14 @@ def test_a_pickled_runner_holds_no_address_and_no_hash_table():
 def test_the_branch_that_tags_a_column_describes_it(first):
     branches = [["a"] >> ops.AddTags("mine"), ["a", "b"] >> ops.Clip(0, columns="b")]
     assert "mine" in program_of(sum(branches[:: 1 if first else -1])).output_schema["a"].tags
+
+
+def test_a_column_that_is_dropped_after_an_operator_is_still_read():
+    """The columns that are read decide the order of a shuffle."""
+    program = program_of((["a", "b"] >> ops.Clip(0, columns="a"))["a"])
+    assert list(program.inputs) == ["a", "b"]
+
+
+def test_two_names_for_one_value_share_no_memory():
+    result = load(DATA, ["a"] + (["a"] >> ops.Rename({"a": "c"})))
+    assert not np.shares_memory(result["a"].values, result["c"].values)

@@ -50,6 +50,7 @@ class BuiltinOperator(Operator, Instruction):
     """Arguments that `repr` leaves out while they have their defaults."""
 
     _builtin_class: ClassVar[type["BuiltinOperator"]]  # The nearest marked one.
+    _standalone: Standalone | None = None
     _stored_version = VERSION  # A migrated subclass keeps its own: see `version_to_save`.
 
     def __init_subclass__(cls, builtin: bool = False, **options: Any) -> None:
@@ -66,7 +67,7 @@ class BuiltinOperator(Operator, Instruction):
 
     def __init__(self, **arguments: Any) -> None:
         self._builtin_arguments, self._built_by_version = arguments, VERSION
-        self._standalone: Standalone | None = None
+        self._standalone = None
 
     @property
     def traits(self) -> OperatorTraits:

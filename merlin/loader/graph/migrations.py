@@ -13,7 +13,11 @@ from merlin.loader.graph.node import ColumnSelector, as_selector
 from merlin.loader.schema import ColumnSchema
 
 VERSION = 2
-"""That of pickled operators and of saved workflows."""
+"""That of pickled operators and of saved workflows.
+
+A release that changes an operator's private attributes must raise it too. A subclass may have
+pickled those, and is built anew only if it comes from another version.
+"""
 
 Arguments = dict[str, Any]
 

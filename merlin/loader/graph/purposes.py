@@ -1,9 +1,10 @@
 """A bound graph for serving or for fitting, which do without training's examples."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from merlin.loader.graph.binder import Applied, Bound
+from merlin.loader.graph.binder import Applied
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.call import Call, lower_call
 from merlin.loader.graph.operator import Operator, name_of
@@ -14,14 +15,14 @@ from merlin.loader.program.values import schema_of
 Purpose = Literal["training", "serving", "fitting"]
 
 
-def program_for(bound: Bound, purpose: Purpose) -> Program:
+def program_for(program: Program, operators: Iterable[Applied], purpose: Purpose) -> Program:
     """The operators that are `training_only` pass their columns on, or run their stand-ins.
 
     What only they make is then made by no step: `without` finds all that is lost with it.
     """
-    skipped = [each for each in bound.nodes.values() if each.operator.training_only]
+    skipped = [each for each in operators if each.operator.training_only]
     if purpose == "training" or not skipped:
-        return bound.program
+        return program
     instead: dict[Label | None, list[Step]] = {}
     others: dict[Value, Value] = {}
     for applied in skipped:
@@ -31,11 +32,11 @@ def program_for(bound: Bound, purpose: Purpose) -> Program:
         changed = {name: value for name, value in applied.made.items() if value not in given}
         others |= {value: columns[name] for name, value in changed.items() if name in columns}
     steps: list[Step] = []
-    for step in bound.program.steps:
+    for step in program.steps:
         steps += instead.get(step.label, [step])
         if step.label in instead:
             instead[step.label] = []
-    return substitute(replace(bound.program, steps=tuple(steps)), others)
+    return substitute(replace(program, steps=tuple(steps)), others)
 
 
 def _lowered(operator: Operator | None, applied: Applied) -> tuple[list[Step], dict[str, Value]]:

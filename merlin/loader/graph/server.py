@@ -1,13 +1,13 @@
 """Answers requests with a bound graph. A workflow and `node.transform` both do it here."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from merlin.loader.arrays.deferred import resolved
 from merlin.loader.columns import Batch
 from merlin.loader.columns.leaves import map_arrays
-from merlin.loader.graph.binder import Bound
+from merlin.loader.graph.binder import Applied
 from merlin.loader.graph.call import is_opaque
 from merlin.loader.graph.purposes import Purpose, program_for
 from merlin.loader.graph.repeating import Split, worth_sparing
@@ -35,7 +35,8 @@ class _Plan(NamedTuple):
 class Server:
     """`check_examples` is shown each program that is about to make training examples."""
 
-    bound: Bound
+    program: Program
+    operators: Sequence[Applied]  # Without their nodes, so that a cache by node can let go.
     inputs: Mapping[str, Input]
     check_examples: Callable[[Program], None] | None = None
     # Threads that miss together each make a plan, and either will do.
@@ -54,7 +55,7 @@ class Server:
 
     def narrowed(self, columns: Wanted, purpose: Purpose, absent: Set[str], what: str) -> Program:
         """For `columns`, or else for all that does not need what only training has."""
-        program, lacks = without(program_for(self.bound, purpose), absent)
+        program, lacks = without(program_for(self.program, self.operators, purpose), absent)
         values = {**program.outputs, **program.extras}
         outputs, extras, lacking = {}, [], set[str]()
         for name in values if columns is None else columns:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from merlin.loader.arrays import on_host
 from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.leaves import describe, fits
+from merlin.loader.columns.convert import all_null
+from merlin.loader.columns.leaves import describe, fits, innermost, leaf
 from merlin.loader.graph.node import BoundSelector, Choice, ColumnSelector
 from merlin.loader.graph.per_batch import publish
 from merlin.loader.program import Emit, Instruction, Program, Step
@@ -18,17 +20,14 @@ class Standalone(Instruction):
 
     def __init__(self, operator: object, kind: Any) -> None:
         self.operator, self._kind = operator, kind
-        self._last: tuple[ColumnSelector, list[ColumnSchema], Program] | None = None
+        self._last: tuple[object, Program] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A subclass may pickle all its attributes.
 
     def program(self, schema: Schema, selector: ColumnSelector) -> Program:
-        chosen: Mapping[str, Choice] = dict.fromkeys(selector.names, "tag")
-        if isinstance(selector, BoundSelector):
-            chosen = selector.chosen
         inputs, emit = Program.passing(schema).inputs, Emit()
-        bound = BoundSelector(selector.names, schema, chosen)
+        bound = BoundSelector(selector.names, schema, _choices(selector))
         made = self._kind.lower(self.operator, bound, inputs, emit)
         for value in made.values():
             if value.per_batch:
@@ -37,9 +36,8 @@ class Standalone(Instruction):
             replace(step, instruction=self) if step.instruction is self.operator else step
             for step in emit.steps
         )
-        return Program(
-            inputs, steps, {n: value for n, value in made.items() if not value.per_batch}
-        )
+        outputs = {name: value for name, value in made.items() if not value.per_batch}
+        return Program(inputs, steps, outputs)
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         made: list[Column] = self._kind.evaluate(self.operator, step, rows, *columns)
@@ -49,17 +47,26 @@ class Standalone(Instruction):
         """The caller may have changed the columns, so the batch overrules the selector's schema."""
         stated = selector.schema if isinstance(selector, BoundSelector) else Schema()
         columns = [_described(stated.get(name), name, column) for name, column in batch.items()]
-        if not (last := self._last) or last[0] is not selector or last[1] != columns:
-            last = self._last = selector, columns, self.program(Schema(columns), selector)
-        program = last[2]
+        key = list(selector.names), _choices(selector), columns
+        if not (last := self._last) or last[0] != key:
+            last = self._last = key, self.program(Schema(columns), selector)
+        program = last[1]
         evaluation = Evaluation.of(batch.with_columns({}), program.inputs.values(), batch.values())
         for step in program.steps:
             evaluation.run(step)
         return evaluation.batch(program.outputs)
 
 
+def _choices(selector: ColumnSelector) -> Mapping[str, Choice]:
+    """A plain selector does not say how its columns were chosen."""
+    if isinstance(selector, BoundSelector):
+        return selector.chosen
+    return dict.fromkeys(selector.names, "tag")
+
+
 def _described(stated: ColumnSchema | None, name: str, column: Column) -> ColumnSchema:
     if stated is not None and fits(column, stated):
         return stated
-    found = describe(name, column)
+    is_guess = on_host(innermost(column)) and all_null(leaf(column))
+    found = describe(name, column).with_dtype(None if is_guess else column.dtype)
     return found if stated is None else stated.with_dtype(found.dtype).with_shape(found.shape)

@@ -92,8 +92,8 @@ def _server_for(node: Node, schema: Schema, request: Any) -> Server:
             raise lack_of(absent, "request")
         return [given.with_columns({name: given[name] for name in names})]
 
-    bound = bind(node, known, samples, samples, _Limited(rows=given.num_rows))
-    server = Server(bound, {name: inputs[name] for name in bound.program.inputs})
+    program, nodes = bind(node, known, samples, samples, _Limited(rows=given.num_rows))
+    server = Server(program, list(nodes.values()), {name: inputs[name] for name in program.inputs})
     if are_ours:
         _SERVERS[node] = columns, server
     return server

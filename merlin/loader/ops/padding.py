@@ -90,11 +90,8 @@ class Padding(ColumnOperator, builtin=True):
         column = step.reads[0].schema
         is_flat = column.shape[1:2] == (None,) and None not in column.shape[2:]
         is_plain = column.dtype is not None and column.dtype.kind != "O"
-        return (
-            self._pad_for(column)
-            if is_flat and is_plain and column.dtype == step.makes[0].dtype
-            else None
-        )
+        is_widened = column.dtype != step.makes[0].dtype
+        return self._pad_for(column) if is_flat and is_plain and not is_widened else None
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         described = step.reads[0].schema

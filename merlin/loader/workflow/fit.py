@@ -79,7 +79,8 @@ class Fit:
 
     @cached_property
     def server(self) -> Server:
-        return Server(self.bound, self.inputs, partial(require_folds, what="request"))
+        (program, nodes), check = self.bound, partial(require_folds, what="request")
+        return Server(program, list(nodes.values()), self.inputs, check)
 
     def program_for(
         self,

@@ -127,7 +127,7 @@ def _ready(graph: Node, binder: Binder, bindings: _StandIns) -> tuple[dict[Apply
     waiting = bindings.waiting
     given = {f"{id(node)} {name}": v for node in waiting for name, v in waiting[node].given.items()}
     bound = binder.bound(given)
-    program, lacks = without(program_for(bound, "fitting"), set())
+    program, lacks = without(program_for(bound.program, bound.nodes.values(), "fitting"), set())
     stand_ins, ready = {bound.nodes[node].label for node in waiting if node in bound.nodes}, {}
     for node, applied in waiting.items():
         values = {name: program.outputs[f"{id(node)} {name}"] for name in applied.given}
