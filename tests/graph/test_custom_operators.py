@@ -12,7 +12,7 @@ from merlin.loader import (
     Tags,
     Workflow,
 )
-from merlin.loader.ops import Clip, EmbeddingOperator, FillMissing
+from merlin.loader.ops import Bucketize, Clip, EmbeddingOperator, FillMissing, HashBucket
 from tests.graph.running import load, make_loader, steps_of
 
 DATA = {"a": [1, 2, 3, 4], "b": [10, 20, 30, 40], "s": list("wxyz"), "y": [0, 1, 0, 1]}
@@ -263,3 +263,19 @@ def test_a_request_runs_an_operator_that_only_adds_an_extra():
     counted = A >> (lambda batch: Batch(batch, extras={"rows": batch.num_rows}))
     workflow = Workflow((counted - ["a"]) + ["b"]).fit(DATA)
     assert workflow.transform(DATA).extras == {"rows": 4}
+
+
+def test_what_follows_a_skipped_operator_is_run_for_the_type_that_it_then_gets():
+    class Round(Operator):
+        training_only = True
+
+        def transform(self, col_selector, batch):
+            return {"a": np.floor(batch["a"].values).astype("int64")}
+
+    def served(*operators):
+        workflow = Workflow([Round(), *operators]).fit({"a": [1.0, 2.0]})
+        return workflow.transform({"a": [1.7]})["a"].to_list()
+
+    assert served(Clip(0, 9, columns="a"), Bucketize([1.5, 2.5], columns="a")) == [1]
+    with pytest.raises(ValueError, match=r"1\.7, which is not whole"):
+        served(HashBucket(100, columns="a"))

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import ColumnSelector, Dataset, LoaderBase, Tags, Workflow, ops
+from tests.graph.running import make_loader
 
 ALL = ColumnSelector("*")
 
@@ -233,3 +234,29 @@ def test_next_items_are_padded_with_0_only_where_no_item_has_it():
     assert step(data, examples(ColumnSelector("s")))[1] == [[0, -100, -100]]
     assert step(data, examples(["s"] >> ops.HashBucket(1)))[1] == [[0, -100, -100]]
     assert step(data, examples(["s"] >> ops.Categorify([0, 2])))[1] == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("branch", "label"),
+    [
+        (["x"] >> ops.TagAsItemFeatures(), [3, 0]),
+        (ColumnSelector(["x", "f"]) >> ops.AddTags("a") >> (lambda batch: batch), [3, 0]),
+        (["x"] >> ops.Clip(0, 1), [1, 0]),
+    ],
+    ids=["tagged", "passed", "changed"],
+)
+def test_what_one_branch_makes_a_target_is_no_feature_of_another(branch, label, order):
+    graph = sum([["x"] >> ops.AddTags(Tags.TARGET), branch][::order])
+    ((features, targets),) = make_loader({"x": [3, 0], "f": [0.5, 0.7]}, graph)
+    assert ("x" in features, targets.tolist()) == (False, label)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_target_has_the_type_from_one_branch_and_the_tags_from_another(order):
+    halved = ["y"] >> ops.LambdaOp(lambda y: y / 2)
+    tagged = ColumnSelector(["f", "y"]) >> ops.AddTags("a") >> (lambda batch: batch)
+    loader = make_loader({"y": [3], "f": [0.5]}, sum([halved, tagged][::order]), targets="y")
+    described = loader.output_schema["y"]
+    assert (described.dtype, described.tags) == (np.float64, {Tags.TARGET, "a"})
+    assert loader.peek()[1].tolist() == [1.5]

@@ -126,6 +126,7 @@ class Binder:
 
     @property
     def trial(self) -> Trial:
+        """On blanks, until a user's operator needs real rows."""
         return self._blank if self.all_builtin and not self._sampled.evaluations else self._sampled
 
     def bind(self, node: Node) -> View:

@@ -60,7 +60,7 @@ class Call(Instruction):
     ) -> list[Column]:
         """What `step` makes. A rider that is not among the `results` stays as it was."""
         expected = by_name(*step.makes)
-        missing = expected.keys() - results.keys() - self._riders
+        missing = expected.keys() - results.keys() - self.riders
         if missing or results.keys() - expected.keys() - given.keys():
             self._contradicts(f"columns {list(results)}", f"{list(expected)}")
         return [
@@ -92,7 +92,7 @@ class Call(Instruction):
         return Remains(left, unmade)
 
     @cached_property
-    def _riders(self) -> set[str]:
+    def riders(self) -> set[str]:
         return set(rider_names(self.selector.schema))
 
     @cached_property
@@ -150,7 +150,7 @@ def lower_call(
             single = Call(operator.with_arguments(columns=name), one)
             (made[name],) = emit.step(single, [given[name]], [schema[name]])
         return made
-    riders = {name: given[name] for name in call._riders.difference(selector.names)}
+    riders = {name: given[name] for name in call.riders.difference(selector.names)}
     reads = [value for name, value in given.items() if name not in riders]
     optional = [value for name, value in given.items() if name in riders]
     made = by_name(*emit.step(call, reads, schema, optional=optional, after=after))

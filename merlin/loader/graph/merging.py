@@ -32,19 +32,17 @@ def merged(views: Sequence[View], emit: Emit) -> View:
 
 
 def _settled(versions: list[Version], emit: Emit) -> Version:
-    """The branch that changed a column describes it. Only a rider may be changed in just one."""
+    """Only a rider may be changed in one branch alone. It is one if any branch has made it so."""
     if len(versions) == 1:
         return versions[0]
     common = set.intersection(*(set(each.history()) for each in versions))
     fork = max(common, key=lambda each: each.number, default=versions[0])
-
-    def change(version: Version) -> tuple[bool, bool, bool, int]:
-        is_other = version.value.schema != fork.value.schema
-        is_new = version.value != fork.value
-        return version.origin != fork.origin, is_new and is_other, is_other, version.number
-
-    best = max(versions, key=change)
-    values, schema = list(dict.fromkeys(v.value for v in (best, *versions))), best.value.schema
+    best = max(versions, key=lambda each: _change(fork, each))
+    schema = best.value.schema
+    for version in (*versions, best):  # It has the tags that any branch gave it.
+        if added := version.value.schema.tags - fork.value.schema.tags:
+            schema = schema.with_tags(added)
+    values = list(dict.fromkeys(version.value for version in (best, *versions)))
     before = [fork.value] if common and is_rider(schema) else []
     if len(values := [value for value in values if value not in before] or values) > 1:
         made = Value(schema, best.value.per_batch)
@@ -52,6 +50,14 @@ def _settled(versions: list[Version], emit: Emit) -> Version:
         emit.steps.append(merge)
         values = [made]
     return Version(values[0].described_as(schema), best.origin, tuple(versions))
+
+
+def _change(fork: Version, version: Version) -> tuple[bool, bool, bool, int]:
+    """The branch that has changed a column most describes it, or else the last."""
+    old, new = fork.value.schema, version.value.schema
+    has_new_values = version.origin != fork.origin
+    has_new_type = (str(new.dtype), new.shape) != (str(old.dtype), old.shape)
+    return has_new_values, has_new_type, new.properties != old.properties, version.number
 
 
 @dataclass(frozen=True, eq=False)

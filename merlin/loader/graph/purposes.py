@@ -1,12 +1,13 @@
 """A bound graph for serving or for fitting, which do without training's examples."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
 from merlin.loader.graph.binder import Applied
 from merlin.loader.graph.builtin import is_builtin
 from merlin.loader.graph.call import Call, lower_call
+from merlin.loader.graph.node import BoundSelector
 from merlin.loader.graph.operator import Operator, name_of
 from merlin.loader.program import Emit, Label, Program, Step, Value
 from merlin.loader.program.passes import substitute
@@ -20,32 +21,50 @@ def program_for(program: Program, operators: Iterable[Applied], purpose: Purpose
 
     What only they make is then made by no step: `without` finds all that is lost with it.
     """
-    skipped = [each for each in operators if each.operator.training_only]
-    if purpose == "training" or not skipped:
+    if purpose == "training":
         return program
     instead: dict[Label | None, list[Step]] = {}
     others: dict[Value, Value] = {}
-    for applied in skipped:
-        stand_in = applied.operator.for_serving() if purpose == "serving" else None
-        instead[applied.label], columns = _lowered(stand_in, applied)
-        given = set(applied.given.values())
-        changed = {name: value for name, value in applied.made.items() if value not in given}
-        others |= {value: columns[name] for name, value in changed.items() if name in columns}
+    extras = dict(program.extras)
+    for applied in operators:
+        operator: Operator | None = applied.operator
+        given = {name: _as_it_is(value, others) for name, value in applied.given.items()}
+        is_retyped = any(given[name].dtype != value.dtype for name, value in applied.given.items())
+        if applied.operator.training_only:
+            operator = applied.operator.for_serving() if purpose == "serving" else None
+        elif not (is_retyped and is_builtin(applied.operator)):  # Its steps are for those types.
+            continue
+        made, emit = _lowered(operator, applied, given)
+        instead[applied.label], passed = emit.steps, set(applied.given.values())
+        changed = {name: value for name, value in applied.made.items() if value not in passed}
+        others |= {value: made[name] for name, value in changed.items() if name in made}
+        extras |= emit.extras
     steps: list[Step] = []
     for step in program.steps:
         steps += instead.get(step.label, [step])
         if step.label in instead:
             instead[step.label] = []
-    return substitute(replace(program, steps=tuple(steps)), others)
+    return substitute(replace(program, steps=tuple(steps), extras=extras), others)
 
 
-def _lowered(operator: Operator | None, applied: Applied) -> tuple[list[Step], dict[str, Value]]:
-    selector, given = applied.selector, applied.given
+def _as_it_is(value: Value, others: Mapping[Value, Value]) -> Value:
+    """An operator that is skipped may have changed the type."""
+    if (other := others.get(value)) is None:
+        return value
+    return other.described_as(value.schema.with_dtype(other.dtype))
+
+
+def _lowered(
+    operator: Operator | None, applied: Applied, given: Mapping[str, Value]
+) -> tuple[Mapping[str, Value], Emit]:
+    """The columns after `operator`, in the place of that which was `applied`, and its steps."""
     if operator is None:
-        return [], dict(given)
-    emit = Emit(Label(name_of(operator), selector.names, operator))
-    if is_builtin(operator):
-        made = operator.lower(selector, given, emit)
-    else:
+        return given, Emit()
+    selector = BoundSelector(applied.selector.names, schema_of(given), applied.selector.chosen)
+    label = Label(name_of(operator), selector.names, operator)
+    emit = Emit(applied.label if operator is applied.operator else label)
+    with label.in_errors():
+        if is_builtin(operator):
+            return {**given, **operator.lower(selector, given, emit)}, emit
         made = lower_call(Call(operator, selector), given, schema_of(applied.made), emit)
-    return emit.steps, {**given, **made}
+    return {**given, **made}, emit

@@ -32,7 +32,7 @@ class Evaluation:
         return evaluation
 
     def assign(self, values: Iterable[Value], columns: Iterable[Column]) -> None:
-        for value, column in zip(values, columns, strict=False):  # An extra's value has none.
+        for value, column in zip(values, columns, strict=True):
             self.columns[value.key] = column
 
     def get(self, values: Iterable[Value]) -> list[Column]:
@@ -52,7 +52,8 @@ class Evaluation:
             if step.label:
                 error.add_note(step.label.note)
             raise
-        self.assign(step.makes, made)
+        if made:  # A check makes nothing, and an extra is no column.
+            self.assign(step.makes, made)
 
 
 def _apart(step: Step, operands: list[Column], parts: Sequence[Batch]) -> list[Column]:
