@@ -29,12 +29,12 @@ test-merlin: .venv-merlin/.ready
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-merlin/numba .venv-merlin/bin/pytest -m "not heavy"
 
 # The newest release of every library, in an environment that is made afresh. Without the pins,
-# pip would search for minutes, so uv installs them.
+# pip would search for minutes, so uv installs them. TorchRec is left out: its kernels load only
+# beside the PyTorch that they were built for, which is seldom the newest.
 test-latest:
 	$(LATEST_PYTHON) -m venv --clear .venv-latest
 	.venv-latest/bin/pip install uv
 	.venv-latest/bin/uv pip install -p .venv-latest -e ".[dev]"
-	.venv-latest/bin/uv pip install -p .venv-latest --no-deps torchrec "fbgemm-gpu-cpu; sys_platform == 'linux'"
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-latest/numba .venv-latest/bin/pytest $(PARALLEL) --deprecations
 
 test-installs: .venv/.dev

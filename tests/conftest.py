@@ -26,6 +26,8 @@ os.environ.update(
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 gc.set_threshold(50_000)
+# No test cuts the power, so only the programs that tests start wait for the disk.
+os.fsync = os.fstat
 
 settings.register_profile(
     "seeded",

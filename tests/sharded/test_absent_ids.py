@@ -17,6 +17,12 @@ LISTS = [[2], [1, 3], [], [0, 2], [3, 3, 3, 0], [1]]
 MEANS = [2, 2, 0, 51, 27.25, 1]
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_graph():
+    """A graph declares its padding to the whole process, until it has been collected."""
+    gc.collect()
+
+
 def tables(make=ShardedEmbedding, length=None, ids=None, **options):
     table = TableConfig("t", None if ids else 4, 1, ids=ids, initializer=ROWS)
     return make([FeatureConfig("seen", table, length, **options)], SGD(1))

@@ -553,6 +553,7 @@ def test_ranks_that_were_not_all_restored_are_refused(make, tmp_path, model_para
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch has removed it")
 def test_tracing_is_refused(model):
     with pytest.raises(RuntimeError, match="outside the traced model"):
         torch.jit.trace(lambda ids: model.tables({"ids": ids})["ids"], torch.tensor([1]))

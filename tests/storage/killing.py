@@ -42,7 +42,6 @@ def dies_at(number, action):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(count)
-        os.fsync = lambda _: None  # A kill loses nothing that was written, and this is slow.
         action()
 
     status = forked(doomed)()

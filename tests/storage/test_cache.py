@@ -109,7 +109,6 @@ def test_whichever_file_of_an_entry_is_damaged_the_rows_are_right(
     if use is open_events:
         pytest.importorskip("duckdb")
     monkeypatch.setattr("merlin.loader.events.sorting._PART_ROWS", 5)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     (tmp_path / "log").mkdir()
     for name in "ab":
         (tmp_path / "log" / f"{name}.csv").write_text(f"x,y\n1,{name}\n2,{name}\n")

@@ -281,6 +281,8 @@ def test_strings_for_a_split_column_are_never_guessed_at(server, tmp_path):
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_tracing_is_refused():
     torch = pytest.importorskip("torch")
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("PyTorch has removed torch.jit.trace")
     graph = ["i"] >> ops.Categorify([5, 6])
     for transform in Workflow(graph).fit({"i": [5]}).transform, graph.transform:
 

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -49,9 +51,8 @@ def test_what_torch_saves(look_up, tmp_path):
 
     weight, names = torch.nn.Parameter(torch.tensor(VECTORS)), list("abcd")
     torch.save(weight, tmp_path / "a.pt")
-    torch.save(weight, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     save_file({"weight": weight.detach().bfloat16()}, tmp_path / "a.safetensors")
-    for name in "a.pt", "old.pt", "a.safetensors":
+    for name in "a.pt", "a.safetensors":
         assert_array_equal(look_up(range(4), tmp_path / name), VECTORS, strict=True)
     model = {"items.weight": weight.bfloat16(), "out.weight": weight + 1}
     torch.save({"model": model, "step": torch.tensor(3), "ids": names}, tmp_path / "b.pth")
@@ -60,6 +61,21 @@ def test_what_torch_saves(look_up, tmp_path):
     torch.save(torch.nn.Embedding(4, 3), tmp_path / "module.pt")
     with pytest.raises(ValueError, match=r"never run.*state_dict"):
         look_up([0], tmp_path / "module.pt")
+
+
+@pytest.mark.heavy
+def test_torchs_old_format_is_read_for_as_long_as_torch_reads_it_safely(look_up, tmp_path):
+    import torch
+
+    weight, path = torch.nn.Parameter(torch.tensor(VECTORS)), tmp_path / "old.pt"
+    torch.save(weight, path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(ValueError, match=r"before PyTorch 1\.6.*torch\.save"):
+            look_up([0], path)
+    else:
+        assert_array_equal(look_up(range(4), path), VECTORS, strict=True)
 
 
 @pytest.mark.parametrize("ids", [IDS, ["007", "a b", "c,d", "é"]])

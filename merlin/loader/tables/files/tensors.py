@@ -85,8 +85,8 @@ def read_torch(request: TableRequest, files: list[File], advance: Advance) -> It
             saved = torch.load(source, "cpu", weights_only=True, mmap=can_map)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise ValueError(
-            "It is damaged, or holds more than tensors, whose code is never run. Save the tensor "
-            "or the model's state_dict() with torch.save."
+            "It is damaged, has the format from before PyTorch 1.6, or holds more than tensors, "
+            "whose code is never run. Save the tensor or the model's state_dict() with torch.save."
         ) from error
     found = dict(_entries(saved, "", torch.Tensor))
     shapes = {name: getattr(one, "shape", None) or [len(one)] for name, one in found.items()}
