@@ -83,6 +83,19 @@ def test_scatter_fills_runs_of_any_length_and_nothing_between_them(longest, rng,
         assert_array_equal(target, wanted)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+def test_scatter_fills_runs_of_every_short_length(dtype):
+    source = np.arange(1, 201, dtype=dtype)
+    for length in range(1, 41):
+        places = np.arange(5 * length, dtype=np.uint32)
+        places += places // length
+        rows = np.random.default_rng(length).permutation(200)[: len(places)].astype(np.uint32)
+        target, expected = np.zeros((2, 210), dtype)
+        expected[places] = source[rows]
+        scatter.scatter_rows([(target, source)], rows, places)
+        assert_array_equal(target, expected)
+
+
 @pytest.mark.parametrize(("row", "place"), [(5, 0), (0, 5)])
 def test_scatter_refuses_indices_out_of_range(row, place):
     with pytest.raises(IndexError):

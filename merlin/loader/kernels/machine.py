@@ -44,6 +44,22 @@ def _storer(bits: int) -> Any:
     return intrinsic(write)
 
 
+def _gatherer(bits: int) -> Any:
+    def gather(typing: Any, out: Any, source: Any, picks: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            item = ir.IntType(bits)
+            items = builder.inttoptr(arguments[1], item.as_pointer())
+            values = ir.VectorType(item, 4)(ir.Undefined)
+            for lane, pick in enumerate(cgutils.unpack_tuple(builder, arguments[2])):
+                value = builder.load(builder.gep(items, [pick]), align=1)
+                values = builder.insert_element(values, value, _WORD(lane))
+            builder.store(values, builder.inttoptr(arguments[0], values.type.as_pointer()), align=1)
+
+        return types.void(types.int64, types.int64, types.UniTuple(types.int64, 4)), generate
+
+    return intrinsic(gather)
+
+
 def _set_bytes(typing: Any, address: Any, value: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer = builder.inttoptr(arguments[0], _BYTE.as_pointer())
@@ -89,6 +105,18 @@ set_bytes: Callable[[int, int, int], None] = intrinsic(_set_bytes)
 trailing_zeros: Callable[[int], int] = intrinsic(_trailing_zeros)
 stack_space: Callable[[], int] = intrinsic(_stack_space)
 call: Callable[[int, tuple[int, ...]], int] = intrinsic(_call)
+_gather8, _gather32, _gather64 = map(_gatherer, (8, 32, 64))
+
+
+@inline
+def gather_four(out: int, source: int, width: int, picks: tuple[int, int, int, int]) -> None:
+    """Copy the items `picks` of `source`, each of 1, 4 or 8 bytes, to `out` with one store."""
+    if width == 4:
+        _gather32(out, source, picks)
+    elif width == 8:
+        _gather64(out, source, picks)
+    else:
+        _gather8(out, source, picks)
 
 
 @inline

@@ -5,15 +5,10 @@ a little with every few rows, while the column before it is copied. Fetching it 
 does not work: AMD's processors drop the prefetches that they have no room for.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba.core import types
-from numba.extending import intrinsic
 
 from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, subroutine, variable
-from merlin.loader.kernels.machine import load32
+from merlin.loader.kernels.machine import gather_four, load32
 from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
 
 BLOCK_ROWS = 256
@@ -244,37 +239,5 @@ def _move(
 
 @inline
 def _gather(out: int, source: int, width: int, indices: int) -> None:
-    if width == 4:
-        _gather_4(out, source, indices)
-    elif width == 8:
-        _gather_8(out, source, indices)
-    else:
-        _gather_1(out, source, indices)
-
-
-def _gatherer(width: int) -> Any:
-    def gather(typing: Any, out: Any, source: Any, indices: Any) -> Any:
-        """Store `_LANES` items at once, read from `source` at the uint32 `indices`."""
-
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            item, word = ir.IntType(8 * width), ir.IntType(32)
-            vector = ir.VectorType(item, _LANES)
-            target, items, positions = (
-                builder.inttoptr(argument, kind.as_pointer())
-                for argument, kind in zip(arguments, (vector, item, word), strict=True)
-            )
-            values = vector(ir.Undefined)
-            for lane in map(word, range(_LANES)):
-                position = builder.zext(
-                    builder.load(builder.gep(positions, [lane])), ir.IntType(64)
-                )
-                value = builder.load(builder.gep(items, [position]), align=1)
-                values = builder.insert_element(values, value, lane)
-            builder.store(values, target, align=1)
-
-        return types.void(types.int64, types.int64, types.int64), generate
-
-    return intrinsic(gather)
-
-
-_gather_1, _gather_4, _gather_8 = map(_gatherer, (1, 4, 8))
+    picks = load32(indices), load32(indices + 4), load32(indices + 8), load32(indices + 12)
+    gather_four(out, source, width, picks)

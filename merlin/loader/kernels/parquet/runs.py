@@ -3,8 +3,9 @@
 It is a series of runs. A run either repeats one value or packs its values `bits` apiece, in eights.
 """
 
-from merlin.loader.kernels.compiler import copy, inline, subroutine, variable
+from merlin.loader.kernels.compiler import inline, subroutine, variable
 from merlin.loader.kernels.machine import (
+    gather_four,
     load8,
     load32,
     load64,
@@ -123,13 +124,12 @@ def _look_up_eights(
     """Do whole eights, whose shifts are all alike, up to any bad index. Return how many values."""
     mask = (1 << bits) - 1
     for done in range(0, count - 7, 8):
-        for pair in range(4):
-            both = _index(at, bits, 2 * pair)
-            first, second = both & mask, both >> bits & mask
-            if first >= entries or second >= entries:
+        for half in range(2):
+            low, high = _index(at, bits, 4 * half), _index(at, bits, 4 * half + 2)
+            a, b, c, d = low & mask, low >> bits & mask, high & mask, high >> bits & mask
+            if a >= entries or b >= entries or c >= entries or d >= entries:
                 return done
-            copy(out + (done + 2 * pair) * width, dictionary + first * width, width)
-            copy(out + (done + 2 * pair + 1) * width, dictionary + second * width, width)
+            gather_four(out + (done + 4 * half) * width, dictionary, width, (a, b, c, d))
         at += bits
     return count & ~7
 
