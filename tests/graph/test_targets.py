@@ -242,14 +242,22 @@ def test_next_items_are_padded_with_0_only_where_no_item_has_it():
     [
         (["x"] >> ops.TagAsItemFeatures(), [3, 0]),
         (ColumnSelector(["x", "f"]) >> ops.AddTags("a") >> (lambda batch: batch), [3, 0]),
-        (["x"] >> ops.Clip(0, 1), [1, 0]),
+        (ColumnSelector("x", literal=True) >> ops.Clip(0, 1), [1, 0]),
     ],
-    ids=["tagged", "passed", "changed"],
+    ids=["tagged", "passed", "changed in a stored graph"],
 )
 def test_what_one_branch_makes_a_target_is_no_feature_of_another(branch, label, order):
     graph = sum([["x"] >> ops.AddTags(Tags.TARGET), branch][::order])
     ((features, targets),) = make_loader({"x": [3, 0], "f": [0.5, 0.7]}, graph)
     assert ("x" in features, targets.tolist()) == (False, label)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("change", [ops.HashBucket(5), lambda batch: {"x": batch["x"].values + 1}])
+def test_a_feature_that_one_branch_computes_never_becomes_anothers_label(change, order):
+    branches = [["x"] >> ops.AddTags(Tags.TARGET), ColumnSelector("x") >> change]
+    with pytest.raises(ValueError, match="different columns named 'x'"):
+        list(make_loader({"x": [3, 0]}, sum(branches[::order])))
 
 
 @pytest.mark.parametrize("order", [1, -1])

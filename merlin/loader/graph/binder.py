@@ -21,6 +21,7 @@ from merlin.loader.graph.node import (
     Union,
     as_node,
     as_selector,
+    is_literal,
     selected_names,
 )
 from merlin.loader.graph.operator import Operator, as_operator, name_of
@@ -119,6 +120,7 @@ class Binder:
         self.inputs = {column.name: Value(column) for column in schema}
         self._input, self._labels = View.of(self.inputs), label_sources(graph, schema)
         self._sampled, self._blank = Trial(samples, self.inputs), Trial(blanks, self.inputs)
+        self._is_literal = is_literal(graph)
         self._views: dict[int, View] = {}
         self._nodes: dict[Apply, Applied] = {}
         self._extras: dict[str, Value] = {}
@@ -183,7 +185,7 @@ class Binder:
         return set(other.bind(node).chosen)
 
     def _merge(self, views: Sequence[View]) -> View:
-        view = merged(views, emit := Emit())
+        view = merged(views, emit := Emit(), self._is_literal)
         self._add(emit)
         are_riders = set(view.riders).issuperset(step.makes[0].name for step in emit.steps)
         if not (are_riders or self._bindings.is_complete):

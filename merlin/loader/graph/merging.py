@@ -13,8 +13,11 @@ from merlin.loader.schema.schema import is_rider
 _STRENGTH = {choice: place for place, choice in enumerate(get_args(Choice))}
 
 
-def merged(views: Sequence[View], emit: Emit) -> View:
-    """The columns of all `views`. Each has the most explicit of its choices."""
+def merged(views: Sequence[View], emit: Emit, is_literal: bool) -> View:
+    """The columns of all `views`. Each has the most explicit of its choices.
+
+    In a graph that `is_literal`, a branch may change a column of which another makes a target.
+    """
     chosen: dict[str, Choice] = {}
     for name, choice in (entry for view in views for entry in view.chosen.items()):
         chosen[name] = min(choice, chosen.get(name, choice), key=_STRENGTH.__getitem__)
@@ -26,12 +29,14 @@ def merged(views: Sequence[View], emit: Emit) -> View:
             found.setdefault(name, []).append(version)
     for name in {name for view in views for name in view.riders} - renamed:
         found[name] = [view.versions[name] for view in _deciding_views(name, views)]
-    versions = {name: _settled(list(dict.fromkeys(each)), emit) for name, each in found.items()}
+    versions = {
+        name: _settled(list(dict.fromkeys(each)), emit, is_literal) for name, each in found.items()
+    }
     whole = View({}, versions | _linked_histories(versions), renamed)
     return whole.only({name: how for name, how in chosen.items() if name in versions})
 
 
-def _settled(versions: list[Version], emit: Emit) -> Version:
+def _settled(versions: list[Version], emit: Emit, is_literal: bool) -> Version:
     """Only a rider may be changed in one branch alone. It is one if any branch has made it so."""
     if len(versions) == 1:
         return versions[0]
@@ -43,13 +48,21 @@ def _settled(versions: list[Version], emit: Emit) -> Version:
         if added := version.value.schema.tags - fork.value.schema.tags:
             schema = schema.with_tags(added)
     values = list(dict.fromkeys(version.value for version in (best, *versions)))
-    before = [fork.value] if common and is_rider(schema) else []
+    may_change = is_rider(schema) if is_literal else _changed_as_rider(fork, versions)
+    before = [fork.value] if common and may_change else []
     if len(values := [value for value in values if value not in before] or values) > 1:
         made = Value(schema, best.value.per_batch)
         merge = Step(_Merge(bool(before)), (*values, *before), (made,))
         emit.steps.append(merge)
         values = [made]
     return Version(values[0].described_as(schema), best.origin, tuple(versions))
+
+
+def _changed_as_rider(fork: Version, versions: list[Version]) -> bool:
+    """What a branch has changed as a feature was not meant to be the label."""
+    changed = [each for each in versions if each.origin != fork.origin]
+    touched = [each for each in versions if each.value != fork.value]
+    return all(is_rider(each.value.schema) for each in changed or touched)
 
 
 def _change(fork: Version, version: Version) -> tuple[bool, bool, bool, int]:

@@ -304,6 +304,11 @@ def _tree(root: Node) -> Iterator[str]:
             waiting.append((parent, indent + first, indent + rest))
 
 
+def is_literal(graph: Node) -> bool:
+    """Whether it has a `literal` selector, as every graph that version 1 stored has."""
+    return any(isinstance(node, ColumnSelector) and node.literal for node in all_nodes(graph))
+
+
 def all_nodes(root: Node) -> list[Node]:
     """Each node once, after those that it refers to. A loop, since a chain may be long."""
     done: dict[int, Node] = {}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from merlin.loader.graph.builtin import BuiltinOperator
 from merlin.loader.graph.call import is_opaque
-from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_selector
+from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_selector, is_literal
 from merlin.loader.program import Program, Value
 from merlin.loader.program.passes import sources
 from merlin.loader.schema import Schema, Tags
@@ -24,7 +24,7 @@ def with_riders(graph: Node, program: Program, riders: Schema) -> Program:
             own.with_tags(Tags.TARGET) if is_target else own.with_facts(is_weight=True)
         )
     read = [name for name in riders.column_names if name in program.input_schema]
-    if read and not any(isinstance(n, ColumnSelector) and n.literal for n in all_nodes(graph)):
+    if read and not is_literal(graph):
         _check_apart(graph, program, read, rider_names(outputs))
     unread = Program.passing(riders.excluding_by_name(read)).inputs
     inputs = {**program.inputs, **unread}
