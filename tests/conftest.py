@@ -23,7 +23,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
 )
 # The models are tiny, so compiling takes longer than running, and idle threads would spin.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 gc.set_threshold(50_000)
 # No test cuts the power, so only the programs that tests start wait for the disk.
