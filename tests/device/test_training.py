@@ -117,6 +117,14 @@ def test_a_state_dict_or_a_pickle_moves_between_the_gpu_and_the_host(torch):
     assert_close(arrays_of(tables), arrays_of(on_numpy(Adam(0.01))))
 
 
+def test_tables_that_are_loaded_onto_another_device_can_move_again():
+    torch = pytest.importorskip("torch")
+    torch.save(torch_tables(SGD(0.1)), file := io.BytesIO())
+    tables = torch.load(io.BytesIO(file.getvalue()), "meta", weights_only=False)
+    with pytest.raises(NotImplementedError, match="meta tensor"):  # So it has tried to move them.
+        tables.cpu()
+
+
 @pytest.mark.gpu
 def test_an_operator_reads_torch_tables_on_the_gpu(torch):
     tables = torch_tables(SGD(0.1), device="cuda")

@@ -166,6 +166,7 @@ def run(request):
         return result.cpu()
 
     on_device.lacks_float16 = request.param == "strict"
+    on_device.flushes_subnormals = request.param == "gpu"  # CuPy compiles with -ftz=true.
     return on_device
 
 
@@ -213,6 +214,11 @@ def check(case, dtype, run, shape, rng, has_nulls):
     )
     is_valid = np.ones(SIZE, bool) if valid_values(result) is None else valid_values(result).ravel()
     assert is_valid.tolist() == (valid | isinstance(case.instruction, numbers.Fill)).tolist()
+    if getattr(run, "flushes_subnormals", False) and result_type == np.float32:
+        values, expected = (
+            np.where(abs(each) < np.finfo(result_type).tiny, np.copysign(0, each), each)
+            for each in (values, expected)
+        )
     if case.ulps:
         np.testing.assert_allclose(values, expected, case.ulps * np.finfo(dtype).eps)
     else:

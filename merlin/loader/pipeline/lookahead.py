@@ -33,13 +33,16 @@ class Lookahead:
         read = max(reader.row_bytes, 0 if config.plan.shuffle else heaviest_row(reader))
         self._least_bytes = self._batch_bytes = max(config.batch_size * read, self._fixed_bytes)
         self._is_known = not self._varying
+        # Bundles that are only slices leave threads little to do but compete for the GIL.
+        is_sliced = not program.steps and None not in sizes.values()
+        self._shares = 1 + min(self._threads, 3 if is_sliced else self._threads)
 
     @property
     def steps_per_bundle(self) -> int:
         """Batches that one task prepares together, to spread the cost of Python and the GIL."""
         if not self._is_known:
             return 1
-        bundle_bytes = min(_BUNDLE_BYTES, self._budget // (self._threads + 1))
+        bundle_bytes = min(_BUNDLE_BYTES, self._budget // self._shares)
         return max(1, min(self._most_steps, bundle_bytes // self._batch_bytes))
 
     @property

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from merlin.loader.sharded.checkpoint import ShardArray
-from merlin.loader.sharded.placement import PlacedTable, Placement, Rows, RowValues
+from merlin.loader.sharded.placement import WEIGHTS, PlacedTable, Placement, Rows, RowValues
 
 
 def checksum_of(blocks: Iterable[Rows], checksum: int = 0) -> int:
@@ -49,7 +49,7 @@ class Shard:
     """
 
     def __init__(self, placement: Placement, index: int, device: torch.device) -> None:
-        self._tables, self.index, self.device = placement.tables, index, device
+        self._tables, self.index = placement.tables, index
         self.arrays = {
             table.name: {
                 name: torch.empty(table.shape_of(index, name), dtype=torch.float32, device=device)
@@ -57,6 +57,11 @@ class Shard:
             }
             for table in placement.tables.values()
         }
+
+    @property
+    def device(self) -> torch.device:
+        """That of the arrays, which `torch.load` may have put elsewhere than they were saved."""
+        return next(iter(self.arrays.values()))[WEIGHTS].device
 
     def pieces(self) -> Iterator[ShardArray]:
         for name, arrays in self.arrays.items():
@@ -79,7 +84,6 @@ class Shard:
         return checksum
 
     def move(self, device: torch.device) -> None:
-        self.device = device
         for arrays in self.arrays.values():
             for name in arrays:
                 arrays[name] = arrays[name].to(device)
