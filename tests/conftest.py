@@ -75,6 +75,10 @@ def _spare_the_collector():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or libraries would report leaks at exit.
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """A folder of public data sets beside the checkout, which not every machine has."""

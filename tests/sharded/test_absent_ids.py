@@ -17,12 +17,6 @@ LISTS = [[2], [1, 3], [], [0, 2], [3, 3, 3, 0], [1]]
 MEANS = [2, 2, 0, 51, 27.25, 1]
 
 
-@pytest.fixture(autouse=True)
-def _no_earlier_graph():
-    """A graph declares its padding to the whole process, until it has been collected."""
-    gc.collect()
-
-
 def tables(make=ShardedEmbedding, length=None, ids=None, **options):
     table = TableConfig("t", None if ids else 4, 1, ids=ids, initializer=ROWS)
     return make([FeatureConfig("seen", table, length, **options)], SGD(1))
@@ -94,6 +88,7 @@ def test_keras_refuses_padding_that_it_cannot_tell_from_ids(keras):
         loader = loader_of("tensorflow", {"seen": LISTS}, 6, transforms=[padding])
         return model.predict(loader, verbose=0)[:, 0].tolist()
 
+    gc.collect()  # An earlier graph's padding stays declared until it has been collected.
     assert predict(Padding(4, -1)) == MEANS
     with pytest.raises(Exception, match="copy of a padded column"):
         predict(Padding(4))
