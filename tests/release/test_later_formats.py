@@ -8,7 +8,7 @@ import math
 import shutil
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset, Tags, Workflow
@@ -20,8 +20,10 @@ WRITTEN = STORED / "written-1"
 
 
 def one_more_row():
-    at = pd.Series(["2024-01-02 03:00"], dtype="datetime64[ms]").dt.tz_localize("Asia/Tokyo")
-    return pd.DataFrame({"item": [2], "price": [math.nan], "at": at, "label": [1]})
+    """In Arrow, since pandas 1 has only nanoseconds, and those would be other data."""
+    at = pa.array([1_704_132_000_000], pa.timestamp("ms", "Asia/Tokyo"))
+    price = pa.array(np.array([math.nan]), from_pandas=True)
+    return pa.table({"item": [2], "price": price, "at": at, "label": [1]})
 
 
 def training_data():
