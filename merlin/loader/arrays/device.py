@@ -143,7 +143,8 @@ def is_device_array(array: object) -> bool:
 
 def dtype_of(array: Any) -> np.dtype[Any]:
     """The standard lets a library have types of its own, but fixes their names."""
-    return np.dtype(str(array.dtype).rpartition(".")[2])
+    dtype = array.dtype
+    return dtype if isinstance(dtype, np.dtype) else np.dtype(str(dtype).rpartition(".")[2])
 
 
 def unmanaged(array: Any) -> Any:

@@ -24,9 +24,10 @@ from merlin.loader.arrays.device import Device
 from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.columns.arrow import from_arrow
 from merlin.loader.columns.backends import backend_of
-from merlin.loader.columns.column import ScalarColumn
-from merlin.loader.columns.leaves import leaf, valid_values
+from merlin.loader.columns.column import Column, ScalarColumn
+from merlin.loader.columns.leaves import describe, leaf, valid_values
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.schema import ColumnSchema
 
 DType = np.dtype[Any]
 EXACT_IN_FLOAT64 = 2**53
@@ -52,6 +53,11 @@ def integer_range(dtype: DType) -> tuple[int, int]:
 def all_null(values: ScalarColumn) -> bool:
     """Whether nothing is valid. In a request, the type of such values is only a guess."""
     return not math.prod(values._data.shape) or not (values.valid is None or values.valid.any())
+
+
+def describe_given(name: str, column: Column) -> ColumnSchema:
+    """The schema that a caller's column shows. It has no type where that is only a guess."""
+    return describe(name, column).with_dtype(None if all_null(leaf(column)) else column.dtype)
 
 
 def blank(shape: tuple[int, ...], dtype: DType, binary: bool = False) -> HostArray | Strings:

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from merlin.loader.arrays import on_host
 from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.convert import all_null
-from merlin.loader.columns.leaves import describe, fits, innermost, leaf
+from merlin.loader.columns.convert import describe_given
+from merlin.loader.columns.leaves import fits
 from merlin.loader.graph.node import BoundSelector, Choice, ColumnSelector
 from merlin.loader.graph.per_batch import publish
 from merlin.loader.program import Emit, Instruction, Program, Step
@@ -67,6 +66,5 @@ def _choices(selector: ColumnSelector) -> Mapping[str, Choice]:
 def _described(stated: ColumnSchema | None, name: str, column: Column) -> ColumnSchema:
     if stated is not None and fits(column, stated):
         return stated
-    is_guess = on_host(innermost(column)) and all_null(leaf(column))
-    found = describe(name, column).with_dtype(None if is_guess else column.dtype)
+    found = describe_given(name, column)
     return found if stated is None else stated.with_dtype(found.dtype).with_shape(found.shape)

@@ -12,9 +12,9 @@ from merlin.loader.arrays import library_of
 from merlin.loader.arrays.deferred import resolved
 from merlin.loader.arrow.fields import innermost_type, time_unit
 from merlin.loader.columns import Batch, Column
-from merlin.loader.columns.convert import all_null
+from merlin.loader.columns.convert import describe_given
 from merlin.loader.columns.flat import unflatten
-from merlin.loader.columns.leaves import describe, leaf, map_arrays, owned
+from merlin.loader.columns.leaves import map_arrays, owned
 from merlin.loader.dataset.to_column import empty_column
 from merlin.loader.graph.binder import Applied, Binder, Bindings, bind
 from merlin.loader.graph.builtin import is_builtin
@@ -134,7 +134,7 @@ def _operators(root: Node) -> list[Operator]:
 
 def _describe(name: str, column: Column, given: Any) -> ColumnSchema:
     """A batch holds times as integers, so their unit and zone are found from what was `given`."""
-    found = describe(name, column).with_dtype(None if all_null(leaf(column)) else column.dtype)
+    found = describe_given(name, column)
     if column.dtype.kind != "i" or isinstance(given, Column) or library_of(given):
         return found
     try:

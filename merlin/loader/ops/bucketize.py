@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -27,9 +27,15 @@ class _Boundaries:
     given: HostArray
     out_dtype: DType
     buckets: Buckets
+    _typed: dict[DType, HostArray] = field(default_factory=dict)
 
     def of_type(self, dtype: DType) -> HostArray:
         """Compared in the column's type, 0.7 is not below 0.7 and large integers stay exact."""
+        if dtype not in self._typed:  # A graph without a schema is lowered at every call.
+            self._typed[dtype] = self._converted(dtype)
+        return self._typed[dtype]
+
+    def _converted(self, dtype: DType) -> HostArray:
         if dtype.kind == "f":
             with np.errstate(over="ignore"):
                 return self.given.astype(dtype)

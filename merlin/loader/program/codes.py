@@ -6,13 +6,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from merlin.loader.arrays import Array, Strings
+from merlin.loader.arrays.device import dtype_of
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import DType
 from merlin.loader.kernels import arithmetic
 from merlin.loader.kernels.arithmetic import Operation
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.kernels.memory import HostArray, address
-from merlin.loader.program.elementwise import Elementwise, cast, like, type_of
+from merlin.loader.program.elementwise import Elementwise, cast, like
 
 _INT64 = np.dtype(np.int64)
 _FEW = 64
@@ -78,7 +79,7 @@ class Bucket(Elementwise):
         return counts.astype(self.dtype)
 
     def missing(self, xp: Any, x: Array) -> Array | None:
-        return xp.isnan(x) if type_of(x).kind == "f" else None
+        return xp.isnan(x) if dtype_of(x).kind == "f" else None
 
     def operations(self, dtype: DType, boundaries: HostArray) -> list[Operation]:
         is_float = dtype.kind == "f"

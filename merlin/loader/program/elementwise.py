@@ -79,9 +79,7 @@ class Elementwise(Instruction):
         with backend.active() as xp:
             result, valid = self._computed(step, xp, backend, leaves)
         if self.nulls is Nulls.FILLED:
-            is_whole = levels or step.reads[0].per_batch  # The filler's lists are empty.
-            inner = ScalarColumn.unchecked(result) if is_whole else without_filler(rows, result)
-            return [nest(inner, levels)]
+            return [filled(step, rows, result, levels)]
         column = nest(ScalarColumn.unchecked(result, valid), levels)
         is_nan = valid is not None and self._gives_nan
         return [nan_under_nulls(column, rows.filler_rows) if is_nan else column]
@@ -148,6 +146,13 @@ def aligned(
     return backend, [leaf(column) for column in columns], all_offsets(columns[0])
 
 
+def filled(step: Step, rows: Batch, data: Array | Strings, levels: list[Array]) -> Column:
+    """The new `data`, valid everywhere but in the rows that `pad_last` has added."""
+    if levels or step.reads[0].per_batch:  # Those rows' lists are empty.
+        return nest(ScalarColumn.unchecked(data), levels)
+    return without_filler(rows, data)
+
+
 def cast(array: Array, dtype: Any) -> Array:
     """Always a new array. NumPy 1 lacks the standard's function for this."""
     return device_of(array).cast(array, dtype)
@@ -155,11 +160,7 @@ def cast(array: Array, dtype: Any) -> Array:
 
 def like(array: Array, number: object) -> Array:
     """`number` in the type of `array`, and on its device."""
-    return device_of(array).scalar(number, type_of(array))
-
-
-def type_of(array: Any) -> DType:
-    return array.dtype if isinstance(array.dtype, np.dtype) else dtype_of(array)
+    return device_of(array).scalar(number, dtype_of(array))
 
 
 def _array(values: ScalarColumn) -> Array | Strings:

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from merlin.loader.arrays import Array
-from merlin.loader.arrays.device import device_of
+from merlin.loader.arrays.device import device_of, dtype_of
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import DType, in_range, integer_range
 from merlin.loader.kernels import arithmetic
 from merlin.loader.kernels.arithmetic import Operation
-from merlin.loader.program.elementwise import Elementwise, cast, like, type_of
+from merlin.loader.program.elementwise import Elementwise, cast, like
 from merlin.loader.program.values import Nulls
 
 
@@ -106,7 +106,7 @@ class Fill(Elementwise):
     nulls = Nulls.FILLED
 
     def apply(self, xp: Any, x: Array) -> Array:
-        dtype = type_of(x)
+        dtype = dtype_of(x)
         return (
             xp.where(xp.isnan(x), like(x, self.blank), x) if dtype.kind == "f" else cast(x, dtype)
         )
@@ -131,7 +131,7 @@ class Convert(Elementwise):
         return cast(x, self.dtype)
 
     def faults(self, xp: Any, result: Array, x: Array) -> Array | None:
-        if np.can_cast(type_of(x), self.dtype):
+        if np.can_cast(dtype_of(x), self.dtype):
             return None
         return ~in_range(device_of(x), ScalarColumn.unchecked(x), result, self.dtype)
 
@@ -158,7 +158,7 @@ class CheckRange(Elementwise):
     reason: str
 
     def apply(self, xp: Any, x: Array, low: Array, high: Array) -> Array:
-        return cast(x, type_of(x))
+        return cast(x, dtype_of(x))
 
     def faults(self, xp: Any, result: Array, x: Array, low: Array, high: Array) -> Array:
         return (x < low) | (x > high)

@@ -57,8 +57,9 @@ class Runner:
             started = time.perf_counter()
             if step not in done:
                 evaluation.run(step)
+            taken = time.perf_counter() - started
             for name in names if record else ():
-                seconds[name] = seconds.get(name, 0) + (time.perf_counter() - started) / len(names)
+                seconds[name] = seconds.get(name, 0) + taken / len(names)
         if record:
             for name, total in seconds.items():
                 record(name, total)

@@ -3,10 +3,11 @@
 import numpy as np
 
 from merlin.loader.arrays import Strings
-from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.convert import DType, convert, fit_for
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, valid_values
-from merlin.loader.columns.rows import nan_under_nulls, without_filler
+from merlin.loader.columns.rows import nan_under_nulls
+from merlin.loader.program.elementwise import filled
 from merlin.loader.program.numbers import Convert, Fill
 from merlin.loader.program.values import Step
 
@@ -32,6 +33,4 @@ class FillText(Fill):
         text, valid = fit_for(leaf(column), self.blank).stored, valid_values(column)
         assert isinstance(text, Strings)
         text = text.copy() if valid is None else text.where(valid, self.blank)
-        if column.offsets is None and not step.reads[0].per_batch:
-            return [without_filler(rows, text)]
-        return [nest(ScalarColumn.unchecked(text), all_offsets(column))]
+        return [filled(step, rows, text, all_offsets(column))]
