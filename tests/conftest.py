@@ -21,6 +21,7 @@ os.environ.update(
     HF_DATASETS_OFFLINE="1",
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
 )
 # The models are tiny, so compiling takes longer than running, and idle threads would spin.
 if os.environ["JAX_PLATFORMS"] == "cpu":
