@@ -8,6 +8,7 @@ except ImportError as error:
 
 from merlin.loader.columns import Batch, ListColumn, ScalarColumn
 from merlin.loader.dataset import Dataset
+from merlin.loader.expressions import Expr, col, count, lit, when
 from merlin.loader.graph import ColumnSelector, LearningOperator, Operator
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.schema import ColumnSchema, Schema, Tags
@@ -24,6 +25,7 @@ __all__ = [
     "ColumnSchema",
     "ColumnSelector",
     "Dataset",
+    "Expr",
     "LearningOperator",
     "ListColumn",
     "LoaderBase",
@@ -33,4 +35,8 @@ __all__ = [
     "Tags",
     "Vocabulary",
     "Workflow",
+    "col",
+    "count",
+    "lit",
+    "when",
 ]
