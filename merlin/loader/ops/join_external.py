@@ -50,6 +50,8 @@ class JoinExternal(BuiltinOperator, builtin=True):
             strings, where 0 means "". By default that is the table's `fill_null`. Floats hold NaN.
         takes_codes: whether the table's ids are the codes of `Categorify`, if its schema does not
             say so. Otherwise an encoded column is refused.
+        name: the name by which `Workflow.load(path, tables=)` can replace the table. Joins of the
+            same table may share it.
 
     Examples:
         >>> from merlin.loader import ops
@@ -60,7 +62,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
     """
 
     traits = OperatorTraits(nulls=Nulls.ADDED)
-    unshown = ("on_ext", "columns_ext", "prefix", "unknown_value", "takes_codes")
+    unshown = ("on_ext", "columns_ext", "prefix", "unknown_value", "takes_codes", "name")
 
     def __init__(
         self,
@@ -72,6 +74,7 @@ class JoinExternal(BuiltinOperator, builtin=True):
         prefix: str = "",
         unknown_value: Any = None,
         takes_codes: bool = False,
+        name: str | None = None,
     ) -> None:
         wanted = None if columns_ext is None else each_name(columns_ext)
         super().__init__(
@@ -82,7 +85,10 @@ class JoinExternal(BuiltinOperator, builtin=True):
             prefix=prefix,
             unknown_value=unknown_value,
             takes_codes=takes_codes,
+            name=name,
         )
+        if not (name is None or (name and isinstance(name, str))):
+            raise TypeError(f"name is the name of the table, such as 'items'; got {name!r}.")
         self._on, self._prefix = _one_name("on", on), check_name(prefix)
         self._key = self._on if on_ext is None else _one_name("on_ext", on_ext)
         self.dependencies = [self._on]
@@ -110,6 +116,16 @@ class JoinExternal(BuiltinOperator, builtin=True):
             {n: _filled(c, self._schema[n], self._fills.get(n)) for n, c in self._rows.items()}
         )
         self._parts = {name: Parts([self._rows[name]]) for name in names[1:]}
+
+    @property
+    def table_name(self) -> str | None:
+        name: str | None = self._builtin_arguments["name"]
+        return name
+
+    @property
+    def table_schema(self) -> Schema:
+        """The table's ids, and the columns that it adds."""
+        return Schema(self._schema)
 
     def portable_config(self) -> dict[str, Any]:
         columns = {name: column[:-1] for name, column in self._rows.items()}

@@ -31,6 +31,7 @@ from merlin.loader.workflow.fit import Fit
 from merlin.loader.workflow.learn import Lesson
 from merlin.loader.workflow.ledger import Ledger
 from merlin.loader.workflow.saved_values import UnsavableError, ValueDecoder, ValueEncoder
+from merlin.loader.workflow.side_tables import FreshTables
 
 Json = dict[str, Any]
 
@@ -59,17 +60,19 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         check()  # Large tables take long, and it may have been put to use since.
 
 
-def load(path: str | os.PathLike[str], operators: Iterable[type[Operator]]) -> Fit:
+def load(
+    path: str | os.PathLike[str], operators: Iterable[type[Operator]], tables: FreshTables
+) -> Fit:
     classes = {}
     for each in operators:
         if not (isinstance(each, type) and issubclass(each, Operator)):
             raise TypeError(f"operators lists the classes of your own operators, got {each!r}.")
         classes[each.__name__] = each
     folder = _local(path)
-    return read_steadily(folder, partial(_read, folder, classes))
+    return read_steadily(folder, partial(_read, folder, classes, tables))
 
 
-def _read(folder: Path, classes: Mapping[str, type[Operator]]) -> Fit:
+def _read(folder: Path, classes: Mapping[str, type[Operator]], tables: FreshTables) -> Fit:
     """Every file is checked against one manifest, so a save meanwhile makes this fail."""
     if not (folder / MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} is not a saved workflow: it has no {MANIFEST}.")
@@ -88,13 +91,14 @@ def _read(folder: Path, classes: Mapping[str, type[Operator]]) -> Fit:
     nodes: list[Node] = []
     lessons, tried = {}, {}
     for entry in document["nodes"]:
-        node = _decode_node({"version": version} | entry, nodes, decoder, classes)
+        node = _decode_node({"version": version} | entry, nodes, decoder, classes, tables)
         nodes.append(node)
         if isinstance(node, Apply) and "learned" in entry:
             learned = decoder.decode(entry["learned"])
             lessons[node] = Lesson(learned, node.operator.fitted(learned))
         if isinstance(node, Apply) and "schema" in entry:
             tried[node] = Schema(decode_columns(entry["schema"]))
+    tables.check_used()
     counted = Ledger()
     if "counted" in document:
         counted = Ledger.from_arrow(decoder.decode(document["counted"]))
@@ -158,7 +162,11 @@ def _arguments(operator: Operator) -> Mapping[str, Any]:
 
 
 def _decode_node(
-    entry: Json, nodes: list[Node], decoder: ValueDecoder, classes: Mapping[str, type[Operator]]
+    entry: Json,
+    nodes: list[Node],
+    decoder: ValueDecoder,
+    classes: Mapping[str, type[Operator]],
+    tables: FreshTables,
 ) -> Node:
     parents = [nodes[number] for number in entry.get("parents", ())]
     match entry["kind"]:
@@ -182,10 +190,11 @@ def _decode_node(
         )
     try:
         arguments = {name: decoder.decode(each) for name, each in entry["arguments"].items()}
-        return Apply(parents[0], rebuilt(kind, arguments, entry["version"]))
+        operator = rebuilt(kind, arguments, entry["version"])
     except Exception as error:
         error.add_note(f"While making the workflow's operator {name}.")
         raise
+    return Apply(parents[0], tables.put_in(operator))
 
 
 def _check_replaceable(folder: Path) -> None:

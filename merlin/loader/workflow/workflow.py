@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self, overload
 
 import numpy as np
@@ -23,6 +23,7 @@ from merlin.loader.workflow.as_dataset import transformed
 from merlin.loader.workflow.as_transforms import FittedTransforms
 from merlin.loader.workflow.fit import Fit
 from merlin.loader.workflow.learn import learning_nodes
+from merlin.loader.workflow.side_tables import FreshTables
 
 
 class Workflow:
@@ -181,15 +182,21 @@ class Workflow:
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, operators: Iterable[type[Operator]] = ()
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        operators: Iterable[type[Operator]] = (),
+        tables: Mapping[str, Any] | None = None,
     ) -> Self:
         """Read a saved workflow. Nothing is unpickled or imported.
 
         Args:
             path: the folder that `save` wrote, in this release or an earlier one.
             operators: the classes of your own operators that it has.
+            tables: new side tables, by the `name` of their `JoinExternal`. Each needs the saved
+                table's columns, and is read with their types. All that was learned stays.
         """
-        fit = saving.load(path, operators)
+        fit = saving.load(path, operators, FreshTables(tables))
         workflow = cls(fit.graph)
         workflow._fit = fit
         return workflow
