@@ -20,6 +20,7 @@ NAMES = {
     "ours": "merlin-loader",
     "release": "last release",
     "read_ahead_loop": "read-ahead loop",
+    "careful_loop": "careful loop",
     "gpu_loop": "GPU loop",
     "pyarrow_loop": "pyarrow loop",
     "polars_loop": "Polars loop",
@@ -53,7 +54,9 @@ def contenders_for(workload) -> list[str]:
         on_gpu = bool(workload.device) and (workload.cupy_table or not workload.lookup)
         loops = ["read_ahead_loop", *["gpu_loop"] * on_gpu, "pyarrow_loop", "polars_loop"]
         return ["ours", "release", *loops]
-    left_out = {"tf_data", "gpu_loop"}
+    if workload.fitted or workload.data == "words":
+        return ["ours", "release", "careful_loop"]
+    left_out = {"tf_data", "gpu_loop", "careful_loop"}
     if not importlib.util.find_spec("vortex"):
         left_out.add("vortex_loop")
     if workload.stacked or workload.width or workload.data == "spark":
@@ -69,13 +72,18 @@ def measure(python: str, contender: str, workload: str, warm_up: str) -> dict:
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def is_comparable(workload, name: str) -> bool:
+    """The peers have hashes of their own, and standardised values add up to rounding errors."""
+    return not name.startswith("dense" if workload.fitted else "sparse")
+
+
 def check_same_rows(workload: str, runs: dict[str, list[dict]]) -> None:
     expected = runs["ours"][0]["sums"]
     for contender, results in runs.items():
         for sums in filter(None, (result.get("sums") for result in results)):
             for name in ["rows"] if contender == "floor" else expected:
-                if name.startswith("sparse") and contender not in OURS:
-                    continue  # The peers take a remainder, where we hash.
+                if contender not in OURS and not is_comparable(WORKLOADS[workload], name):
+                    continue
                 if not math.isclose(sums.get(name, math.nan), expected[name], rel_tol=1e-7):
                     raise SystemExit(f"{contender} differs from ours on {workload}, in {name}.")
 

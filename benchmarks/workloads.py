@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ class Workload:
     pad_to: int | None = None  # Pad every list to this length.
     lookup: str | None = None  # Add this column's vectors as "vectors"; a list is mean-pooled.
     stacked: bool = False  # Give only "dense", the logarithms, and "sparse", the hashed ids.
+    fitted: bool = False  # Ids become their ranks by frequency, and "dense" is standardised.
+    history: int | None = None  # Add so many of the user's earlier items to each event.
     width: int | None = None  # Every list has this length, and becomes a dense tensor.
     cached: bool = False  # Decoded data may be kept between epochs.
     framework: str = "torch"
@@ -40,6 +43,13 @@ WORKLOADS = {
     "clicks-65536": Workload("clicks", 65536),
     "sessions": Workload("sessions", pad_to=20),
     "dlrm": Workload("dlrm", stacked=True),
+    "fitted": Workload("dlrm", stacked=True, fitted=True),
+    "words": Workload("words", stacked=True, fitted=True),
+    "words-hashed": Workload("words", stacked=True),
+    "words-plain": Workload("words-plain", stacked=True, fitted=True),
+    "word-lists": Workload("word-lists", pad_to=20, fitted=True),
+    "history": Workload("events", fitted=True, history=50, pad_to=50),
+    "history-1000": Workload("long-events", fitted=True, history=1000, pad_to=1000),
     "spark": Workload("spark"),
     "vectors": Workload("vectors", width=VECTOR_WIDTH),
     "lookup": Workload("lookup", lookup="item"),
@@ -91,6 +101,33 @@ def _dlrm(rng, rows):
     return {name: np.abs(values) for name, values in _clicks(rng, rows).items()}
 
 
+def _as_words(ids):
+    """As Criteo publishes its ids: 8 hexadecimal digits."""
+    bits = (ids.astype(np.uint64) * np.uint64(2654435761)).astype(">u4")
+    digits = np.frombuffer(bits.tobytes().hex().encode(), "S8")
+    return pa.array(digits, pa.binary(8)).cast(pa.binary()).cast(pa.string())
+
+
+def _words(rng, rows):
+    return {
+        name: _as_words(values) if name in IDS else values
+        for name, values in _dlrm(rng, rows).items()
+    }
+
+
+def _word_lists(rng, rows):
+    lengths = rng.geometric(1 / 12, rows)
+    return {"items": _lists(lengths, _as_words(_skewed(rng, 1_000_000, lengths.sum())))}
+
+
+def _events(users, rng, rows):
+    return {
+        "user": rng.integers(0, users, rows),
+        "item": table_ids()[_skewed(rng, 200_000, rows)],
+        "time": rng.integers(0, 2**50, rows),
+    }
+
+
 def _spark(rng, rows):
     return {
         name: pa.array(
@@ -138,21 +175,29 @@ _DATASETS = {
     "lookup": (_lookup, 4_000_000),
     "bags": (_bags, 1_000_000),
     "strings": (_strings, 4_000_000),
+    "words": (_words, 4_000_000),
+    "words-plain": (_words, 2_000_000),
+    "word-lists": (_word_lists, 1_000_000),
+    "events": (partial(_events, 100_000), 8_000_000),
+    "long-events": (partial(_events, 500), 1_000_000),
 }
-_WRITTEN_WITH = {"spark": {"compression": "zstd", "data_page_version": "1.0"}}
+_WRITTEN_WITH = {
+    "spark": {"compression": "zstd", "data_page_version": "1.0"},
+    "words-plain": {"dictionary_pagesize_limit": 2**16},  # Most columns soon outgrow it.
+}
 
 
 def dataset(name: str) -> Path:
     """The folder of a data set, which is written on first use, by default with Snappy."""
-    folder, partial = DATA / name, DATA / f"{name}.partial"
+    folder, draft = DATA / name, DATA / f"{name}.partial"
     if not folder.exists():
         make, rows = _DATASETS[name]
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
         rng, rows = np.random.default_rng(0), rows // FILES
         for index in range(FILES):
             table = pa.table(make(rng, rows) | {"label": rng.integers(0, 2, rows, np.int32)})
-            path, options = partial / f"{index}.parquet", _WRITTEN_WITH.get(name, {})
+            path, options = draft / f"{index}.parquet", _WRITTEN_WITH.get(name, {})
             pq.write_table(table, path, rows // GROUPS_PER_FILE, **options)
-        partial.rename(folder)
+        draft.rename(folder)
     return folder

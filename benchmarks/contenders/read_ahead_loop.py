@@ -16,21 +16,29 @@ def read(path):
     return pq.ParquetFile(path).read(use_threads=False)
 
 
+def ahead(function, items):
+    pending = deque()
+    with ThreadPoolExecutor(AHEAD) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
 def prepare(workload, read=read):
     load = functools.cache(lambda path: read(path).combine_chunks()) if workload.cached else read
-    batcher, pool = Batcher(workload), ThreadPoolExecutor(AHEAD)
+    batcher = Batcher(workload)
 
     def prepared(path):
         table = load(path)
         return batcher.arrays(table.take(np.random.default_rng().permutation(len(table))))
 
     def epoch():
-        pending = deque()
-        for path in np.random.default_rng().permutation(workload.files):
-            pending.append(pool.submit(prepared, str(path)))
-            if len(pending) > AHEAD:
-                yield from batcher.cut(*pending.popleft().result())
-        while pending:
-            yield from batcher.cut(*pending.popleft().result())
+        for arrays in ahead(
+            prepared, map(str, np.random.default_rng().permutation(workload.files))
+        ):
+            yield from batcher.cut(*arrays)
 
     return epoch

@@ -24,4 +24,4 @@ def use_release():
 
 def prepare(workload):
     use_release()
-    return importlib.import_module("benchmarks.contenders.ours").prepare(workload)
+    return importlib.import_module("benchmarks.contenders.ours").prepare(workload, COMMIT)
