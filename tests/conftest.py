@@ -27,6 +27,8 @@ os.environ.update(
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The tests run the kernels, unless they ask for the stand-ins.
+os.environ["MERLIN_LOADER_COMPILE"] = "wait"
 gc.set_threshold(50_000)
 # No test cuts the power, so only the programs that tests start wait for the disk.
 os.fsync = os.fstat

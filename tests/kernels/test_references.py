@@ -9,6 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from merlin.loader.arrays import Strings
 from merlin.loader.kernels import events, gather, hashing, lookup, pad, pool, scatter
 from merlin.loader.kernels.memory import address, empty
+from tests.kernels.standing_in import standing_in
+
+
+@pytest.fixture(scope="module", autouse=True, params=["kernels", "stand-ins"])
+def _runner(request):
+    with standing_in(lambda: request.param == "stand-ins"):
+        yield
+
 
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 dtypes = st.sampled_from(["?", "i1", "f2", "i4", "f8"])

@@ -6,6 +6,7 @@ from time import perf_counter
 
 from merlin.loader.cli.flags import open_dataset
 from merlin.loader.dataset.inspection.advice import counted
+from merlin.loader.kernels.background import compiling_in_place
 from merlin.loader.loader_base import LoaderBase
 
 SUMMARY = "Measure rows a second, and where the time goes."
@@ -27,11 +28,13 @@ def run(arguments: argparse.Namespace) -> None:
     if not dataset.num_rows:
         raise ValueError(f"{arguments.source[0]} has no rows to time.")
     # A loader of its own pays for compiling, so that what it reads ahead is not counted as free.
-    with LoaderBase(dataset, arguments.batch_size, arguments.shuffle, global_size=1) as loader:
-        next(loader)
-        warmed = perf_counter()
-    with LoaderBase(dataset, arguments.batch_size, arguments.shuffle, global_size=1) as loader:
-        seconds = _consume(loader, arguments.seconds)
+    options = dataset, arguments.batch_size, arguments.shuffle
+    with compiling_in_place():
+        with LoaderBase(*options, global_size=1) as loader:
+            next(loader)
+            warmed = perf_counter()
+        with LoaderBase(*options, global_size=1) as loader:
+            seconds = _consume(loader, arguments.seconds)
     stats = loader.stats()
 
     order = "shuffled" if arguments.shuffle else "in order"

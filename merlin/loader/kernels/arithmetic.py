@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import array_at, inline, kernel, prefetch, subroutine
+from merlin.loader.kernels.compiler import array_at, inline, kernel, prefetch, stand_in, subroutine
 from merlin.loader.kernels.hashing import hash_integer
 from merlin.loader.kernels.lookup import find_into
 from merlin.loader.kernels.machine import record_type
@@ -122,6 +122,19 @@ def _log1p(x: Any) -> Any:
     return np.float32(result if (x < np.inf) & (x != 0) else x)
 
 
+@stand_in(_log1p_each)
+def _log1p_in_numpy(values: HostArray, out: HostArray) -> None:
+    x = values.astype(np.float64)
+    bits = (1 + x).view(np.int64)
+    exponent = (bits - _ROOT_HALF_BITS) >> 52
+    excess = np.where(exponent, (bits - (exponent << 52)).view(np.float64) - 1, x)
+    s = excess / (2 + excess)
+    z, series = s * s, s * s / 13
+    for odd in range(11, 1, -2):
+        series = z * (1 / odd + series)
+    out[:] = np.where((x < np.inf) & (x != 0), exponent * _LN_2 + 2 * s * (1 + series), x)
+
+
 @kernel
 def _run(
     chains: HostArray, operations: HostArray, loads: HostArray, stores: HostArray, memory: HostArray
@@ -150,6 +163,12 @@ def _run(
             if failed:
                 stores[target + 1], is_whole = _FAILED, False
     return is_whole
+
+
+@stand_in(_run)
+def _decline(stores: HostArray) -> bool:
+    stores[1::2] = _FAILED
+    return False
 
 
 @inline

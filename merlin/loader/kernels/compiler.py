@@ -1,15 +1,19 @@
 """How kernels are compiled, and the few machine instructions that numba does not expose."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 from numba.np.arrayobj import get_itemsize, populate_array
 
+from merlin.loader.kernels.background import is_pending
 from merlin.loader.kernels.cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,13 +22,58 @@ _BYTE_POINTER = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
+class _Kernel(CPUDispatcher):  # type: ignore[misc]
+    stand_in: Callable[..., Any] | None = None
+
+    def _compile_for_args(self, *arguments: Any) -> Any:
+        """numba asks this what to call, only as long as it has no code for such arguments."""
+        if self.stand_in is None or is_ready(self, *arguments):
+            return super()._compile_for_args(*arguments)
+        return self.stand_in
+
+
 def kernel(function: Function) -> Function:
-    """Compile `function` on first use, to run without the GIL, and cache it on disk."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    # Raised when neither the install nor the user's cache folder is writable, or without sources.
-    with suppress(RuntimeError, OSError):
+    """Compile `function` on first use, to run without the GIL, and cache it on disk.
+
+    Its first caller waits for that, unless it has a `stand_in`.
+    """
+    options = {"nopython": True, "nogil": True, "error_model": "numpy"}
+    compiled = _Kernel(function, targetoptions=options)
+    with suppress(OSError):  # It was installed without its source.
         compiled._cache = KernelCache(function)
     return cast(Function, compiled)
+
+
+def stand_in(compiled: Any) -> Callable[[Function], Function]:
+    """Declare what runs in a kernel's place while a child process compiles it.
+
+    It names those of the kernel's parameters that it needs. It gives the same values, or declines
+    in a way that the kernel may. If it returns `NotImplemented`, the caller waits after all.
+    """
+
+    def declare(function: Function) -> Function:
+        names = list(inspect.signature(compiled.py_func).parameters)
+        places = [names.index(name) for name in inspect.signature(function).parameters]
+
+        def call(*arguments: Any) -> Any:
+            with np.errstate(all="ignore"):
+                result = function(*(arguments[place] for place in places))
+            if result is NotImplemented:
+                return CPUDispatcher._compile_for_args(compiled, *arguments)(*arguments)
+            return result
+
+        compiled.stand_in = call
+        return function
+
+    return declare
+
+
+def is_ready(compiled: Any, *arguments: Any) -> bool:
+    """Whether to call a kernel with arguments of these types. If not, it is being compiled."""
+    signature = tuple(map(compiled.typeof_pyval, arguments))
+    if signature in compiled.overloads or not isinstance(compiled._cache, KernelCache):
+        return True
+    return not is_pending((compiled, signature))
 
 
 def inline(function: Function) -> Function:

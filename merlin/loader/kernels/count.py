@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import kernel, prefetch
+from merlin.loader.kernels.compiler import kernel, prefetch, stand_in
 from merlin.loader.kernels.hashing import scramble
+from merlin.loader.kernels.lookup import homes_of
 from merlin.loader.kernels.memory import HostArray
 
 _BLOCK = 1024
@@ -66,6 +67,25 @@ def _add(
     return start, used
 
 
+@stand_in(_add)
+def _add_in_numpy(
+    slots: HostArray, used: int, keys: HostArray, counts: HostArray, start: int
+) -> tuple[int, int]:
+    while start < len(keys) and 2 * used <= len(slots):
+        block = slice(start, start + len(slots) // 4)
+        left, places = keys[block], homes_of(slots, keys[block])
+        added, start = counts[block] if len(counts) else np.ones_like(left), start + len(left)
+        while len(left):
+            is_free = slots[places, 1] == 0
+            slots[places[is_free], 0] = left[is_free]  # Any one of those that reach it takes it.
+            is_there = slots[places, 0] == left
+            np.add.at(slots[:, 1], places[is_there], added[is_there])
+            left, added = left[~is_there], added[~is_there]
+            places = (places[~is_there] + 1) & (len(slots) - 1)
+        used = int(np.count_nonzero(slots[:, 1]))
+    return start, used
+
+
 @kernel
 def _collect(slots: HostArray, keys: HostArray, counts: HostArray) -> None:
     """Writes every slot and moves on only from a used one, so the outputs need one spare place."""
@@ -73,3 +93,8 @@ def _collect(slots: HostArray, keys: HostArray, counts: HostArray) -> None:
     for slot in range(len(slots)):
         keys[found], counts[found] = slots[slot, 0], slots[slot, 1]
         found += slots[slot, 1] != 0
+
+
+@stand_in(_collect)
+def _collect_in_numpy(slots: HostArray, keys: HostArray, counts: HostArray) -> None:
+    keys[:-1], counts[:-1] = slots[slots[:, 1] != 0].T

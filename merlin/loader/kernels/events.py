@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import inline, kernel, prefetch
+from merlin.loader.kernels.compiler import inline, kernel, prefetch, stand_in
+from merlin.loader.kernels.gather import expand_spans
 from merlin.loader.kernels.memory import HostArray, empty
 
 
@@ -27,6 +28,14 @@ def _deal(values: HostArray, parts: HostArray, cursors: HostArray, out: HostArra
         # There are too many parts for the processor to see where each goes on.
         prefetch(np.int64(out.ctypes.data) + at * out.itemsize + 64)
         out[np.uint64(at)], cursors[parts[row]] = values[row], at + 1
+
+
+@stand_in(_deal)
+def _deal_in_numpy(values: HostArray, parts: HostArray, cursors: HostArray, out: HostArray) -> None:
+    counts = np.bincount(parts.astype(np.intp), minlength=len(cursors))
+    places = expand_spans(cursors, np.append(0, counts.cumsum()))
+    out[places] = values[np.argsort(parts, kind="stable")]
+    cursors += counts
 
 
 def sort_places(places: HostArray) -> HostArray:
@@ -70,6 +79,11 @@ def _sort(
             for low in range(start, stop - width, 2 * width):
                 _merge_runs(places, order, spare, low, low + width, min(low + 2 * width, stop))
             width *= 2
+
+
+@stand_in(_sort)
+def _sort_in_numpy(places: HostArray, order: HostArray) -> None:
+    order[:] = np.lexsort(places[::-1])
 
 
 @inline
@@ -146,6 +160,37 @@ def _merge(
         spans[1, row] = base + at
         row += 1
     return row, at
+
+
+@stand_in(_merge)
+def _merge_in_numpy(
+    rows: HostArray,
+    row: int,
+    events: HostArray,
+    at: int,
+    base: int,
+    ended: bool,
+    run: HostArray,
+    spans: HostArray,
+) -> tuple[int, int]:
+    def as_text(places: HostArray) -> HostArray:
+        return np.ascontiguousarray(places.T, ">u8").view(f"S{8 * len(places)}").ravel()
+
+    if row == rows.shape[1]:
+        return row, at
+    stops = np.maximum(as_text(events).searchsorted(as_text(rows[:, row:])), at)
+    # Column 0 stands for the events that were passed before this call.
+    keys = np.column_stack([run[:2], events[:2, at : stops[-1]]])
+    firsts = np.arange(base + at - 1, base + stops[-1])
+    firsts[1:] *= (keys[:, 1:] != keys[:, :-1]).any(axis=0)
+    firsts[0] = run[2]
+    firsts = np.maximum.accumulate(firsts)
+    run[:2], run[2] = keys[:, -1], firsts[-1]
+    known = stops if ended else stops[stops < events.shape[1]]
+    done = slice(row, row + len(known))
+    same_key = (keys[:, known - at] == rows[:2, done]).all(axis=0)
+    spans[:, done] = np.where(same_key, firsts[known - at], base + known), base + known
+    return done.stop, int(stops[-1])
 
 
 @kernel

@@ -7,9 +7,9 @@ All of these trust their picks and offsets.
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, prefetch_span
+from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, prefetch_span, stand_in
 from merlin.loader.kernels.machine import load64
-from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+from merlin.loader.kernels.memory import HostArray, address, copy_items, empty, row_bytes
 
 PART_SHIFT = 40
 _POSITION = (1 << PART_SHIFT) - 1
@@ -86,3 +86,32 @@ def _gather_spans(
         prefetch_span(locate(bases, starts[later], width), later_size)
         size = (offsets[i + 1] - offsets[i]) * width
         copy(out + offsets[i] * width, locate(bases, starts[i], width), size)
+
+
+def locate_each(bases: HostArray, picks: HostArray, width: int) -> HostArray:
+    """For stand-ins: the address of each pick."""
+    picks = picks.astype(np.int64, copy=False)
+    addresses: HostArray = bases[picks >> PART_SHIFT] + (picks & _POSITION) * width
+    return addresses
+
+
+@stand_in(_gather_items)
+def _gather_items_in_numpy(bases: HostArray, width: int, picks: HostArray, out: int) -> None:
+    copy_items(out, locate_each(bases, picks, width), width)
+
+
+@stand_in(_find_spans)
+def _find_spans_in_numpy(
+    bases: HostArray, picks: HostArray, starts: HostArray, offsets: HostArray
+) -> None:
+    bounds = np.empty((len(picks), 2), np.int64)
+    copy_items(address(bounds), locate_each(bases, picks, 8), 16)
+    starts[:] = picks.astype(np.int64) & ~_POSITION | bounds[:, 0]
+    offsets[0], offsets[1:] = 0, np.cumsum(bounds[:, 1] - bounds[:, 0])
+
+
+@stand_in(_gather_spans)
+def _gather_spans_in_numpy(
+    bases: HostArray, width: int, starts: HostArray, offsets: HostArray, out: int
+) -> None:
+    _gather_items_in_numpy(bases, width, expand_spans(starts, offsets), out)

@@ -3,16 +3,19 @@
 Saved loader states, hash buckets and tables' first values depend on these exact bits.
 """
 
+import inspect
+from collections.abc import Callable
 from functools import cache
 from statistics import NormalDist
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import inline, kernel
+from merlin.loader.kernels.compiler import inline, kernel, stand_in
 from merlin.loader.kernels.machine import load64
 from merlin.loader.kernels.memory import HostArray, empty
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOW_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 _STEP_BITS = 11  # Normal values are interpolated between 2**11 steps of quantiles.
 
 
@@ -27,6 +30,10 @@ def scramble(value: np.uint64) -> np.uint64:
 @inline
 def hash_integer(value: int) -> np.uint64:
     return scramble(np.uint64(value) + _GOLDEN)
+
+
+scramble_each: Callable[[HostArray], HostArray] = inspect.unwrap(scramble)
+"""For stand-ins: its Python function serves an array of uint64 too."""
 
 
 def permutation(size: int, key: int) -> HostArray:
@@ -45,6 +52,24 @@ def _shuffle(order: HostArray, state: np.uint64) -> None:
         order[other] = position
 
 
+@stand_in(_shuffle)
+def _shuffle_in_numpy(order: HostArray, state: np.uint64) -> None:
+    """A place ends with the last position that drew it, or else with what moved to it."""
+    counts, half = np.arange(1, len(order) + 1, dtype=np.uint64), np.uint64(32)
+    draws = (scramble_each(state + counts * _GOLDEN) >> half) * counts >> half
+    pairs = np.sort(draws << half | counts - np.uint64(1))
+    others, positions = (pairs >> half).astype(np.uint32), pairs.astype(np.uint32)
+    # What moves is the position that drew the same place before, or else what moved to that place.
+    is_again = np.append(False, others[1:] == others[:-1])[: len(order)]
+    order[positions] = np.where(is_again, np.roll(positions, 1), others)
+    is_known = np.empty(len(order), bool)
+    is_known[positions] = is_again | (others == positions)
+    while len(waiting := np.flatnonzero(~is_known)):
+        is_known[waiting], order[waiting] = is_known[order[waiting]], order[order[waiting]]
+    is_last = ~np.roll(is_again, -1)
+    order[others[is_last]] = positions[is_last]
+
+
 def hash_integers(values: HostArray) -> HostArray:
     """A uint64 hash of each value of a 1-D integer array, whatever its width."""
     hashes = values.astype(np.uint64)
@@ -56,6 +81,11 @@ def hash_integers(values: HostArray) -> HostArray:
 def _hash_in_place(values: HostArray) -> None:
     for i in range(len(values)):
         values[i] = hash_integer(values[i])
+
+
+@stand_in(_hash_in_place)
+def _hash_in_numpy(values: HostArray) -> None:
+    values[:] = scramble_each(values + _GOLDEN)
 
 
 def hash_strings(data: HostArray, offsets: HostArray, salt: int = 0) -> HostArray:
@@ -78,6 +108,20 @@ def _hash_strings(data: HostArray, offsets: HostArray, salt: np.uint64, out: Hos
         for byte in range(stop - position):
             tail |= np.uint64(data[position + byte]) << np.uint64(8 * byte)
         out[i] = scramble(state ^ tail)
+
+
+@stand_in(_hash_strings)
+def _hash_strings_in_numpy(
+    data: HostArray, offsets: HostArray, salt: np.uint64, out: HostArray
+) -> None:
+    padded = np.append(data[offsets[0] : offsets[-1]], np.zeros(8, np.uint8))
+    words = np.ndarray(len(padded) - 7, np.uint64, padded.data, strides=(1,))
+    rows, at, left = np.arange(len(out)), offsets[:-1] - offsets[0], np.diff(offsets)
+    out[:] = (salt + (left + 1).astype(np.uint64)) * _GOLDEN
+    while len(rows):
+        out[rows] = scramble_each(out[rows] ^ words[at] & _LOW_BYTES[np.minimum(left, 8)])
+        goes_on = left >= 8
+        rows, at, left = rows[goes_on], at[goes_on] + 8, left[goes_on] - 8
 
 
 def truncated_normal(rows: HostArray, dim: int, deviation: float, key: int) -> HostArray:

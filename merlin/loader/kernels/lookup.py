@@ -1,9 +1,11 @@
 """From ids to the rows of a table."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from merlin.loader.kernels.compiler import inline, kernel, prefetch
-from merlin.loader.kernels.hashing import scramble
+from merlin.loader.kernels.compiler import inline, kernel, prefetch, stand_in
+from merlin.loader.kernels.hashing import scramble, scramble_each
 from merlin.loader.kernels.machine import load8, load64
 from merlin.loader.kernels.memory import HostArray, empty
 
@@ -57,9 +59,41 @@ def _insert(slots: HostArray, keys: HostArray) -> int:
     return -1
 
 
+@stand_in(_insert)
+def _insert_in_numpy(slots: HostArray, keys: HostArray) -> int:
+    """All keys probe in step. Of those that reach a free slot together, the first takes it."""
+    rows, places, repeat = np.arange(len(keys)), homes_of(slots, keys), len(keys)
+    while len(rows):
+        is_free = slots[places, 1] == UNKNOWN
+        taken, takers = places[is_free], rows[is_free]
+        slots[taken, 1] = len(keys)
+        np.minimum.at(slots[:, 1], taken, takers)
+        slots[taken, 0] = keys[slots[taken, 1]]
+        is_there = slots[places, 0] == keys[rows]
+        repeat = rows[is_there & (slots[places, 1] != rows)].min(initial=repeat)
+        rows, places = rows[~is_there], (places[~is_there] + 1) & (len(slots) - 1)
+    return int(repeat) if repeat < len(keys) else -1
+
+
+def homes_of(slots: HostArray, keys: HostArray) -> HostArray:
+    """For stand-ins: the slot at which the search for each key begins."""
+    homes: HostArray = scramble_each(keys.astype(np.uint64)).view(np.int64) & (len(slots) - 1)
+    return homes
+
+
 @kernel
 def _find(slots: HostArray, keys: HostArray, rows: HostArray) -> None:
     find_into(slots, keys, rows)
+
+
+@stand_in(_find)
+def _find_in_numpy(slots: HostArray, keys: HostArray, rows: HostArray) -> None:
+    left, places = np.arange(len(keys)), homes_of(slots, keys)
+    while len(left):
+        found = slots.take(places, axis=0)
+        rows[left] = found[:, 1]
+        goes_on = (found[:, 0] != keys[left]) & (found[:, 1] != UNKNOWN)
+        left, places = left[goes_on], (places[goes_on] + 1) & (len(slots) - 1)
 
 
 @inline
@@ -91,6 +125,21 @@ def confirm_strings(
             and _same_bytes(known + known_offsets[row], asked + asked_offsets[i], size)
         ):
             rows[i] = UNKNOWN
+
+
+@stand_in(confirm_strings)
+def _confirm_in_arrow(
+    known: int, known_offsets: HostArray, asked: int, asked_offsets: HostArray, rows: HostArray
+) -> None:
+    def strings(start: int, offsets: HostArray) -> pa.Array:
+        edges = pa.py_buffer(np.ascontiguousarray(offsets, np.int64))
+        buffers = [None, edges, pa.foreign_buffer(start, int(offsets[-1]))]
+        return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+    found = np.flatnonzero(rows >= 0)
+    ours = strings(known, known_offsets).take(rows[found])
+    differs = pc.not_equal(ours, strings(asked, asked_offsets).take(found))
+    rows[found[differs.to_numpy(zero_copy_only=False)]] = UNKNOWN
 
 
 @inline

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,22 @@ def address(array: HostArray) -> int:
         return int(array.ctypes.data)
     # NumPy's ABI puts it right after the object's header. Asking NumPy takes five times as long.
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+def items_at(start: int, count: int, width: int, step: int | None = None) -> HostArray:
+    """The memory at an address, as `count` items of `width` bytes that begin `step` apart."""
+    step = width if step is None else step
+    memory = {"data": (int(start), False), "shape": (int(count),), "strides": (int(step),)}
+    interface = memory | {"typestr": f"|V{width}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def copy_items(out: int, addresses: HostArray, width: int) -> None:
+    """Copy the items of `width` bytes that lie at `addresses` to consecutive places."""
+    if len(addresses) and width:
+        first = addresses.min()  # The view has gaps, which only indexing does not touch.
+        everything = items_at(first, addresses.max() - first + 1, width, step=1)
+        items_at(out, len(addresses), width)[:] = everything[addresses - first]
 
 
 def row_bytes(array: HostArray) -> int:

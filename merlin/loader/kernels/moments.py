@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import kernel
+from merlin.loader.kernels.compiler import kernel, stand_in
 from merlin.loader.kernels.memory import HostArray
 
 
@@ -44,3 +44,18 @@ def _moments(data: HostArray, valid: HostArray, out: HostArray) -> None:
         out[0, place], out[1, place] = count, origin + shift
         out[2, place] = squares - total * shift
         out[3, place], out[4, place] = (least, most) if count else (np.inf, -np.inf)
+
+
+@stand_in(_moments)
+def _moments_in_numpy(data: HostArray, valid: HostArray, out: HostArray) -> None:
+    for place in range(data.shape[1]):
+        values = data[valid[:, place] if len(valid) else slice(None), place].astype(np.float64)
+        if not len(values := values[~np.isnan(values)]):
+            out[:, place] = 0, 0, 0, np.inf, -np.inf
+            continue
+        distances = values - values[0]
+        # Unlike `sum`, this adds them one by one.
+        total, squares = distances.cumsum()[-1], (distances * distances).cumsum()[-1]
+        shift = total / len(values)
+        out[:3, place] = len(values), values[0] + shift, squares - total * shift
+        out[3:, place] = values[values.argmin()], values[values.argmax()]

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, kernel, prefetch_span
-from merlin.loader.kernels.gather import locate
-from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+from merlin.loader.kernels.compiler import copy, kernel, prefetch_span, stand_in
+from merlin.loader.kernels.gather import locate, locate_each
+from merlin.loader.kernels.memory import HostArray, address, copy_items, empty, items_at, row_bytes
 
 _AHEAD = 16
 
@@ -72,3 +72,25 @@ def _pad(
         copy(out + row * size * width, filler, size * width)
         copy(out + (row * size + first) * width, source, count * width)
         copy(mask + row * size, edges + (count if left else 2 * size - count), size)
+
+
+@stand_in(_pad)
+def _pad_in_numpy(
+    bases: HostArray,
+    width: int,
+    starts: HostArray,
+    offsets: HostArray,
+    size: int,
+    filler: int,
+    left: bool,
+    last: bool,
+    out: int,
+    mask: int,
+) -> None:
+    lengths = np.diff(offsets)[:, None]
+    counts = np.minimum(lengths, size)
+    items = np.arange(size) - (size - counts) * left  # Counted from the first that is kept.
+    is_item = (items >= 0) & (items < counts)
+    firsts = locate_each(bases, starts[:, None] + (lengths - counts) * last, width)
+    copy_items(out, np.where(is_item, firsts + items * width, filler).ravel(), width)
+    items_at(mask, is_item.size, 1).view(bool)[:] = is_item.ravel()

@@ -13,10 +13,11 @@ from merlin.loader.kernels.compiler import (
     finish_streaming,
     kernel,
     prefetch_span,
+    stand_in,
     stream_line,
 )
 from merlin.loader.kernels.lookup import UNKNOWN
-from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+from merlin.loader.kernels.memory import HostArray, address, copy_items, empty, row_bytes
 from merlin.loader.kernels.vectors import add_scaled, lanes_for, new_sum, store_divided
 
 _AHEAD = 12
@@ -59,6 +60,16 @@ def _gather(
         else:
             copy(out + i * width, source, width)
     finish_streaming()
+
+
+@stand_in(_gather)
+def _gather_in_numpy(
+    table: int, size: int, stride: int, width: int, rows: HostArray, spare: int, out: int
+) -> None:
+    if (rows >= size).any():
+        raise IndexError("A row is past the end of its table.")
+    spares = spare + width * (rows == UNKNOWN)
+    copy_items(out, np.where(rows >= 0, table + rows * stride, spares), width)
 
 
 def pool_vectors(

@@ -7,9 +7,18 @@ does not work: AMD's processors drop the prefetches that they have no room for.
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, subroutine, variable
+from merlin.loader.kernels.compiler import (
+    copy,
+    inline,
+    kernel,
+    prefetch,
+    stand_in,
+    subroutine,
+    variable,
+)
+from merlin.loader.kernels.gather import expand_spans
 from merlin.loader.kernels.machine import gather_four, load32
-from merlin.loader.kernels.memory import HostArray, address, empty, row_bytes
+from merlin.loader.kernels.memory import HostArray, address, empty, items_at, row_bytes
 
 BLOCK_ROWS = 256
 _AHEAD = 48
@@ -64,6 +73,20 @@ def _mix(
             piece += 1
 
 
+@stand_in(_mix)
+def _mix_in_numpy(
+    sizes: HostArray, first_row: int, batch_size: int, last_batch: int, places: HostArray
+) -> None:
+    rows = np.arange(first_row, first_row + len(places))
+    starts = np.flatnonzero((rows % batch_size % BLOCK_ROWS == 0) | (rows == last_batch))
+    starts = np.union1d(starts, [0])
+    shared, done = np.append(starts, len(places)), 0  # Of the rows before each block.
+    for size in sizes[sizes > 0].tolist():
+        given = shared * size // (len(places) - done)
+        places[done : done + size] = expand_spans(starts, given)
+        starts, shared, done = starts + np.diff(given), shared - given, done + size
+
+
 def scatter_rows(
     pairs: list[tuple[HostArray, HostArray]], rows: HostArray, places: HostArray
 ) -> None:
@@ -106,6 +129,17 @@ def _scatter(
         target, source, width = jobs[job, 0], jobs[job, 1], jobs[job, 2]
         following, pace = _to_fetch(jobs[job + 1, 1], jobs[job + 1, 2], first, stop, len(rows))
         scatter_column(target, source, width, rows, places, moves, counts, following, pace)
+
+
+@stand_in(_scatter)
+def _scatter_in_numpy(
+    jobs: HostArray, rows: HostArray, places: HostArray, source_rows: int, target_rows: int
+) -> None:
+    if rows.max() >= source_rows or places.max() >= target_rows:
+        raise IndexError("A row lies outside its group or its window.")
+    rows, places = rows.astype(np.intp), places.astype(np.intp)
+    for target, source, width in jobs[jobs[:, 2] > 0, :3].tolist():
+        items_at(target, target_rows, width)[places] = items_at(source, source_rows, width)[rows]
 
 
 @inline

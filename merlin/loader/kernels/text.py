@@ -3,9 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.kernels.compiler import inline, kernel
+from merlin.loader.kernels.compiler import inline, kernel, stand_in
+from merlin.loader.kernels.hashing import hash_strings
 from merlin.loader.kernels.machine import load8, load64, store8, store64, trailing_zeros
-from merlin.loader.kernels.memory import HostArray, address, empty
+from merlin.loader.kernels.memory import HostArray, address, empty, items_at
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _EACH, _ALL = np.uint64(0x0101010101010101), np.uint64(2**64 - 1)
@@ -59,6 +60,24 @@ def _number_forms(
             recent[slot], firsts[count], hashes[count] = count, cell, np.int64(form)
             count += 1
         numbers[cell] = recent[slot]
+    return count
+
+
+@stand_in(_number_forms)
+def _number_forms_in_numpy(
+    source: int, edges: HostArray, numbers: HostArray, firsts: HostArray, hashes: HostArray
+) -> int:
+    offsets = (edges - edges[0]).astype(np.int64)
+    text = items_at(source + int(edges[0]), offsets[-1], 1).view(np.uint8)
+    values = text - np.uint8(_ZERO)
+    is_digit = values < 10
+    leads = np.append(True, ~is_digit)
+    leads[offsets] = True
+    forms = text - is_digit * (values - leads[:-1] * ((values > 0).view(np.uint8) + (values > 8)))
+    found = pa.array(hash_strings(forms, offsets).view(np.int64)).dictionary_encode()
+    numbers[:], count = found.indices, len(found.dictionary)
+    firsts[:count] = np.maximum.accumulate(numbers).searchsorted(np.arange(count))
+    hashes[:count] = found.dictionary
     return count
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.kernels.compiler import copy, inline, kernel, variable
+from merlin.loader.kernels.compiler import copy, inline, kernel, stand_in, variable
 from merlin.loader.kernels.machine import Record, call
 from merlin.loader.kernels.memory import ALIGNMENT, HostArray
 from merlin.loader.kernels.parquet import DECLINED, PADDING
@@ -127,6 +127,11 @@ def _decode_groups(
             target, width = column["target"], column["width"]
             values = column["values"] + column["before"] * width
             scatter_column(target, values, width, rows, places, moves, counts, values, variable(0))
+
+
+@stand_in(_decode_groups)
+def _decline(columns: HostArray) -> None:
+    columns["items"] = DECLINED
 
 
 @inline

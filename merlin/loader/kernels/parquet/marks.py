@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import inline, kernel, subroutine, variable
+from merlin.loader.kernels.compiler import inline, is_ready, kernel, stand_in, subroutine, variable
 from merlin.loader.kernels.machine import Record, call, load8, record_type
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet import DECLINED
 from merlin.loader.kernels.parquet.chunks import decompress
 from merlin.loader.kernels.parquet.format import (
+    CHUNK,
     DATA_PAGE,
     DATA_PAGE_V2,
     DICTIONARY_PAGE,
@@ -18,6 +19,7 @@ from merlin.loader.kernels.parquet.format import (
 )
 from merlin.loader.kernels.parquet.group import IN_MEMORY, read_bytes, workspace
 from merlin.loader.kernels.parquet.pages import count_from, section
+from merlin.loader.kernels.parquet.records import WORK
 from merlin.loader.kernels.parquet.runs import decode_bytes
 from merlin.loader.kernels.parquet.thrift import read_struct
 
@@ -25,10 +27,25 @@ MARK = record_type("rows", "levels", "bytes", "coded")
 """A page that begins with a row, or a chunk's end: how much of the chunk lies before it.
 `coded` counts the pages that need the dictionary."""
 
+_NO_RECORDS = [np.empty(0, kind) for kind in (CHUNK, MARK, PAGE, WORK)]
 _MOST_MARKS = 4096
 _MOST_IN_PAGE = 2**26  # Of bytes and of levels, for a page that must be opened.
 _PAGE_BYTES = PAGE.itemsize
 _HEADER_BYTES = 512  # Only the statistics of long strings make a header longer.
+
+
+def can_find_marks() -> bool:
+    """False while the kernel is being compiled. It has no stand-in, because marks are kept."""
+    numbers, (chunks, marks, page, work) = np.empty(0, np.int64), _NO_RECORDS
+    return is_ready(_find_marks, 0, chunks, numbers, 0, marks, numbers, numbers, page, work)
+
+
+def end_marks(chunks: HostArray, rows: int) -> list[HostArray]:
+    """Only the start and the end of each chunk."""
+    marks = np.zeros((len(chunks), 2), MARK)
+    ends = marks[:, 1]
+    ends["rows"], ends["levels"], ends["bytes"] = rows, chunks["levels"], chunks["stored_size"]
+    return list(marks)
 
 
 def find_marks(
@@ -115,6 +132,11 @@ def _count_levels(
                 levels[number] = 0
                 break
             levels[number], at = levels[number] + page["levels"], body + page["stored_size"]
+
+
+@stand_in(_count_levels)
+def _decline(levels: HostArray) -> None:
+    levels[:] = 0
 
 
 @inline

@@ -1,7 +1,10 @@
 """Drops rows from decoded lists where they lie, which costs little if most rows stay."""
 
-from merlin.loader.kernels.compiler import kernel, move
-from merlin.loader.kernels.memory import HostArray
+import numpy as np
+
+from merlin.loader.kernels.compiler import kernel, move, stand_in
+from merlin.loader.kernels.gather import expand_spans
+from merlin.loader.kernels.memory import HostArray, copy_items
 
 
 @kernel
@@ -24,3 +27,13 @@ def keep_lists(values: int, valid: int, width: int, offsets: HostArray, rows: Ho
             offsets[row + 1] = offsets[rows[row] + 1] - start + total
         total, first = total + end - start, stop
     return total
+
+
+@stand_in(keep_lists)
+def _keep_in_numpy(values: int, valid: int, width: int, offsets: HostArray, rows: HostArray) -> int:
+    starts = offsets[rows]
+    offsets[1 : len(rows) + 1] = np.cumsum(offsets[rows + 1] - starts)
+    items = expand_spans(starts, offsets[: len(rows) + 1])
+    copy_items(values, values + items * width, width)
+    copy_items(valid, valid + items, 1 if valid else 0)
+    return len(items)

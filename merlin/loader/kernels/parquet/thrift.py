@@ -3,12 +3,15 @@
 One loop reads any struct. A table of rules says which fields to keep, and where in a record.
 """
 
+import ctypes
+import zlib
 from collections.abc import Mapping
+from types import FunctionType
 from typing import NamedTuple
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import kernel, subroutine
+from merlin.loader.kernels.compiler import kernel, stand_in, subroutine
 from merlin.loader.kernels.machine import (
     STACK_BYTES,
     Record,
@@ -35,6 +38,7 @@ MISSING = int(np.full(8, _MISSING_BYTE, np.uint8).view(np.int64)[0])
 
 _LAST_FIELD = 15  # It has no rule, and stands for all that come later.
 _FRAME_BYTES = 24
+_MOST_INTERPRETED = 2**20  # Python takes longer over a footer of more bytes than numba to compile.
 
 
 class Keep(NamedTuple):
@@ -79,6 +83,25 @@ def read_records(
 @kernel
 def _read_records(at: int, end: int, rules: int, record: int, size: int, count: int) -> int:
     return read_struct(at, end, rules, record, size, count)
+
+
+@stand_in(_read_records)
+def _interpret(at: int, end: int, rules: int, record: int, size: int, count: int) -> object:
+    """The same code, run by Python with ctypes for its loads and stores."""
+    if end - at > _MOST_INTERPRETED:
+        return NotImplemented
+    stack, word = np.empty(STACK_BYTES, np.uint8), ctypes.c_int64.from_address
+    names = globals() | {
+        "load8": lambda place: ctypes.c_uint8.from_address(place).value,
+        "load64": lambda place: word(place).value,
+        "store64": lambda place, value: setattr(word(place), "value", value),
+        "set_bytes": ctypes.memset,
+        "stack_space": lambda: address(stack),
+        "crc32": lambda start, stop: zlib.crc32(ctypes.string_at(start, stop - start)),
+    }
+    for name in "read_struct", "varint", "_signed":
+        names[name] = FunctionType(names[name].py_func.__code__, names)
+    return names["read_struct"](at, end, rules, record, size, count)
 
 
 @subroutine
