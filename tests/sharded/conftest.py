@@ -1,9 +1,9 @@
 import pytest
 
-from tests.sharded.engines import ENGINES, SOME_LAYOUTS
+from tests.sharded.engines import ENGINES, ON_GPU, SOME_LAYOUTS
 
 
-@pytest.fixture(params=ENGINES)
+@pytest.fixture(params=ENGINES + ON_GPU)
 def engine(request):
     return request.param
 

@@ -9,6 +9,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
+from tests.device.samples import on_gpu
 from tests.processes import LOOPBACK, forks
 
 TIMEOUT = timedelta(seconds=120)
@@ -27,7 +28,8 @@ def _threads(size):
         options._timeout, options._threads = TIMEOUT, 1
         group = distributed.ProcessGroup(store, rank, size)
         backend = distributed.ProcessGroupGloo(store, rank, size, options)
-        group._register_backend(torch.device("cpu"), gloo, backend)
+        for device in "cpu", "cuda":
+            group._register_backend(torch.device(device), gloo, backend)
         group._set_default_backend(gloo)
         return group
 
@@ -100,7 +102,7 @@ class TorchEngine:
         for rank, activations in enumerate(found):
             own = slice(rank, None, len(found))
             for name in merged:
-                merged[name][own] = activations[name].detach().numpy()[own]
+                merged[name][own] = activations[name].numpy(force=True)[own]
         return merged
 
     def apply_gradients(self, inputs, gradients, weights=None, **options):
@@ -135,3 +137,11 @@ class TorchEngine:
 
     def _each(self, action):
         return in_threads(len(self._ranks), lambda g: action(self._ranks[g.rank()], g.rank()))
+
+
+class CudaEngine(TorchEngine):
+    """All ranks share one GPU."""
+
+    def __init__(self, *arguments, **options):
+        on_gpu("torch")
+        super().__init__(*arguments, device="cuda", **options)
