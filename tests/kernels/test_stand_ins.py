@@ -14,7 +14,7 @@ from numpy.testing import assert_equal
 
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
 from merlin.loader.arrays import Strings
-from merlin.loader.kernels import arithmetic, events, hashing, moments, scatter, text
+from merlin.loader.kernels import arithmetic, events, hashing, moments, pool, scatter, text
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import address
 from merlin.loader.kernels.parquet import format, thinning
@@ -75,6 +75,16 @@ def number_forms(rng):
     return numbers, firsts
 
 
+def pooled_vectors(rng):
+    table, rows = rng.normal(size=(50, 20)), rng.integers(-2, 50, 300)
+    offsets, scales = np.sort(rng.integers(0, 300, 41)), [rng.random(300), rng.random(40)]
+    return [
+        pool.pool_vectors(table.astype(dtype)[:, :19], rows, offsets, *given, table[0, :19])
+        for dtype in ("f2", "f4")
+        for given in (scales, [None, None])
+    ]
+
+
 def kept_lists(rng):
     offsets, values, valid = np.arange(0, 60, 3), np.arange(57), rng.random(57) < 0.5
     rows = np.array([1, 2, 7, 18])
@@ -95,7 +105,7 @@ def footers(rng):
     "run",
     [
         *(shuffles, string_hashes, mixes, logarithms, statistics, counts),
-        *(earlier_events, number_forms, kept_lists, footers),
+        *(earlier_events, number_forms, pooled_vectors, kept_lists, footers),
     ],
 )
 def test_a_stand_in_gives_what_its_kernel_gives(run):

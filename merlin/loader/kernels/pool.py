@@ -136,3 +136,40 @@ def _pool(
                 elif row == UNKNOWN:
                     add_scaled(lanes, total, unknown, first, weight)
             store_divided(lanes, total, out, place, divisors[bag] if len(divisors) else one)
+
+
+@stand_in(_pool)
+def _pool_in_numpy(
+    table: HostArray,
+    size: int,
+    step: int,
+    rows: HostArray,
+    offsets: HostArray,
+    weights: HostArray,
+    divisors: HostArray,
+    unknown: HostArray,
+    out: HostArray,
+) -> None:
+    """All bags add their first vector, then their second, and so on: the same order of sums."""
+    if offsets[0] < 0 or offsets[-1] > len(rows) or (np.diff(offsets) < 0).any():
+        raise IndexError("A list's offsets lie outside its values.")
+    if (rows[offsets[0] : offsets[-1]] >= size).any():
+        raise IndexError("A row is past the end of its table.")
+    strides = step * table.itemsize, table.itemsize
+    table = np.lib.stride_tricks.as_strided(table, (size, out.shape[1]), strides)
+    out[:], bags, position = 0, np.arange(len(out)), 0
+    while len(bags := bags[offsets[bags] + position < offsets[bags + 1]]):
+        items, position = offsets[bags] + position, position + 1
+        found = rows[items]
+        is_known = found >= 0
+        for chosen, vectors in (is_known, table[found[is_known]]), (found == UNKNOWN, unknown):
+            scale = weights[items[chosen], None] if len(weights) else out.dtype.type(1)
+            out[bags[chosen]] += scale * _as_floats(vectors)
+    if len(divisors):
+        out /= divisors[:, None]
+
+
+def _as_floats(vectors: HostArray) -> HostArray:
+    if vectors.dtype == np.int16:
+        return (vectors.astype(np.int32) << 16).view(np.float32)
+    return vectors.view(np.float16).astype(np.float32) if vectors.dtype == np.uint16 else vectors
