@@ -27,7 +27,7 @@ class _Kernel(CPUDispatcher):  # type: ignore[misc]
 
     def _compile_for_args(self, *arguments: Any) -> Any:
         """numba asks this what to call, only as long as it has no code for such arguments."""
-        if self.stand_in is None or is_ready(self, *arguments):
+        if self.stand_in is None or not _is_compiling(self, arguments):
             return super()._compile_for_args(*arguments)
         return self.stand_in
 
@@ -69,11 +69,13 @@ def stand_in(compiled: Any) -> Callable[[Function], Function]:
 
 
 def is_ready(compiled: Any, *arguments: Any) -> bool:
-    """Whether to call a kernel with arguments of these types. If not, it is being compiled."""
+    """Whether to call a kernel that always takes such arguments. If not, it is being compiled."""
+    return bool(compiled.overloads) or not _is_compiling(compiled, arguments)
+
+
+def _is_compiling(compiled: Any, arguments: tuple[Any, ...]) -> bool:
     signature = tuple(map(compiled.typeof_pyval, arguments))
-    if signature in compiled.overloads or not isinstance(compiled._cache, KernelCache):
-        return True
-    return not is_pending((compiled, signature))
+    return isinstance(compiled._cache, KernelCache) and is_pending((compiled, signature))
 
 
 def inline(function: Function) -> Function:

@@ -122,7 +122,7 @@ def confirm_strings(
         row, size = rows[i], asked_offsets[i + 1] - asked_offsets[i]
         if row >= 0 and not (
             known_offsets[row + 1] - known_offsets[row] == size
-            and _same_bytes(known + known_offsets[row], asked + asked_offsets[i], size)
+            and same_bytes(known + known_offsets[row], asked + asked_offsets[i], size)
         ):
             rows[i] = UNKNOWN
 
@@ -143,7 +143,7 @@ def _confirm_in_arrow(
 
 
 @inline
-def _same_bytes(left: int, right: int, size: int) -> bool:
+def same_bytes(left: int, right: int, size: int) -> bool:
     if size < 8:
         difference = 0
         for position in range(size):

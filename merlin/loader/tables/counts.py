@@ -14,12 +14,13 @@ from merlin.loader.columns.leaves import leaf, valid_values
 from merlin.loader.graph import BoundSelector, ColumnSelector, LearningOperator
 from merlin.loader.graph.summaries import in_threads
 from merlin.loader.kernels.count import CountTable
+from merlin.loader.kernels.count_strings import StringCountTable, sort_strings
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema import ColumnSchema, Schema
 from merlin.loader.tables.ids import as_ids
 
-_WAITING = 1 << 18
-"""How many ids may wait to be counted. Counting them per batch and then again costs double."""
+_WAITING_BYTES = 1 << 21
+"""How much may wait to be counted. Counting ids per batch and then again costs double."""
 
 Key = TypeVar("Key")
 Family = tuple[str, ...]
@@ -38,15 +39,12 @@ class Counts:
     ) -> None:
         self._type, self._listed = ids.type, listed
         self._waiting = [(ids, counts)]
-        self._table: CountTable | None = None
+        self._table: _IntegerTable | StringCountTable | None = None
 
     @classmethod
     def of(cls, column: Column, name: str) -> Self:
         """The innermost values of a column of ids, less nulls and padding."""
-        if pa.types.is_integer((ids := valid_ids(as_ids(leaf(column.cpu()), name))).type):
-            return cls(ids)
-        found = pc.value_counts(ids)
-        return cls(found.field(0), found.field(1).to_numpy())
+        return cls(valid_ids(as_ids(leaf(column.cpu()), name)))
 
     @classmethod
     def together(cls, batch: Batch, columns: Schema) -> "Counts":
@@ -75,10 +73,8 @@ class Counts:
             others = listed.filter(pc.invert(pc.is_in(listed, ids)))
             ids = pa.concat_arrays([ids, others])
             counts = np.concatenate([counts, np.ones(len(others), np.int64)])
-        if pa.types.is_integer(self._type):
-            order = np.argsort(ids.to_numpy())
-        else:
-            order = pc.sort_indices(ids).to_numpy()
+        is_integer = pa.types.is_integer(self._type)
+        order = np.argsort(ids.to_numpy()) if is_integer else sort_strings(ids)
         order = order[np.argsort(-counts[order], kind="stable")]
         return ids.take(order), counts[order]
 
@@ -93,43 +89,39 @@ class Counts:
             )
         self._waiting += other._waiting
         if other._table is not None:
-            self._waiting.append(other._counted(other._table))
+            self._waiting.append(other._table.items())
         if other._listed is not None:
             self._listed = self._listed.merge(other._listed) if self._listed else other._listed
 
     @property
     def _is_due(self) -> bool:
-        first, *later = (len(ids) for ids, _ in self._waiting)
-        if pa.types.is_integer(self._type):
-            return first + sum(later) > _WAITING or len(later) > 256
-        return sum(later) + len(later) > max(first, _WAITING // 4)  # A round costs all the strings.
+        size = sum(ids.nbytes for ids, _ in self._waiting)
+        return size > _WAITING_BYTES or len(self._waiting) > 256
 
-    def _count(self) -> object:
-        return self._count_integers() if pa.types.is_integer(self._type) else self._count_strings()
-
-    def _distinct(self) -> tuple[pa.Array, HostArray]:
-        if pa.types.is_integer(self._type):
-            return self._counted(self._count_integers())
-        return self._count_strings()
-
-    def _counted(self, table: CountTable) -> tuple[pa.Array, HostArray]:
-        keys, counts = table.items()
-        return pa.array(keys).view(self._type), counts
-
-    def _count_integers(self) -> CountTable:
-        self._table = table = self._table or CountTable()
+    def _count(self) -> "_IntegerTable | StringCountTable":
+        kind = _IntegerTable if pa.types.is_integer(self._type) else StringCountTable
+        self._table = table = self._table or kind(self._type)
         for ids, counts in self._waiting:
-            table.add(ids.to_numpy().view(np.int64), counts)
+            table.add(ids, counts)
         self._waiting = []
         return table
 
-    def _count_strings(self) -> tuple[pa.Array, HostArray]:
-        encoded = pa.concat_arrays([ids for ids, _ in self._waiting]).dictionary_encode()
-        weights = [np.ones(len(ids), np.int64) if n is None else n for ids, n in self._waiting]
-        counts = np.zeros(len(encoded.dictionary), np.int64)
-        np.add.at(counts, encoded.indices.to_numpy(), np.concatenate(weights))
-        self._waiting = [(encoded.dictionary, counts)]
-        return encoded.dictionary, counts
+    def _distinct(self) -> tuple[pa.Array, HostArray]:
+        return self._count().items()
+
+
+class _IntegerTable:
+    """A `CountTable` that takes and gives Arrow's arrays, as that for strings does."""
+
+    def __init__(self, kind: pa.DataType) -> None:
+        self._kind, self._table = kind, CountTable()
+
+    def add(self, ids: pa.Array, counts: HostArray | None) -> None:
+        self._table.add(ids.to_numpy().view(np.int64), counts)
+
+    def items(self) -> tuple[pa.Array, HostArray]:
+        keys, counts = self._table.items()
+        return pa.array(keys).view(self._kind), counts
 
 
 def valid_ids(values: ScalarColumn) -> pa.Array:
