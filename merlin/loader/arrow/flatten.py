@@ -8,10 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from merlin.loader.arrays import Strings
 from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.arrow.fields import Field, is_plain, is_text, tensor_shape
 from merlin.loader.arrow.nested import items_of, unwrapped, with_items
 from merlin.loader.arrow.packed_vectors import is_spark_vector, spark_lists
+from merlin.loader.columns import Column
+from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
 
 
 def flat_table(table: pa.Table, fields: Mapping[str, Field], names: Sequence[str]) -> pa.Table:
@@ -81,3 +84,15 @@ def _from_tensors(array: pa.Array) -> pa.Array:
         values = values.take((np.arange(len(array))[:, None] * size + within).ravel())
     lists = nested_array(values, len(array), tensor_shape(kind))
     return with_items(array, lists.values, lists.type)
+
+
+def column_array(column: Column) -> pa.Array:
+    """A host column, null where it is not valid."""
+    data, valid = leaf(column).stored, valid_values(column)
+    items = data.to_arrow() if isinstance(data, Strings) else pa.array(data.reshape(-1))
+    if valid is not None:
+        items = items.take(pa.array(np.arange(len(items)), mask=~valid.reshape(-1)))
+    array = nested_array(items, len(data), data.shape[1:])
+    for offsets in reversed(all_offsets(column)):
+        array = pa.LargeListArray.from_arrays(offsets, array)
+    return array

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from merlin.loader.arguments import check_integer
+from merlin.loader.arrow.fields import is_list
 from merlin.loader.dataset.contents import Contents
 from merlin.loader.events import subsets as log_subsets
 from merlin.loader.events.engine import EventEngine
@@ -83,8 +84,8 @@ def sample(
     _refuse_redraws(rows, "sample")
     _refuse_taken(rows, [] if weight is None else [weight], "weight")
     log = rows.typed()
-    if by is not None:
-        comparable_kinds(log.fields, [by])
+    if by is not None and is_list(comparable_kinds(log.fields, [by])[by]):
+        raise TypeError(f"by must name a column of single values, but {by!r} holds lists.")
     drawn = sampling.Sample(log, by, shares, _share(rest), operator.index(seed), bool(redraw))
     if weight is None:
         return rows.with_rows(drawn)

@@ -56,6 +56,17 @@ def nanoseconds(time: datetime.date | datetime.time | datetime.timedelta) -> int
     return nanoseconds(clock - offset) + int(getattr(time, "nanosecond", 0))
 
 
+def on_clocks_of(value: Any, kind: pa.DataType) -> Any:
+    """A date, or a time without a zone, as the moment that it is for a column of this type."""
+    if pa.types.is_timestamp(kind) and type(value) is datetime.date:
+        value = datetime.datetime.combine(value, datetime.time())
+    if getattr(kind, "tz", None) and isinstance(value, datetime.datetime) and not value.tzinfo:
+        zone = pa.lib.string_to_tzinfo(kind.tz)
+        # Given to `replace`, one of pytz's zones would have its offset of the 19th century.
+        value = zone.localize(value) if hasattr(zone, "localize") else value.replace(tzinfo=zone)
+    return value
+
+
 def to_json(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(to_json, value))

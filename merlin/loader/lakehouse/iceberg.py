@@ -27,7 +27,8 @@ from merlin.loader.arrow.nested import whole_array
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.lakehouse.snapshot import DTypes, LiveFile, Snapshot, found_file
 from merlin.loader.lakehouse.table_schema import Key, Member, MemberPath, TableSchema, field_id
-from merlin.loader.sources.views.filters import Condition, Filters
+from merlin.loader.sources.views.conditions import Condition
+from merlin.loader.sources.views.filters import Filters, Test
 from merlin.loader.sources.views.hive import folder_values, typed_columns
 from merlin.loader.storage.file import locate
 from merlin.loader.storage.remote import OPENING_CONCURRENCY
@@ -167,13 +168,13 @@ class IcebergSnapshot(Snapshot):
 
     def _expression(self, filters: Filters, dtypes: DTypes) -> Any:
         """What every row that passes `filters` meets. It may hold for other rows too."""
-        alternatives = (
-            [self._predicate(one) for one in group if one.name not in dtypes]
-            for group in filters.alternatives
-        )
-        always = expressions.AlwaysTrue()
-        each = (functools.reduce(expressions.And, group, always) for group in alternatives)
-        return functools.reduce(expressions.Or, each)
+
+        def predicate(test: Test) -> Any:
+            if isinstance(test, Condition) and test.name not in dtypes:
+                return self._predicate(test)
+            return expressions.AlwaysTrue()
+
+        return filters.combine(predicate, expressions.And, expressions.Or)
 
     def _predicate(self, condition: Condition) -> Any:
         field, operator = self.schema.fields.get(condition.name), condition.operator

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import and_
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,8 +31,11 @@ class Elementwise(Instruction):
     """A subclass gives `apply`, and whichever other methods it needs.
 
     The result is null where any operand is. There it holds `blank`, or else what the first operand
-    holds, converted if it must be.
+    holds, converted if it must be. One that `sees_nulls` decides that itself, in `validity`.
     """
+
+    sees_nulls: ClassVar[bool] = False
+    """After its operands, `apply` gets where each is valid, which may be a single True."""
 
     blank: Any = None
     remedy: str = ""
@@ -62,6 +65,10 @@ class Elementwise(Instruction):
         """Where the first operand counts as a null, though it is valid."""
         return None
 
+    def validity(self, xp: Any, result: Array, /, *operands: Any) -> Array:
+        """If it `sees_nulls`: where the result is valid, or one boolean for all. As `apply`."""
+        raise NotImplementedError
+
     def operations(self, dtype: DType, /, *constants: Any) -> list[Operation] | None:
         """The same work for the fused kernel, with the same bits, if that can do it."""
         return None
@@ -77,7 +84,12 @@ class Elementwise(Instruction):
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         backend, leaves, levels = aligned(step, columns)
         with backend.active() as xp:
-            result, valid = self._computed(step, xp, backend, leaves)
+            if self.sees_nulls:
+                result, valid = self._computed_with_nulls(xp, backend, leaves)
+                if not (levels or step.reads[0].per_batch):
+                    valid = in_real_rows(rows, backend, valid, result.shape)
+            else:
+                result, valid = self._computed(step, xp, backend, leaves)
         if self.nulls is Nulls.FILLED:
             return [filled(step, rows, result, levels)]
         column = nest(ScalarColumn.unchecked(result, valid), levels)
@@ -95,11 +107,24 @@ class Elementwise(Instruction):
         if wrong is not None and bool(xp.any(wrong)):
             errors = wrong if valid is None else wrong & spread(valid, wrong.shape)
             if bool(xp.any(errors)):
-                raise self._error(step, operands[0], errors)
+                raise self._error(step, operands, errors)
             result = xp.where(wrong, like(result, 0), result)
         if valid is not None and (held := self._held(result, operands[0])) is not None:
             result = xp.where(spread(valid, result.shape), result, held)
         return result, valid
+
+    def _computed_with_nulls(
+        self, xp: Any, backend: Backend, leaves: Sequence[ScalarColumn]
+    ) -> tuple[Array, Array | None]:
+        everywhere = backend.device.scalar(True, np.bool_)
+        masks = [everywhere if each.valid is None else valid_values(each) for each in leaves]
+        operands = [*map(_array, leaves), *masks]
+        with np.errstate(all="ignore"):
+            result = self.on_host(*operands) if backend.on_host else self.apply(xp, *operands)
+        valid = self.validity(xp, result, *operands)
+        if bool(xp.all(valid)):
+            return result, None
+        return result, cast(xp.broadcast_to(valid, result.shape), np.bool_)
 
     @property
     def _gives_nan(self) -> bool:
@@ -120,9 +145,8 @@ class Elementwise(Instruction):
             return None if self._gives_nan else like(result, self.blank)
         return first if first.dtype == result.dtype else None
 
-    def _error(self, step: Step, first: Array, errors: Array) -> ValueError:
-        example = arrays.to_numpy(first)[arrays.to_numpy(errors)][0]
-        found = f"Column {step.reads[0].name!r} has the value {example}"
+    def _error(self, step: Step, operands: Sequence[Array], errors: Array) -> ValueError:
+        found = f"Column {step.reads[0].name!r} has the value {example(operands[0], errors)}"
         return ValueError(f"{found}, {self.problem(step.makes[0].dtype)}. {self.remedy}".strip())
 
 
@@ -133,7 +157,8 @@ def aligned(
     first = leaf(columns[0])
     if len(columns) == 1 and arrays.on_host(first.stored):  # For one row, asking more would show.
         return HOST, [first], all_offsets(columns[0])
-    backend = backend_of(*columns)
+    has_text = any(value.dtype == object for value in (*step.reads, *step.makes))
+    backend = HOST if has_text else backend_of(*columns)
     if backend.on_host:  # A lookup may have left a framework's tensor.
         columns = [one if arrays.on_host(leaf(one).stored) else one.cpu() for one in columns]
     elif len(columns) > 1:
@@ -151,6 +176,22 @@ def filled(step: Step, rows: Batch, data: Array | Strings, levels: list[Array]) 
     if levels or step.reads[0].per_batch:  # Those rows' lists are empty.
         return nest(ScalarColumn.unchecked(data), levels)
     return without_filler(rows, data)
+
+
+def in_real_rows(
+    rows: Batch, backend: Backend, valid: Array | None, shape: tuple[int, ...]
+) -> Array | None:
+    """`valid`, less the rows that `pad_last` has added, in which nothing may be an error or NaN."""
+    if not rows.filler_rows:
+        return valid
+    real = spread(backend.device.arange(rows.num_rows) < rows.num_rows - rows.filler_rows, shape)
+    return real & (real if valid is None else valid)
+
+
+def example(operand: Array, errors: Array) -> Any:
+    """What it holds at the first of the errors."""
+    places = arrays.to_numpy(errors)
+    return np.broadcast_to(arrays.to_numpy(operand), places.shape)[places][0]
 
 
 def cast(array: Array, dtype: Any) -> Array:

@@ -90,6 +90,11 @@ def _made(step: Step, made: Value, found: Mapping[Value, Holdings]) -> Holdings:
     rule, reads, column = step.instruction.traits.nulls, step.reads, made.schema
     if rule is Nulls.FILLED:
         return {}
+    if rule is Nulls.OWN:
+        # A fill that was read as a value is still no label. A second operand tells the padding.
+        fills = {at: held for at, held in found[reads[0]].items() if held is Held.CHOSEN}
+        hidden = {at: h for value in reads[1:] for at, h in found[value].items() if h is Held.ZERO}
+        return fills | hidden | {made: _held_at_first(column)}
     if rule in (Nulls.UNKNOWN, Nulls.DRAWN):
         if earlier := next((value for value in step.operands if value.name == made.name), None):
             return found[earlier]
@@ -131,6 +136,13 @@ def _check(program: Program, source: Value, output: ColumnSchema) -> Step:
     if source in program.makers:
         step = program.steps[program.makers[source]]
         assert step.label is not None
+        if step.instruction.traits.nulls is Nulls.OWN:
+            danger = "be learned as labels" if Tags.TARGET in output.tags else "pass for data"
+            message = (
+                f"{step.label.name} gives nulls in {name!r}, which would {danger}{reaches}. Choose "
+                "their value by ending its expression with .fill_null(...)."
+            )
+            return Step(_NullCheck(message), (source, *step.reads[1:]), ())
         message = (
             f"{step.label.name} has no {name!r} for some of the ids in {step.reads[0].name!r}, and "
             f"these nulls would pass for data{reaches}. Choose their value with unknown_value=, or "

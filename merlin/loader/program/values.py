@@ -41,6 +41,7 @@ class Nulls(Enum):
     CHOSEN = auto()  # They get a meaning, such as a code of their own.
     FILLED = auto()
     ADDED = auto()  # They are kept, and the results may have others.
+    OWN = auto()  # It ends an expression, so only its result can tell which nulls are left.
     DRAWN = auto()  # Its new columns are training examples, drawn or copied from items.
     UNKNOWN = auto()  # A user's code decides.
 

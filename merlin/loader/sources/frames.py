@@ -10,12 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader import arrays
-from merlin.loader.arrays import Strings
 from merlin.loader.arrow.fields import innermost_type
-from merlin.loader.arrow.flatten import nested_array
+from merlin.loader.arrow.flatten import column_array, nested_array
 from merlin.loader.columns import Column
 from merlin.loader.columns.flat import unflatten
-from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
 from merlin.loader.columns.nesting import check_nesting
 
 Converted = tuple[pa.Table, dict[str, str]]
@@ -77,7 +75,7 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, Column):
-        return _from_column(values.cpu())
+        return column_array(values.cpu())
     if hasattr(values, "to_arrow"):
         if str(getattr(values, "dtype", "")) == "Object":  # Polars would give their addresses.
             return _from_objects(values.to_list())
@@ -163,14 +161,3 @@ def _checked_dates(array: pa.Array, values: Any) -> pa.Array:
 
 def _unsigned(kind: pa.DataType) -> pa.DataType:
     return pa.large_list(_unsigned(kind.value_type)) if pa.types.is_list(kind) else pa.uint64()
-
-
-def _from_column(column: Column) -> pa.Array:
-    data, valid = leaf(column).stored, valid_values(column)
-    items = data.to_arrow() if isinstance(data, Strings) else pa.array(data.reshape(-1))
-    if valid is not None:
-        items = items.take(pa.array(np.arange(len(items)), mask=~valid.reshape(-1)))
-    array = nested_array(items, len(data), data.shape[1:])
-    for offsets in reversed(all_offsets(column)):
-        array = pa.LargeListArray.from_arrays(offsets, array)
-    return array

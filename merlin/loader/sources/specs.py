@@ -162,9 +162,8 @@ def comparable_kinds(fields: Mapping[str, Field], names: Iterable[str]) -> dict[
     kinds = {}
     for name in names:
         field = complete_field(fields, name)
-        if len(field.shape) > 1:
-            raise TypeError(f"filters compare single values, but column {name!r} holds lists.")
         kind = ColumnSpec.of(ColumnSchema(name), field).kind
         kind = field.arrow_type if pa.types.is_null(field.arrow_type) else kind
-        kinds[name] = pa.from_numpy_dtype(field.dtype) if pa.types.is_decimal(kind) else kind
+        kind = pa.from_numpy_dtype(field.dtype) if pa.types.is_decimal(kind) else kind
+        kinds[name] = Field(kind, (None,) * len(field.shape)).column_type()
     return kinds

@@ -12,23 +12,8 @@ import pyarrow.compute as pc
 
 from merlin.loader.arrow.fields import numpy_dtype
 from merlin.loader.columns.convert import holds
-
-COMPARISONS = {
-    "==": "equal",
-    "!=": "not_equal",
-    "<": "less",
-    "<=": "less_equal",
-    ">": "greater",
-    ">=": "greater_equal",
-}
-
-
-def plain_value(value: Any) -> Any:
-    if isinstance(value, np.datetime64) and value.dtype != "M8[D]":
-        return pa.scalar(value.astype("M8[ns]" if value.dtype == "M8[ns]" else "M8[us]")).as_py()
-    if isinstance(value, pa.Scalar):
-        return value.as_py()
-    return value.item() if isinstance(value, np.generic) else value
+from merlin.loader.expressions.literals import on_clocks_of
+from merlin.loader.program.logic import COMPARISONS
 
 
 def compare(array: pa.Array | pa.ChunkedArray, operator: str, value: Any) -> pa.Array:
@@ -82,10 +67,4 @@ def adapt(value: Any, kind: pa.DataType) -> Any:
             value = parse.fromisoformat(value)
         except ValueError as error:
             raise TypeError(error) from None
-    if pa.types.is_timestamp(kind) and type(value) is datetime.date:
-        value = datetime.datetime.combine(value, datetime.time())
-    if getattr(kind, "tz", None) and isinstance(value, datetime.datetime) and not value.tzinfo:
-        zone = pa.lib.string_to_tzinfo(kind.tz)
-        # Given to `replace`, one of pytz's zones would have its offset of the 19th century.
-        value = zone.localize(value) if hasattr(zone, "localize") else value.replace(tzinfo=zone)
-    return value
+    return on_clocks_of(value, kind)

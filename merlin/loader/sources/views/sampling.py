@@ -12,7 +12,7 @@ from merlin.loader.kernels.events import fill_quotas
 from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sources.source import Group, Source, check_rows, map_groups
-from merlin.loader.sources.views.filters import first_equal
+from merlin.loader.sources.views.conditions import first_equal
 from merlin.loader.sources.views.keys import Keys
 from merlin.loader.sources.views.subsets import Masked, seeded_key
 from merlin.loader.sources.views.typed import Typed

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.arrow.cast import cast
+from merlin.loader.arrow.nested import conform
 from merlin.loader.arrow.sizes import MISJUDGED, decoded_bytes, spread
 from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
@@ -314,7 +314,5 @@ class Filtered(Subset):
         columns = {}
         for name, kind in self._kinds.items():
             chunks = table[name].chunks or [pa.nulls(0)]
-            if pa.types.is_dictionary(chunks[0].type):
-                chunks = [chunk.dictionary_decode() for chunk in chunks]
-            columns[name] = pa.chunked_array([cast(chunk, kind).cast(kind) for chunk in chunks])
+            columns[name] = pa.chunked_array([conform(chunk, kind) for chunk in chunks])
         return self._filters.mask(columns)
