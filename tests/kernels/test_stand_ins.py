@@ -17,7 +17,7 @@ from merlin.loader.arrays import Strings
 from merlin.loader.kernels import arithmetic, events, hashing, moments, pool, scatter, text
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import address
-from merlin.loader.kernels.parquet import format, thinning
+from merlin.loader.kernels.parquet import format, group, marks, thinning
 from tests.kernels.standing_in import standing_in
 
 ROWS = 3000
@@ -92,10 +92,32 @@ def kept_lists(rng):
     return values[:items], valid[:items], offsets[:5]
 
 
-def footers(rng):
-    pq.write_table(log(rng), sink := pa.BufferOutputStream(), row_group_size=1000)
+def written(rng, **options):
+    pq.write_table(log(rng), sink := pa.BufferOutputStream(), **options)
     stored = sink.getvalue().to_pybytes()
-    footer = stored[-8 - int.from_bytes(stored[-8:-4], "little") : -8]
+    return stored, stored[-8 - int.from_bytes(stored[-8:-4], "little") : -8]
+
+
+def page_marks(rng):
+    """Of the columns that are not lists. Some outgrow their dictionaries, and one is cut short."""
+    found = []
+    for version in "1.0", "2.0":
+        options = {"write_batch_size": 100, "dictionary_pagesize_limit": 3000, "data_page_size": 99}
+        stored, footer = written(
+            rng, data_page_version=version, write_page_checksum=True, **options
+        )
+        chunks = format.read_chunks(footer, 1, 7, len(stored))[0, :6]
+        chunks["start"] += address(np.frombuffer(stored, np.uint8))
+        chunks["stored_size"][0] -= 1
+        cut, *whole = marks.find_marks(group.IN_MEMORY, chunks, np.zeros(6, np.int64), ROWS)[0]
+        assert cut["rows"].tolist() == [0, ROWS]
+        assert min(map(len, whole)) > 3
+        found += whole
+    return found
+
+
+def footers(rng):
+    stored, footer = written(rng, row_group_size=1000)
     chunks = format.read_chunks(footer, 3, 7, len(stored))
     assert chunks["levels"].all()
     return chunks, format.read_extremes(footer, 21), format.read_extremes(footer[:-40], 21)
@@ -105,7 +127,7 @@ def footers(rng):
     "run",
     [
         *(shuffles, string_hashes, mixes, logarithms, statistics, counts),
-        *(earlier_events, number_forms, pooled_vectors, kept_lists, footers),
+        *(earlier_events, number_forms, pooled_vectors, kept_lists, page_marks, footers),
     ],
 )
 def test_a_stand_in_gives_what_its_kernel_gives(run):

@@ -57,7 +57,7 @@ class StringCountTable:
     def _add(self, strings: pa.Array, counts: HostArray) -> None:
         text, offsets = _parts(strings)
         hashes = hash_strings(text, offsets).view(np.int64)
-        given = address(text), *map(_read_only, (offsets, hashes, counts))
+        given = address(text), _read_only(offsets), _read_only(hashes), _read_only(counts)
         done, outgrown = 0, _NONE
         while True:
             table = self._slots, outgrown, self._words, self._used, self._end

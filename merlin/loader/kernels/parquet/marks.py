@@ -1,5 +1,9 @@
 """Finds the pages at which the reading of a chunk can begin, from their headers."""
 
+import ctypes
+import os
+from contextlib import suppress
+
 import numpy as np
 
 from merlin.loader.kernels.compiler import inline, is_ready, kernel, stand_in, subroutine, variable
@@ -21,7 +25,7 @@ from merlin.loader.kernels.parquet.group import IN_MEMORY, read_bytes, workspace
 from merlin.loader.kernels.parquet.pages import count_from, section
 from merlin.loader.kernels.parquet.records import WORK
 from merlin.loader.kernels.parquet.runs import decode_bytes
-from merlin.loader.kernels.parquet.thrift import read_struct
+from merlin.loader.kernels.parquet.thrift import read_struct, struct_as_dict
 
 MARK = record_type("rows", "levels", "bytes", "coded")
 """A page that begins with a row, or a chunk's end: how much of the chunk lies before it.
@@ -32,20 +36,13 @@ _MOST_MARKS = 4096
 _MOST_IN_PAGE = 2**26  # Of bytes and of levels, for a page that must be opened.
 _PAGE_BYTES = PAGE.itemsize
 _HEADER_BYTES = 512  # Only the statistics of long strings make a header longer.
+_LONG_HEADER_BYTES = 4096
 
 
 def can_find_marks() -> bool:
-    """False while the kernel is being compiled. It has no stand-in, because marks are kept."""
+    """False while a stand-in finds them. It finds fewer, so they are not worth keeping."""
     numbers, (chunks, marks, page, work) = np.empty(0, np.int64), _NO_RECORDS
     return is_ready(_find_marks, 0, chunks, numbers, 0, marks, numbers, numbers, page, work)
-
-
-def end_marks(chunks: HostArray, rows: int) -> list[HostArray]:
-    """Only the start and the end of each chunk."""
-    marks = np.zeros((len(chunks), 2), MARK)
-    ends = marks[:, 1]
-    ends["rows"], ends["levels"], ends["bytes"] = rows, chunks["levels"], chunks["stored_size"]
-    return list(marks)
 
 
 def find_marks(
@@ -108,6 +105,48 @@ def _find_marks(
             count, at = first + 1, chunk["stored_size"]
         _put(marks[count], rows, chunk["levels"], at, coded)
         ends[number] = count = count + 1
+
+
+@stand_in(_find_marks)
+def _find_marks_in_python(
+    descriptor: int,
+    chunks: HostArray,
+    depths: HostArray,
+    rows: int,
+    marks: HostArray,
+    ends: HostArray,
+) -> None:
+    """Without those of lists, whose pages would have to be opened, or any dictionary's size."""
+    count = 0
+    for number, (start, size, _, levels, *_) in enumerate(chunks.tolist()):
+        found = [(0, 0, 0, 0), (rows, levels, size, 1)]
+        if not depths[number] and levels == rows:
+            with suppress(LookupError, TypeError, ValueError, OSError, RecursionError):
+                found = _marks_of_values(descriptor, start, size, rows)
+        found = [*found[: -1 : len(found) // _MOST_MARKS + 1], found[-1]]
+        marks[count : count + len(found)] = found
+        ends[number] = count = count + len(found)
+
+
+def _marks_of_values(
+    descriptor: int, start: int, size: int, rows: int
+) -> list[tuple[int, int, int, int]]:
+    """For a chunk that has one level for each row. It raises at anything odd."""
+    found, seen, at, coded = [], 0, 0, 0
+    while seen < rows:
+        place, count = start + at, min(_LONG_HEADER_BYTES, size - at)
+        is_held = descriptor == IN_MEMORY
+        stored = ctypes.string_at(place, count) if is_held else os.pread(descriptor, count, place)
+        page, header = struct_as_dict(stored, 0)
+        if at or page[1] != DICTIONARY_PAGE:
+            inner, encoding = {DATA_PAGE: (5, 2), DATA_PAGE_V2: (8, 4)}[page[1]]
+            found.append((seen, seen, at, coded))
+            seen += page[inner][1]
+            coded += page[inner][encoding] in (PLAIN_DICTIONARY, RLE_DICTIONARY)
+        at += header + page[3]
+        if page[3] < 0 or at > size or seen > rows or (found and seen <= found[-1][0]):
+            raise ValueError("The pages do not add up to their chunk.")
+    return [*found, (rows, rows, at, coded)]
 
 
 def count_levels(chunks: HostArray) -> HostArray:

@@ -4,10 +4,11 @@ One loop reads any struct. A table of rules says which fields to keep, and where
 """
 
 import ctypes
+import sys
 import zlib
 from collections.abc import Mapping
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,11 +91,12 @@ def _interpret(at: int, end: int, rules: int, record: int, size: int, count: int
     """The same code, run by Python with ctypes for its loads and stores."""
     if end - at > _MOST_INTERPRETED:
         return NotImplemented
-    stack, word = np.empty(STACK_BYTES, np.uint8), ctypes.c_int64.from_address
-    names = globals() | {
-        "load8": lambda place: ctypes.c_uint8.from_address(place).value,
-        "load64": lambda place: word(place).value,
-        "store64": lambda place, value: setattr(word(place), "value", value),
+    stack = np.empty(STACK_BYTES // 8, np.int64)
+    words = (ctypes.c_int64 * (sys.maxsize // 8)).from_address(0)
+    names: dict[str, Any] = globals() | {
+        "load8": (ctypes.c_uint8 * sys.maxsize).from_address(0).__getitem__,
+        "load64": lambda place: words[place >> 3],
+        "store64": lambda place, value: words.__setitem__(place >> 3, value),
         "set_bytes": ctypes.memset,
         "stack_space": lambda: address(stack),
         "crc32": lambda start, stop: zlib.crc32(ctypes.string_at(start, stop - start)),
@@ -102,6 +104,28 @@ def _interpret(at: int, end: int, rules: int, record: int, size: int, count: int
     for name in "read_struct", "varint", "_signed":
         names[name] = FunctionType(names[name].py_func.__code__, names)
     return names["read_struct"](at, end, rules, record, size, count)
+
+
+def struct_as_dict(stored: bytes, at: int) -> tuple[dict[int, Any], int]:
+    """For stand-ins: the integers and structs of a page's header by field, and where it ends."""
+    fields: dict[int, Any] = {}
+    field = 0
+    while byte := stored[at]:
+        kind, field, at = byte & 15, field + (byte >> 4), at + 1
+        if byte < 16 or kind not in (I32, I64, BINARY, STRUCT, BOOL, _FALSE):
+            raise ValueError("A page's header has no such field.")
+        if kind == STRUCT:
+            fields[field], at = struct_as_dict(stored, at)
+        elif kind > _FALSE:
+            value = shift = 0
+            while (byte := stored[at]) > 127:
+                value, shift, at = value | (byte & 127) << shift, shift + 7, at + 1
+            value, at = value | byte << shift, at + 1
+            if kind == BINARY:
+                at += value
+            else:
+                fields[field] = value >> 1 ^ -(value & 1)
+    return fields, at + 1
 
 
 @subroutine

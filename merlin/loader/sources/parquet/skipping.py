@@ -18,7 +18,7 @@ from merlin.loader.arrow.flatten import flat_table
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.format import UNCOMPRESSED
 from merlin.loader.kernels.parquet.group import IN_MEMORY, READS_FILES
-from merlin.loader.kernels.parquet.marks import can_find_marks, end_marks, find_marks
+from merlin.loader.kernels.parquet.marks import can_find_marks, find_marks
 from merlin.loader.kernels.parquet.offsets import find_indexes, read_marks
 from merlin.loader.sources.parquet.fetching import MOST_HELD, STREAM_BUFFER, fetch, worth_holding
 from merlin.loader.sources.parquet.footers import ColumnMap, Footers, chunk_range
@@ -91,11 +91,7 @@ class Skipper:
 
     def pages(self, group: int, positions: HostArray, start: int | HostArray, stop: int) -> Pages:
         """Those that hold the rows `start:stop`. Each column may have a `start` of its own."""
-        key = group, positions.tobytes()
-        if key not in self._indexes and not can_find_marks():
-            chunks, rows = self._chunks(group, positions), self._group_rows[group]
-            sizes = np.zeros(len(chunks), np.int64)
-            return _Index(chunks["start"], rows, end_marks(chunks, rows), sizes).pages(start, stop)
+        key = group, positions.tobytes(), can_find_marks()
         # By process, as a fork copies a lock that is held but not the thread that holds it.
         with self._locks.setdefault((os.getpid(), key), threading.Lock()):
             if key not in self._indexes:
