@@ -1,6 +1,6 @@
 """Fitting a workflow beside Polars and DuckDB, its memory at ten times the rows, and serving.
 
-python -m benchmarks.workflow [fit] [memory] [serve]
+python -m benchmarks.workflow [fit] [words] [words-plain] [memory] [serve]
 """
 
 import json
@@ -8,8 +8,10 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.contenders.release import use_release
@@ -19,54 +21,56 @@ FILES = WORKLOADS["clicks"].files
 ROUNDS = 3
 
 
-def fit_ours(files=FILES):
+def fit_ours(files):
     from merlin.loader import Workflow, ops
 
     return Workflow((IDS >> ops.Categorify()) + (DENSE >> ops.Normalize())).fit(files)
 
 
-def ours():
-    workflow = fit_ours()
-    return [workflow.vocabulary(name).ids for name in IDS]
+def ours(files):
+    workflow = fit_ours(files)
+    return [workflow.vocabulary(name).to_arrow() for name in IDS]
 
 
-def with_polars(engine):
+def with_polars(files, engine):
     import polars as pl
 
-    rows = pl.scan_parquet(FILES)
+    rows = pl.scan_parquet(files)
     counts = [rows.group_by(c).len().sort(["len", c], descending=[True, False]) for c in IDS]
     moments = rows.select(pl.col(DENSE).mean(), pl.col(DENSE).std().name.suffix("_std"))
     *frames, _ = pl.collect_all([*counts, moments], engine=engine)
-    return [frame[name].to_numpy() for name, frame in zip(IDS, frames, strict=True)]
+    return [frame[name] for name, frame in zip(IDS, frames, strict=True)]
 
 
-def with_duckdb():
+def with_duckdb(files):
     import duckdb
 
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
         database.sql("SET enable_progress_bar = false")
-        database.read_parquet(FILES).create_view("clicks")
+        database.read_parquet(files).create_view("clicks")
         moments = ", ".join(f"avg({name}), stddev_samp({name})" for name in DENSE)
         database.sql(f"SELECT {moments} FROM clicks").fetchall()
         query = "SELECT {0}, count(*) AS n FROM clicks GROUP BY {0} ORDER BY n DESC, {0}"
-        return [database.sql(query.format(name)).fetchnumpy()[name] for name in IDS]
+        return [pa.table(database.sql(query.format(name)))[name] for name in IDS]
 
 
-def fit():
+def fit(workload):
+    """Each contender leaves its ids in its own arrays, and makes no Python strings."""
     contenders = {
         "merlin-loader": ours,
-        "Polars, streaming": lambda: with_polars("streaming"),
-        "Polars, in memory": lambda: with_polars("in-memory"),
+        "Polars, streaming": partial(with_polars, engine="streaming"),
+        "Polars, in memory": partial(with_polars, engine="in-memory"),
         "DuckDB": with_duckdb,
     }
-    expected, seconds = ours(), {name: [] for name in contenders}
+    files = WORKLOADS[workload].files
+    expected, seconds = ours(files), {name: [] for name in contenders}
     for name in [*contenders] * ROUNDS:
         started = time.perf_counter()
-        found = contenders[name]()
+        found = contenders[name](files)
         seconds[name].append(time.perf_counter() - started)
         if not all(map(np.array_equal, found, expected)):
             raise SystemExit(f"{name} found other vocabularies.")
-    print(f"26 vocabularies of {sum(map(len, expected)):,} ids in all, and 13 moments")
+    print(f"{workload}: 26 vocabularies of {sum(map(len, expected)):,} ids in all, and 13 moments")
     print("| | seconds | against ours |\n|---|--:|--:|")
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
@@ -136,5 +140,7 @@ if __name__ == "__main__":
                 use_release()
             print(json.dumps(latency(rows)))
         case parts:
-            for part in parts or ["fit", "memory", "serve"]:
-                {"fit": fit, "memory": memory, "serve": serve}[part]()
+            known = {name: partial(fit, name) for name in ("words", "words-plain")}
+            known = {"fit": partial(fit, "clicks"), **known, "memory": memory, "serve": serve}
+            for part in parts or known:
+                known[part]()

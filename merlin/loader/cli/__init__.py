@@ -7,14 +7,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from merlin.loader.cli import bench, convert, inspect
+from merlin.loader.cli import bench, convert, inspect, warm
 from merlin.loader.cli.flags import add_source_flags
 from merlin.loader.cli.messages import describe_error, report, warnings_as_lines
 from merlin.loader.storage.urls import without_secrets
 
 __all__ = ["main"]
 
-_COMMANDS = {"inspect": inspect, "convert": convert, "bench": bench}
+_COMMANDS = {"inspect": inspect, "convert": convert, "bench": bench, "warm": warm}
 # As a shell reports a death by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -57,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
         )
+        if module is warm:  # The one that reads no data.
+            module.add_arguments(command)
+            continue
         command.add_argument("source", nargs="+", metavar="SRC", help="a file, folder, glob or URL")
         module.add_arguments(command)
         add_source_flags(command)
