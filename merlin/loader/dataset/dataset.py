@@ -25,6 +25,7 @@ from merlin.loader.dataset.writing.rewrite import rewrite
 from merlin.loader.dataset.writing.stored_rows import StoredRows
 from merlin.loader.events.engine import DEFAULT_MEMORY_LIMIT, EventEngine
 from merlin.loader.events.sequences import Gap
+from merlin.loader.expressions import Expr
 from merlin.loader.schema import Schema
 from merlin.loader.schema.merlin import adopt_schema
 from merlin.loader.schema.schema import Names, each_name
@@ -58,8 +59,8 @@ class Dataset:
         targets: The columns to predict. They are tagged `TARGET`, and read even if `columns` or
             `schema` leaves them out. A schema's other targets are left out, unless `columns`
             names them.
-        filters: `[(column, operator, value), ...]` that must all hold, or a list of such lists
-            of which one must.
+        filters: Which rows are wanted: an expression such as `col("day") >= 3`. Or `[(column,
+            operator, value), ...]` that must all hold, or a list of such lists of which one must.
         dtypes: Types to read columns as, by name. A value that does not fit is an error. "hex"
             reads a text file's hexadecimal ids as integers.
         fill_null: What nulls hold: one value, or a dict by column. By default floats hold NaN, and
@@ -116,7 +117,7 @@ class Dataset:
         schema: Schema | str | os.PathLike[str] | None = None,
         columns: Names | None = None,
         targets: Names | None = None,
-        filters: Sequence[Any] | None = None,
+        filters: Expr | Sequence[Any] | None = None,
         dtypes: Mapping[str, DTypeLike] | None = None,
         fill_null: Any = None,
         version: int | None = None,
@@ -256,16 +257,16 @@ class Dataset:
         """
         return list(map(Dataset, deriving.split(contents_of(self), fractions, seed, by, blind)))
 
-    def filter(self, filters: Sequence[Any]) -> "Dataset":
+    def filter(self, filters: Expr | Sequence[Any]) -> "Dataset":
         """The rows that meet conditions, in their order.
 
         Args:
-            filters: `[(column, operator, value), ...]` that must all hold, or a list of such lists
-                of which one must.
+            filters: An expression that must be true. Or `[(column, operator, value), ...]` that
+                must all hold, or a list of such lists of which one must.
 
         Examples:
-            >>> from merlin.loader import Dataset
-            >>> Dataset({"day": [1, 2, 3]}).filter([("day", "<", 3)]).num_rows
+            >>> from merlin.loader import Dataset, col
+            >>> Dataset({"day": [1, 2, 3]}).filter(col("day") < 3).num_rows
             2
         """
         return Dataset(deriving.filtered(contents_of(self), Filters.parse(filters)))
@@ -361,7 +362,7 @@ class Dataset:
         order_by: str,
         length: int,
         *,
-        where: Sequence[Any] | None = None,
+        where: Expr | Sequence[Any] | None = None,
         events: "Dataset | None" = None,
         strict: bool = True,
         suffix: str = "_history",
@@ -377,7 +378,7 @@ class Dataset:
             by: The columns of the key, such as the user.
             order_by: The column of times.
             length: How many of the latest earlier events a list holds, at most.
-            where: Filters that say which events count, such as clicks. No row is dropped.
+            where: Which events count, such as `col("click") == 1`. No row is dropped.
             events: Another data set to take the events from, with the same key and time columns.
             strict: Whether events at a row's own time are left out. If not, those earlier in the
                 original source count, and with `events` all of them do.

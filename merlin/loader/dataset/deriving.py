@@ -15,6 +15,7 @@ from merlin.loader.events.engine import EventEngine
 from merlin.loader.events.histories import histories
 from merlin.loader.events.sequences import Gap
 from merlin.loader.events.sequences import sequences as sequence_source
+from merlin.loader.expressions import Expr
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.facts import History
 from merlin.loader.schema.schema import Names
@@ -118,7 +119,7 @@ def with_history(
     by: Names,
     order_by: str,
     length: int,
-    where: Sequence[Any] | None,
+    where: Expr | Sequence[Any] | None,
     events: Contents | None,
     strict: bool,
     suffix: str,

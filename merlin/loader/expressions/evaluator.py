@@ -1,7 +1,7 @@
 """Evaluates a row-wise term over Arrow's tables, with the steps that a graph would run."""
 
-from collections.abc import Mapping
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from merlin.loader.program.runner import Runner
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.schema import UnknownColumnError
 
-Rows = pa.Table | pa.RecordBatch
+Rows: TypeAlias = pa.Table | pa.RecordBatch
 
 
 class Evaluator:
@@ -54,11 +54,11 @@ class Evaluator:
 
     def column(self, table: Rows) -> Column:
         """Times are their integers. It may share the table's memory."""
-        columns: Mapping[str, Column] = {
+        columns: dict[str, Column] = {
             name: from_arrow(table[name], None, partial(cast, kind=field.arrow_type))
             for name, field in self._fields.items()
         } or {"": ScalarColumn.unchecked(np.zeros(table.num_rows, bool))}
-        return self._runner.run(Batch.unchecked(dict(columns), table.num_rows))[""]
+        return self._runner.run(Batch.unchecked(columns, table.num_rows)).by_name[""]
 
     def arrow(self, table: Rows) -> pa.Array:
         return map_values(column_array(self.column(table)), self._typed)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from merlin.loader.expressions.literals import literal
-from merlin.loader.expressions.terms import Term
+from merlin.loader.expressions.terms import Term, from_json, to_json
 from merlin.loader.schema.column_schema import value_dtype
 
 
@@ -77,6 +77,9 @@ class Expr:
 
     def __repr__(self) -> str:
         return repr(self.term)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (to_json(self.term),)
 
     def abs(self) -> "Expr":
         """The value without its sign."""
@@ -299,6 +302,11 @@ def count() -> Expr:
         col('click').sum() / (count() + 1)
     """
     return Expr(Term("count"))
+
+
+def restored(stored: list[Any]) -> Expr:
+    """The expression that a saved workflow or a pickle holds. Users' pickles name this function."""
+    return Expr(from_json(stored))
 
 
 def term_of(expression: object, name: str) -> Term:

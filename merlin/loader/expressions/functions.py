@@ -133,8 +133,8 @@ def _as_integers(write: Writer, x: Operand, constants: Sequence[Any]) -> tuple[O
     """Booleans, integers or times as integers, and constants as the exact numbers to compare."""
     if x.type.time:
         return x, [times.count(write, x, constant) for constant in constants]
-    if other := next((each for each in constants if not isinstance(each, int | float)), None):
-        raise refusal(write, [x, Operand.written(other)], "Convert one of them with cast().")
+    if others := [each for each in constants if not isinstance(each, int | float)]:
+        raise refusal(write, [x, Operand.written(others[0])], "Convert one of them with cast().")
     return write.to(x, INT64) if x.type.kind == "b" else x, list(constants)
 
 

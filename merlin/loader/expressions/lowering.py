@@ -75,7 +75,7 @@ class Lowering:
             return self._chosen(term, write)
         if function.startswith("list.") and taken is not None and len(taken.shape) > 1:
             write = replace(write, taken=None)  # A row's whole list counts for each of its items.
-        operands = []
+        operands: list[Operand] = []
         for each in term.operands:
             sees_nulls = function in ("is_null", "fill_null") and not operands
             is_stored = sees_nulls and each.function == "col"

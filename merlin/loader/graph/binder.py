@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from merlin.loader.columns.marks import declare_padding
 from merlin.loader.errors import UsageWarning
-from merlin.loader.graph.builtin import is_builtin, traits_of
+from merlin.loader.graph.builtin import BuiltinOperator, is_builtin, traits_of
 from merlin.loader.graph.call import Call, lower_call
 from merlin.loader.graph.learning import check_fitted
 from merlin.loader.graph.merging import merged
@@ -93,7 +93,8 @@ def as_graph(transforms: Any) -> Node:
         return as_node(listed)
     node: Node = ColumnSelector("*")
     for operator in () if transforms is None else listed:
-        node = applied = Apply.of(node, operator)
+        is_ours = isinstance(operator, BuiltinOperator)
+        node = applied = Apply.of(node, operator.for_list() if is_ours else operator)
         if traits_of(applied.operator).needs_columns:
             raise ValueError(
                 f"In a list, {name_of(applied.operator)} would change every column, ids "

@@ -79,6 +79,10 @@ class BuiltinOperator(Operator, Instruction):
         """Check the `columns` that it is given, `emit` its steps, and give all that go on."""
         raise NotImplementedError
 
+    def for_list(self) -> Self:
+        """What stands for it in a list of operators, which selects every column."""
+        return self
+
     def changed(self, selector: BoundSelector, columns: Mapping[str, Value]) -> list[str]:
         """The columns that it would make or change."""
         made = self.lower(selector, columns, Emit())

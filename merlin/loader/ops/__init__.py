@@ -4,6 +4,7 @@ from merlin.loader.ops.bucketize import Bucketize
 from merlin.loader.ops.cast import Cast
 from merlin.loader.ops.categorify import Categorify
 from merlin.loader.ops.clip import Clip
+from merlin.loader.ops.compute import Compute
 from merlin.loader.ops.embeddings import EmbeddingOperator
 from merlin.loader.ops.encodings import CountEncoding, TargetEncoding
 from merlin.loader.ops.fill_median import FillMedian
@@ -38,6 +39,7 @@ __all__ = [
     "Cast",
     "Categorify",
     "Clip",
+    "Compute",
     "CountEncoding",
     "EmbeddingOperator",
     "FillMedian",

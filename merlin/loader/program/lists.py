@@ -71,7 +71,7 @@ class PreviousItems(Instruction):
         backend, (column,) = _together(*columns)
         lists, shape = backend.as_lists(column, 1), leaf(column).stored.shape
         with backend.active() as xp:
-            places = backend.device.arange(lists.stored.shape[0])
+            places = backend.device.arange(len(leaf(lists)))
             valid = places != _repeated(backend, lists.offsets[:-1], lists.offsets)
             before = backend.take(leaf(lists), places - cast(valid, np.int64))
             valid = valid if before.valid is None else valid & before.valid

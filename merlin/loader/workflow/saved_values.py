@@ -18,6 +18,8 @@ import pyarrow.parquet as pq
 from merlin.loader import arrays
 from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.arrow.nested import whole_array
+from merlin.loader.expressions import Expr, terms
+from merlin.loader.expressions.expr import restored
 from merlin.loader.graph.node import ColumnSelector, Node, as_selector
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.request.inputs import named_type
@@ -68,6 +70,8 @@ class ValueEncoder:
             return {
                 "selector": [selector.names, self.encode(list(selector.tags)), selector.literal]
             }
+        if isinstance(value, Expr):
+            return {"expression": terms.to_json(value.term)}
         if isinstance(value, pa.DataType):
             return {"arrow_type": str(value)}
         if isinstance(value, type) and value in _TYPES.values():
@@ -138,6 +142,7 @@ class ValueDecoder:
             "bytes": bytes.fromhex,
             "tag": Tags,
             "selector": lambda held: _selector(*self.decode(held)),
+            "expression": restored,
             "arrow_type": named_type,
             "type": _TYPES.__getitem__,
             "dtype": np.dtype,
