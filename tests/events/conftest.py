@@ -1,6 +1,6 @@
 import pytest
 
-from merlin.loader.events import lists, sorting
+from merlin.loader.events import lists, sorting, windows
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +18,7 @@ def tiny_groups(monkeypatch):
     monkeypatch.setattr(sorting, "_TASK_ROWS", 30)
     monkeypatch.setattr(sorting, "_GROUP_ROWS", 8)
     monkeypatch.setattr(sorting, "_READ_BYTES", 500)
+    monkeypatch.setattr(windows, "_TASK_GROUPS", 3)
     monkeypatch.setattr(lists, "_GROUP_BYTES", 150)
 
 

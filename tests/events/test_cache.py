@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, LoaderBase
+from merlin.loader import Dataset, LoaderBase, col, count
 from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.events import cached_rows, sorting, stopping
 from tests.dataset.reading import read, write
@@ -194,6 +194,9 @@ def test_a_dask_cluster_gives_the_same_result(tmp_path):
             log = Dataset(source, cache_dir=tmp_path / cache_dir).k_core("item", 12, **options)
             rows = histories(log.split_last(1, "name", "time", **options)[0], **options)
             found += [rows, log.sequences("name", "time", **options)]
+            rate = {"rate": col("click").sum() / (count() + 1)}
+            rated = log.with_aggregates(rate, "item", "time", window=3, **options)
+            found += [rated.with_labels({"soon": count()}, "item", "time", within=2, **options)]
         return [(read(one, 50), contents_of(one).fingerprint()) for one in found]
 
     with dask_client(set_as_default=False) as client:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, LoaderBase, ops
+from merlin.loader import Dataset, LoaderBase, col, count, ops
 from tests.dataset.reading import read, values_of
 from tests.events.logs import in_files, random_log, rows_of
 
@@ -21,6 +21,17 @@ def histories(log):
 METHODS = {
     "with_history": histories,
     "with_events": lambda log: log.with_history("item", "name", "time", 2, events=log.head(50)),
+    "with_aggregates": lambda log: histories(log).with_aggregates(
+        {"views": count(), "clicks": col("click").sum()}, "user", "time", window=3
+    ),
+    "with_labels": lambda log: Dataset(
+        log.with_labels({"soon": count()}, "item", "time", within=2),
+        columns=["id", "soon"],
+        targets=[],
+    ),
+    "join_asof": lambda log: log.join_asof(
+        Dataset(log, columns=["item", "time", "name"], fill_null=""), "item", "time", suffix="_then"
+    ),
     "sequences": lambda log: log.sequences(["user", "shop"], "time", gap=0),
     "split_last": lambda log: histories(log).split_last(1, "user", "time")[0],
     "split_by": lambda log: log.split([0.8, 0.2], by="item")[0],

@@ -18,3 +18,10 @@ def test_the_served_model_beats_the_most_popular_movies(name, epochs, tmp_path, 
     assert model > 5 * popular > 0
     assert re.search(r"after \[.*\]: \[(\d+, ){4}\d+\]", printed)
     assert Workflow.load(tmp_path / "features").output_schema["movieId"].int_domain.max == 400
+
+
+def test_window_features_rank_later_days_better_and_are_served_alike():
+    printed, _ = run(EXAMPLES / "ranking.py")
+    without, with_windows = map(float, re.findall(r"features: (0\.\d+)", printed))
+    assert 0.6 < without < with_windows - 0.02
+    assert "the same features as in training" in printed

@@ -11,20 +11,20 @@ from numpy.typing import DTypeLike
 
 from merlin.loader.arguments import check_choice, check_integer
 from merlin.loader.arrays.libraries import is_instance
-from merlin.loader.dataset import deriving
+from merlin.loader.dataset import deriving, windows
 from merlin.loader.dataset.contents import Contents
 from merlin.loader.dataset.inferred_schema import (
     expand,
     is_hex,
     parse_dtypes,
 )
-from merlin.loader.dataset.inspection.first_rows import table_lines
+from merlin.loader.dataset.inspection.first_rows import SHOWN_ROWS, table_html, table_lines
 from merlin.loader.dataset.opening import Options, open_contents, open_joined
 from merlin.loader.dataset.writing.destination import OutputPath
 from merlin.loader.dataset.writing.rewrite import rewrite
 from merlin.loader.dataset.writing.stored_rows import StoredRows
 from merlin.loader.events.engine import DEFAULT_MEMORY_LIMIT, EventEngine
-from merlin.loader.events.sequences import Gap
+from merlin.loader.events.lengths import Length, Moment
 from merlin.loader.expressions import Expr
 from merlin.loader.schema import Schema
 from merlin.loader.schema.merlin import adopt_schema
@@ -48,9 +48,9 @@ class Dataset:
 
     Args:
         source: A file, folder or glob, local or an fsspec URL; a pandas, Polars, cuDF or Dask
-            frame; an Arrow table; a Hugging Face data set; a dict of arrays; a Delta table; or an
-            Iceberg table or its metadata file. A list of paths, or of the others, is read end to
-            end. So is a list of data sets, each with its own options.
+            frame; a DuckDB relation; an Arrow table or stream; a Hugging Face data set; a dict of
+            arrays; a Delta table; or an Iceberg table or its metadata file. A list of paths, or of
+            the others, is read end to end. So is a list of data sets, each with its own options.
         engine: The files' format, when their names and contents do not say: "parquet", "arrow",
             "orc", "csv" or "jsonl". "cudf" decodes Parquet on the GPU.
         schema: A `Schema` or the path of one. It selects the columns that it lists, and its types,
@@ -71,8 +71,8 @@ class Dataset:
         cache: "memory" keeps decoded columns for later epochs, with no limit on their size. "disk"
             keeps what is fetched from remote files, in `cache_dir`.
         cache_size: The most that the whole cache folder holds, in bytes or as text.
-        cache_dir: Where converted text, sorted events and remote bytes are kept. By default, the
-            user's cache folder.
+        cache_dir: Where converted text, sorted events, large streams and remote bytes are kept. By
+            default, the user's cache folder.
         storage_options: Passed to the fsspec file system, such as `{"profile": "training"}`.
         sep: The text between the cells of a delimited file. By default it is detected.
         names: The column names of a delimited file that has no header.
@@ -394,15 +394,135 @@ class Dataset:
             >>> inputs["item"].to_list(), inputs["item_history"].to_list()
             ([7, 8, 9], [[], [7], [7, 8]])
         """
-        if not isinstance(events, Dataset | None):
-            raise TypeError(f"events must be a Dataset, got a {type(events).__name__}.")
         rows, engine = self._to_sort(client, memory_limit)
-        other = None if events is None else contents_of(events)
+        other = None if events is None else _other("events", events)
         return Dataset(
             deriving.with_history(
                 rows, columns, by, order_by, length, where, other, bool(strict), suffix, engine
             )
         )
+
+    def with_aggregates(
+        self,
+        columns: Mapping[str, Expr],
+        by: Names,
+        order_by: str,
+        *,
+        window: Length | None = None,
+        lag: Length = 0,
+        events: "Dataset | None" = None,
+        where: Expr | Sequence[Any] | None = None,
+        client: Any = None,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> "Dataset":
+        """Every row, with counts, sums and the like of its key's earlier events.
+
+        A row at time `t` sees the events in `[t - lag - window, t - lag)`, so never its own time.
+
+        Args:
+            columns: The new columns by name. Each is an expression with `count()`, or with `sum`,
+                `mean`, `min`, `max`, `last` or `count` of the events' columns, which skip nulls.
+            by: The columns of the key, such as the user.
+            order_by: The column of times.
+            window: How far back a row sees; by default to the start. It is a `datetime.timedelta`
+                for a column of times, and a number for a column of numbers.
+            lag: How long an event takes to reach the server.
+            events: Another data set to take the events from, with the same key and time columns.
+            where: A condition that says which events count. No row is dropped.
+            client: A Dask client whose cluster does the work, into a shared `cache_dir`.
+            memory_limit: What sorting may use before it spills to the cache folder.
+
+        Examples:
+            >>> from merlin.loader import Dataset, col, count
+            >>> log = Dataset({"user": [1, 1, 1, 1], "time": [1, 2, 2, 9], "click": [1, 0, 1, 1]})
+            >>> columns = {"views": count(), "clicks": col("click").sum()}
+            >>> log.with_aggregates(columns, by="user", order_by="time", window=7).head()
+            Dataset(4 rows, columns ['user', 'time', 'click', 'views', 'clicks'])
+            user  time  click  views  clicks
+               1     1      1      0       0
+               1     2      0      1       1
+               1     2      1      1       1
+               1     9      1      2       1
+        """
+        call = self._to_merge("with_aggregates", events, by, order_by, where, client, memory_limit)
+        return Dataset(windows.with_aggregates(call, columns, window, lag))
+
+    def with_labels(
+        self,
+        columns: Mapping[str, Expr],
+        by: Names,
+        order_by: str,
+        *,
+        within: Length,
+        events: "Dataset | None" = None,
+        where: Expr | Sequence[Any] | None = None,
+        until: Moment | None = None,
+        client: Any = None,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> "Dataset":
+        """The rows, with targets that are made from their key's events in `(t, t + within]`.
+
+        A row whose window ends after `until` has no known label yet, and is dropped.
+
+        Args:
+            columns: The new targets by name, as for `with_aggregates`.
+            by: The columns of the key, such as the user and the item.
+            order_by: The column of times.
+            within: How far ahead a row sees: a `datetime.timedelta`, or a number for numbers.
+            events: Another data set to take the events from, with the same key and time columns.
+            where: A condition that says which events count.
+            until: The time up to which the events are complete; by default that of the last one.
+            client: A Dask client whose cluster does the work, into a shared `cache_dir`.
+            memory_limit: What sorting may use before it spills to the cache folder.
+
+        Examples:
+            >>> from merlin.loader import Dataset, count
+            >>> views = Dataset({"user": [1, 1, 1], "time": [1, 20, 35]})
+            >>> orders = Dataset({"user": [1, 2], "time": [5, 40]})
+            >>> label = {"bought": count() > 0}
+            >>> views.with_labels(label, "user", "time", within=10, events=orders).head()
+            Dataset(2 rows, columns ['user', 'time', 'bought'])
+            user  time  bought
+               1     1    True
+               1    20   False
+        """
+        call = self._to_merge("with_labels", events, by, order_by, where, client, memory_limit)
+        return Dataset(windows.with_labels(call, columns, within, until))
+
+    def join_asof(
+        self,
+        other: "Dataset",
+        by: Names,
+        order_by: str,
+        *,
+        tolerance: Length | None = None,
+        lag: Length = 0,
+        suffix: str = "",
+        client: Any = None,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
+    ) -> "Dataset":
+        """Every row, with the columns of its key's latest earlier row in `other`, or with nulls.
+
+        Args:
+            other: A log of changes, such as of prices, with the same key and time columns.
+            by: The columns of the key, such as the item.
+            order_by: The column of times. A change at a row's own time is not seen.
+            tolerance: How old a change may be, not counting `lag`; by default any age.
+            lag: How long a change takes to reach the server.
+            suffix: What is added to the names of the new columns.
+            client: A Dask client whose cluster does the work, into a shared `cache_dir`.
+            memory_limit: What sorting may use before it spills to the cache folder.
+
+        Examples:
+            >>> from merlin.loader import Dataset
+            >>> views = Dataset({"item": [7, 7, 7], "time": [1, 5, 6]})
+            >>> prices = Dataset({"item": [7, 7], "time": [2, 5], "price": [9.5, 8.5]})
+            >>> views.join_asof(prices, by="item", order_by="time").compute()["price"].tolist()
+            [nan, 9.5, 8.5]
+        """
+        _other("other", other)
+        call = self._to_merge("join_asof", other, by, order_by, None, client, memory_limit)
+        return Dataset(windows.join_asof(call, tolerance, lag, suffix))
 
     def sequences(
         self,
@@ -411,7 +531,7 @@ class Dataset:
         *,
         min_length: int = 1,
         max_length: int | None = None,
-        gap: Gap | None = None,
+        gap: Length | None = None,
         client: Any = None,
         memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
     ) -> "Dataset":
@@ -526,20 +646,59 @@ class Dataset:
         rows = StoredRows(contents_of(self), self._schema)
         return _as_frame(pa.concat_tables([rows.schema.empty_table(), *rows]))
 
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The rows in order, as `to_parquet` would write them, read only as they are asked for."""
+        reader = StoredRows(contents_of(self), self._schema).reader()
+        return reader.__arrow_c_stream__(requested_schema)
+
     def __repr__(self) -> str:
+        lines = table_lines(contents_of(self)) if self._is_head else []  # Sure to be quick.
+        return "\n".join([self._title, *lines])
+
+    def __str__(self) -> str:
+        lines = table_lines(contents_of(self), SHOWN_ROWS if self._is_head else 5, typed=True)
+        return "\n".join([self._title, *lines])
+
+    def _repr_html_(self) -> str:
+        return table_html(contents_of(self), SHOWN_ROWS if self._is_head else 5)
+
+    @property
+    def _is_head(self) -> bool:
+        return isinstance(self._contents.source, Head)
+
+    @property
+    def _title(self) -> str:
         names = self._schema.column_names
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-        title = f"Dataset({self.num_rows:,} rows, columns {names[:8]}{more})"
-        is_head = isinstance(self._contents.source, Head)  # Only then is reading sure to be quick.
-        return "\n".join([title, *(table_lines(contents_of(self)) if is_head else ())])
+        return f"Dataset({self.num_rows:,} rows, columns {names[:8]}{more})"
 
     def _to_sort(self, client: Any, memory_limit: int | str) -> tuple[Contents, EventEngine]:
         return contents_of(self), EventEngine.of(self._contents.cache_dir, client, memory_limit)
+
+    def _to_merge(
+        self,
+        method: str,
+        events: "Dataset | None",
+        by: Names,
+        order_by: str,
+        where: Expr | Sequence[Any] | None,
+        client: Any,
+        memory_limit: int | str,
+    ) -> windows.Merge:
+        rows, engine = self._to_sort(client, memory_limit)
+        other = None if events is None else _other("events", events)
+        return windows.Merge(method, rows, other, by, order_by, Filters.parse(where), engine)
 
 
 def contents_of(data: Dataset) -> Contents:
     """What `data` holds now. Users may edit its schema in place, so that is copied at each use."""
     return replace(data._contents, schema=Schema(data._schema))
+
+
+def _other(argument: str, data: Dataset) -> Contents:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"{argument} must be a Dataset, got a {type(data).__name__}.")
+    return contents_of(data)
 
 
 def _partitioned(rows: Contents, count: int | None) -> Contents:

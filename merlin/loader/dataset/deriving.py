@@ -13,13 +13,14 @@ from merlin.loader.dataset.contents import Contents
 from merlin.loader.events import subsets as log_subsets
 from merlin.loader.events.engine import EventEngine
 from merlin.loader.events.histories import histories
-from merlin.loader.events.sequences import Gap
+from merlin.loader.events.lengths import Length
 from merlin.loader.events.sequences import sequences as sequence_source
 from merlin.loader.expressions import Expr
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.facts import History
 from merlin.loader.schema.schema import Names
-from merlin.loader.sources.specs import comparable_kinds
+from merlin.loader.sources.source import Source
+from merlin.loader.sources.specs import ColumnSpec, comparable_kinds
 from merlin.loader.sources.views import sampling, subsets
 from merlin.loader.sources.views.earlier_splits import refuse_leaks
 from merlin.loader.sources.views.filters import Filters
@@ -36,7 +37,9 @@ def filtered(rows: Contents, conditions: Filters | None) -> Contents:
         return rows
     _refuse_redraws(rows, "filter")
     kinds = comparable_kinds(rows.final_fields, conditions.names)
-    return rows.with_rows(subsets.Filtered(rows.source, conditions, kinds))
+    return _chosen_by(rows, conditions.names).with_rows(
+        subsets.Filtered(rows.source, conditions, kinds)
+    )
 
 
 def split(
@@ -52,7 +55,9 @@ def split(
     checked = Schema() if blind else rows.schema
     if by is None:
         refuse_leaks(checked)
-        return list(map(rows.with_rows, subsets.split(rows.source, shares, seed)))
+        return list(
+            map(_thinned(rows, "split").with_rows, subsets.split(rows.source, shares, seed))
+        )
     log = rows.typed()
     keys = replace(Keys.of(log.fields, by), is_blind=blind)
     refuse_leaks(checked, keys.by)
@@ -88,6 +93,8 @@ def sample(
     if by is not None and is_list(comparable_kinds(log.fields, [by])[by]):
         raise TypeError(f"by must name a column of single values, but {by!r} holds lists.")
     drawn = sampling.Sample(log, by, shares, _share(rest), operator.index(seed), bool(redraw))
+    if min([rest, *shares.values()]) < 1:
+        rows = _thinned(_chosen_by(rows, [] if by is None else [by]), "sample")
     if weight is None:
         return rows.with_rows(drawn)
     weighted = sampling.Weighted(drawn, rows.fields, log.fields, weight)
@@ -110,7 +117,7 @@ def split_last(
     keys = Keys.timed(log, by, order_by)
     refuse_leaks(Schema() if blind else rows.schema, keys.by, order_by)
     rest, last = map(rows.with_rows, log_subsets.split_last(log, keys, n, engine))
-    return rest, replace(last, splits=replace(last.splits, is_last=True))
+    return _thinned(rest, "split_last"), replace(last, splits=replace(last.splits, is_last=True))
 
 
 def with_history(
@@ -134,13 +141,16 @@ def with_history(
     lists = {f"{column.name}{suffix}": column.name for column in listed}
     _refuse_taken(rows, lists, "suffix")
     keys, length = Keys.timed(log, by, order_by), check_integer("length", length, 1)
+    conditions = Filters.parse(where)
+    used = [*listed.column_names, *(conditions.names if conditions else ())]
+    _refuse_unknown(owner, used, 0, "Use with_aggregates or join_asof, with a lag=")
     source = histories(
         log,
         rows.schema.column_names,
         lists,
         keys,
         length,
-        where=Filters.parse(where),
+        where=conditions,
         other=None if events is None else events.typed(),
         strict=strict,
         engine=engine,
@@ -152,9 +162,7 @@ def with_history(
         for name, column in zip(lists, listed, strict=True)
     ]
     like = {**rows.specs, **{name: owner.specs[column] for name, column in lists.items()}}
-    result = rows.with_columns(source, [*rows.schema, *added], like)
-    unsorted = rows.unsorted if rows.source.origin_limit else rows.source
-    return replace(result, places=[*rows.places, *owner.places], unsorted=unsorted)
+    return _with_added(rows, owner, source, added, like)
 
 
 def sequences(
@@ -163,7 +171,7 @@ def sequences(
     order_by: str,
     min_length: int,
     max_length: int | None,
-    gap: Gap | None,
+    gap: Length | None,
     engine: EventEngine,
 ) -> Contents:
     least = check_integer("min_length", min_length, 1)
@@ -175,6 +183,50 @@ def sequences(
     history = History("sequences", None if max_length is None else most, by=keys.by)
     columns = [one if one.name in keys.by else _as_list(one, history) for one in given]
     return replace(rows.with_columns(source, columns, rows.specs), unsorted=None)
+
+
+def _with_added(
+    rows: Contents,
+    events: Contents,
+    source: Source,
+    added: Iterable[ColumnSchema],
+    like: Mapping[str, ColumnSpec],
+) -> Contents:
+    """`rows` as `source` has sorted them, with columns that are made from `events`."""
+    result = rows.with_columns(source, [*rows.schema, *added], like)
+    unsorted = rows.unsorted if rows.source.origin_limit else rows.source
+    return replace(result, places=[*rows.places, *events.places], unsorted=unsorted)
+
+
+def _thinned(rows: Contents, method: str) -> Contents:
+    """What `split_last` leaves out matters less than what the others do."""
+    earlier = rows.splits.thinned_by
+    method = earlier if earlier and method == "split_last" else method
+    return replace(rows, splits=replace(rows.splits, thinned_by=method))
+
+
+def _chosen_by(rows: Contents, names: Iterable[str]) -> Contents:
+    """That a row is among those which a label chose tells as much as the label."""
+    return replace(rows, splits=replace(rows.splits, looks_ahead=_known_after(rows, names)))
+
+
+def _known_after(rows: Contents, names: Iterable[str]) -> float:
+    """How long after a row's time these columns of it are known."""
+    columns = (rows.schema[name] for name in names if name in rows.schema)
+    return max([rows.splits.looks_ahead, *(one.facts.looks_ahead or 0 for one in columns)])
+
+
+def _refuse_unknown(events: Contents, names: Sequence[str], lag: float, remedy: str) -> None:
+    """An earlier row's label may come from what happened after the row that would see it."""
+    if (needed := _known_after(events, names)) > lag:
+        labels = [name for name in names if name in events.schema]
+        labels = [name for name in labels if events.schema[name].facts.looks_ahead == needed]
+        what = f"Column {labels[0]!r} is a label" if labels else "The events were chosen by a label"
+        raise ValueError(
+            f"{what} from with_labels, which is not known until its window is over, so a row "
+            f"would see its own future. {remedy} at least as long as that call's within=, or use "
+            "the events that the label was made from."
+        )
 
 
 def _refuse_redraws(rows: Contents, method: str) -> None:

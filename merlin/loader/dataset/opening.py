@@ -30,6 +30,7 @@ from merlin.loader.sources.parquet.footers import Footers
 from merlin.loader.sources.parquet.notes import with_units
 from merlin.loader.sources.parquet.source import ParquetSource
 from merlin.loader.sources.source import FileSource, Source
+from merlin.loader.sources.streams import open_lazy_frame, open_stream
 from merlin.loader.sources.text import (
     CellRules,
     TextOptions,
@@ -152,7 +153,7 @@ def _open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
         return _open_files(listing, options), listing
     what = "joined data sets" if isinstance(data, Chain) else f"a {type(items[0]).__name__}"
     _refuse_text_options(options.text, what)
-    parts = [_open_object(item) for item in items]
+    parts = [_open_object(item, options.cache_dir) for item in items]
     if options.engine == "cudf" and not any(part.device for part in parts):
         raise ValueError("engine='cudf' reads Parquet files. Pass a cuDF frame, or leave it out.")
     if len(parts) == 1:
@@ -160,7 +161,7 @@ def _open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
     return Chain(parts, [f"item {number} of the list" for number in range(len(parts))]), None
 
 
-def _open_object(data: Any) -> Source:
+def _open_object(data: Any, cache_dir: Cache | None) -> Source:
     if isinstance(data, Chain):  # Data sets that were joined.
         return data
     if isinstance(data, pa.Table):
@@ -168,10 +169,12 @@ def _open_object(data: Any) -> Source:
     for (module, name), convert in _OBJECTS.items():
         if is_instance(data, module, name):
             return convert(data)
+    if is_instance(data, "polars", "LazyFrame"):
+        return open_lazy_frame(data, cache_dir)
     if isinstance(data, Mapping):
         return DeviceArraySource(data) if are_on_device(data) else MemorySource(*from_mapping(data))
     if hasattr(data, "__arrow_c_stream__"):
-        return MemorySource(pa.table(data))
+        return open_stream(data, cache_dir)
     raise TypeError(
         "A Dataset reads a path, a list of paths, a pandas, Polars or Dask frame, an Arrow table, "
         f"a Hugging Face data set or a dict of arrays, got a {type(data).__name__}."
@@ -216,7 +219,6 @@ def _refuse_stream(_: Any) -> Source:
 _OBJECTS: dict[tuple[str, str], Callable[[Any], Source]] = {
     ("pandas", "DataFrame"): lambda frame: MemorySource(*from_pandas(frame)),
     ("polars", "DataFrame"): lambda frame: MemorySource(*from_polars(frame)),
-    ("polars", "LazyFrame"): lambda frame: MemorySource(*from_polars(frame.collect())),
     ("datasets", "Dataset"): _open_hugging_face,
     ("pandas", "Series"): _refuse_series,
     ("polars", "Series"): _refuse_series,

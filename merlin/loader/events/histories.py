@@ -2,26 +2,21 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from merlin.loader.arrow.fields import Field
-from merlin.loader.arrow.widen import merge_fields
 from merlin.loader.events.engine import EventEngine, progress
 from merlin.loader.events.lists import Lists, write_spans
-from merlin.loader.events.sorting import sorted_log
+from merlin.loader.events.pairs import common_keys, sorted_pair
 from merlin.loader.kernels.events import find_earlier
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.progress import Bar
 from merlin.loader.sources.source import Pooled, Source, located
-from merlin.loader.sources.specs import comparable_kinds
 from merlin.loader.sources.views.filters import Filters
 from merlin.loader.sources.views.keys import Keys
-from merlin.loader.sources.views.subsets import Filtered
 from merlin.loader.sources.views.typed import Typed
 from merlin.loader.threads import stream_in_threads
 
@@ -90,20 +85,8 @@ def histories(
     engine: EventEngine,
 ) -> Source:
     """The columns `names` of `log`, with `lists` of the events in `other`, or else of its own."""
-    needed = [*lists.values(), *(where.names if where else ())]
-    kinds = comparable_kinds((other or log).fields, where.names) if where else {}
-    if other is None:
-        events = rows = sorted_log(log, keys, [*names, *needed], engine)
-        common = keys
-    else:
-        theirs = Keys.timed(other, keys.by, keys.names[-1])
-        common = keys
-        if any(other.group_rows) and any(log.group_rows):
-            common = _common_keys(keys, theirs).scaled_for(log, other)
-        rows = sorted_log(log, keys, names, engine)
-        events = sorted_log(other, theirs, needed, engine)
-    if where:
-        events = Filtered(events, where, kinds)
+    common = common_keys(log, other, keys)
+    rows, events = sorted_pair(log, names, other, list(lists.values()), keys, where, engine)
 
     def places(of_rows: bool, group: int) -> HostArray:
         source = rows if of_rows else events
@@ -143,25 +126,3 @@ def histories(
     settings = ["histories", *versions, other is None, strict]
     folder = engine.once(settings, write)
     return Histories(rows, lists, events, folder, length, strict)
-
-
-def _common_keys(ours: Keys, theirs: Keys) -> Keys:
-    """Keys that compare the times of both. Only keys of one type, or integers, hash alike."""
-    kinds = []
-    for name, one, other in zip(ours.names, ours.kinds, theirs.kinds, strict=True):
-        if name == ours.order_by and _is_day_and_time(one, other):
-            kinds.append(pa.date32())  # As midnight, a day's total would come before its rows.
-            continue
-        field = merge_fields([("", {name: Field(one)}), ("", {name: Field(other)})])[name]
-        alike = one == other or (pa.types.is_integer(one) and pa.types.is_integer(other))
-        if field.conflict or not (alike or name == ours.order_by):
-            raise TypeError(
-                f"Column {name!r} is {one} in the rows but {other} in events. Give both one type, "
-                f"with dtypes={{{name!r}: ...}}."
-            )
-        kinds.append(field.arrow_type)
-    return replace(ours, kinds=tuple(kinds))
-
-
-def _is_day_and_time(*kinds: pa.DataType) -> bool:
-    return any(map(pa.types.is_date, kinds)) and any(map(pa.types.is_timestamp, kinds))

@@ -1,9 +1,6 @@
 """One row for each key of a log, or for each of its sessions, with the events as lists."""
 
-import datetime
 import decimal
-import math
-import numbers
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,16 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.arrow.fields import time_unit
 from merlin.loader.events.engine import EventEngine, progress
+from merlin.loader.events.lengths import Length, exact_length, tick
 from merlin.loader.events.lists import Block, Lists, write_spans
 from merlin.loader.events.sorting import sorted_log
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.sources.source import Source, located
 from merlin.loader.sources.views.keys import Keys
 from merlin.loader.sources.views.typed import Typed
-
-Gap = float | decimal.Decimal | datetime.timedelta | np.timedelta64
 
 
 class Sequences(Lists):
@@ -49,7 +44,7 @@ def sequences(
     keys: Keys,
     min_length: int,
     max_length: int,
-    gap: Gap | None,
+    gap: Length | None,
     engine: EventEngine,
 ) -> Source:
     pause = None if gap is None else _in_units(gap, keys)
@@ -90,27 +85,8 @@ def _ends(events: Source, keys: Keys, pause: float | None) -> Iterator[HostArray
             bar.update()
 
 
-def _in_units(gap: Gap, keys: Keys) -> float:
+def _in_units(gap: Length, keys: Keys) -> float:
     """`gap` as a difference between the numbers that stand for the times."""
-    kind, name = keys.kinds[-1], keys.order_by
-    is_span = isinstance(gap, datetime.timedelta | np.timedelta64)
-    if pa.types.is_temporal(kind):
-        if not is_span:
-            raise TypeError(
-                f"Column {name!r} holds times, so gap must be a length of time, such as "
-                f"datetime.timedelta(minutes=30); got {gap!r}."
-            )
-        unit: Any = time_unit(kind)
-        exact = getattr(gap, "to_timedelta64", lambda: gap)()  # pandas' can have nanoseconds.
-        size: Any = np.timedelta64(exact) // np.timedelta64(1, unit)
-    elif is_span or not isinstance(gap, numbers.Real | decimal.Decimal):
-        raise TypeError(
-            f"Column {name!r} holds plain numbers, so gap must be a number in their unit, such as "
-            f"1800 for half an hour in seconds; got {gap!r}."
-        )
-    else:
-        size = gap
-    if not 0 <= size < math.inf:
-        raise ValueError(f"gap must be finite and not negative, got {gap!r}.")
+    kind, size = keys.kinds[-1], exact_length("gap", gap, keys)
     is_whole = pa.types.is_temporal(kind) or pa.types.is_integer(kind)
-    return min(math.floor(size), 2**64 - 1) if is_whole else float(size)
+    return min(size // tick(keys), 2**64 - 1) if is_whole else float(size)

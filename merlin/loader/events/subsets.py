@@ -1,4 +1,4 @@
-"""Subsets that take the whole log to decide: each key's last rows, and the k-core.
+"""Subsets that take the whole log to decide: each key's last rows, the k-core, known labels.
 
 The cache keeps one bit for each row. The rows themselves stay where they are, in their order.
 """
@@ -6,6 +6,7 @@ The cache keeps one bit for each row. The rows themselves stay where they are, i
 import json
 import tempfile
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -15,10 +16,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from merlin.loader.events.engine import EventEngine
+from merlin.loader.events.lengths import Window
 from merlin.loader.events.sorting import sorted_positions
 from merlin.loader.kernels.events import peel
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.sources.source import Source
+from merlin.loader.sources.source import Source, map_groups
 from merlin.loader.sources.views.keys import Keys
 from merlin.loader.sources.views.subsets import Masked
 from merlin.loader.sources.views.typed import Typed
@@ -65,8 +67,32 @@ def k_core(log: Typed, columns: Sequence[str], k: int, engine: EventEngine) -> S
     return Marked(log.whole, folder, False, rule)
 
 
+def without_open_windows(
+    rows: Source,
+    keys: Keys,
+    window: Window,
+    until: Callable[[], Fraction],
+    rule: Any,
+    version: Any,
+    engine: EventEngine,
+) -> Source:
+    """The rows whose window ahead is over at `until()`, which `rule` and `version` decide."""
+
+    def mark(flags: HostArray, _: Path) -> None:
+        starts, moment = list(accumulate(rows.group_rows, initial=0)), until()
+
+        def mark_group(group: int) -> None:
+            times = keys.times(rows.read(group, keys.names[-1:]))
+            flags[starts[group] : starts[group + 1]] = window.ends_by(times, moment, keys)
+
+        map_groups(rows, mark_group)
+
+    folder = _marks(rows, keys.names[-1:], [rule, keys.kinds, version], engine, mark)
+    return Marked(rows, folder, True, rule)
+
+
 def _marks(
-    log: Typed,
+    log: Source,
     names: Sequence[str],
     rule: Any,
     engine: EventEngine,

@@ -38,6 +38,8 @@ class Facts:
     history: History | None = None
     summed_up: History | None = None
     """It was computed from such lists, as a pooled vector is, and a split can leak it like them."""
+    looks_ahead: float | None = None
+    """It is known only this long after its row's time: in seconds, or in plain times' unit."""
     is_weight: bool = False
     """It weighs each row in the loss. As a feature it would give the label away."""
     is_coded: bool = False
@@ -100,6 +102,7 @@ class Facts:
 _KEYS = {
     "history": "event_list",
     "summed_up": "from_event_lists",
+    "looks_ahead": "known_after",
     "is_weight": "sample_weight",
     "is_coded": "categorified",
     "reserved": "reserved_codes",

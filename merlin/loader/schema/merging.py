@@ -11,7 +11,7 @@ from merlin.loader.schema.facts import History
 def merged_column(columns: Sequence[ColumnSchema]) -> ColumnSchema:
     """With the tags of any, and the properties and shape of all. The type is left to the data.
 
-    It is a weight or a history if any is, since to forget that would let labels or events leak.
+    It is a weight, a label or a history if any is, since to forget that would let it leak.
     """
     first, shapes = columns[0], {column.shape for column in columns}
     tags = frozenset().union(*(column.tags for column in columns))
@@ -21,6 +21,8 @@ def merged_column(columns: Sequence[ColumnSchema]) -> ColumnSchema:
     facts = [column.facts for column in columns]
     if any(one.is_weight for one in facts):
         merged = merged.with_facts(is_weight=True)
+    if ahead := [one.looks_ahead for one in facts if one.looks_ahead]:
+        merged = merged.with_facts(looks_ahead=max(ahead))
     for name in "history", "summed_up":
         if histories := [getattr(one, name) for one in facts if getattr(one, name)]:
             merged = merged.with_facts(**{name: reduce(common_history, histories)})

@@ -14,7 +14,7 @@ from merlin.loader.storage.leases import ENTRY, last_use, remove_if_unused
 
 DEFAULT_SIZE = "100GB"
 RANGES = "ranges"
-_KINDS = ("text", "events", "tables")
+_KINDS = ("text", "events", "tables", "streams")
 _RANGE = re.compile(r"[0-9a-f]{32}-\d+-\d+")
 _KEPT_SHARE = 0.9
 """Of the limit, when room is made. The slack spares a search of the cache for each new range."""

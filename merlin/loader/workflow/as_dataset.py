@@ -107,13 +107,17 @@ class TransformedSource(Computed):
         return f"a workflow's output for {self._rows.locate(group)}"
 
     def _with_summed_up(self, columns: Iterable[ColumnSchema]) -> Schema:
-        """What is made of a history leaks in a split, even if the history itself is dropped."""
+        """What is made of a history or a label can leak like it, even if that is dropped."""
         schema, inputs = Schema(columns), self._contents.schema
         histories = {each.name: one for each in inputs if (one := each.facts.own_rows)}
         for column in schema if histories else ():
             used = [one for name, one in histories.items() if name in self._inputs[column.name]]
             if used and not column.facts.own_rows:
                 schema[column.name] = column.with_facts(summed_up=reduce(common_history, used))
+        labels = {each.name: one for each in inputs if (one := each.facts.looks_ahead)}
+        for column in schema if labels else ():
+            if ahead := [one for name, one in labels.items() if name in self._inputs[column.name]]:
+                schema[column.name] = column.with_facts(looks_ahead=max(ahead))
         return schema
 
     def _long_inputs(self, names: Sequence[str]) -> list[str]:

@@ -3,6 +3,8 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ from merlin.loader.dataset.contents import Contents
 from merlin.loader.dataset.sparse_vectors import refuse_bare_values
 from merlin.loader.schema import Schema
 from merlin.loader.sources.source import Group, check_rows, located
+from merlin.loader.threads import stream_in_threads
 
 _PIECE_BYTES = 2**23
 
@@ -74,6 +77,21 @@ class StoredRows:
                     seen += len(batch)
                     yield self._complete(batch, group)
                 check_rows(seen, count)
+
+    def reader(self) -> pa.RecordBatchReader:
+        """For other libraries, whose threads only wait for one of ours.
+
+        Python sets such a thread up anew for each call, and crashes if it then has to free a
+        Parquet reader that was kept for that thread.
+        """
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            tables = iter(self)
+            with closing(stream_in_threads(lambda _: next(tables, None), repeat(0), 1)) as ahead:
+                while (table := next(ahead)) is not None:
+                    yield from table.to_batches()
+
+        return pa.RecordBatchReader.from_batches(self.schema, batches())
 
     def _complete(self, batch: pa.RecordBatch, group: Group) -> pa.Table:
         arrays = []

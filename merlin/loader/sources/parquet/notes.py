@@ -45,7 +45,9 @@ class Notes:
     def added_to(self, schema: pa.Schema) -> pa.Schema:
         """`schema` with these notes in place of any that it had."""
         metadata = {key: one for key, one in (schema.metadata or {}).items() if key != NOTES_KEY}
-        if self.columns or self.units or self.splits.draws or self.splits.is_last:
+        splits = self.splits
+        later = {"thinned_by": splits.thinned_by, "chosen_after": splits.looks_ahead}
+        if self.columns or self.units or splits.draws or splits.is_last or any(later.values()):
             document = {
                 "version": _VERSION,
                 "columns": self.columns,
@@ -53,8 +55,9 @@ class Notes:
                 "schema": encode_columns(self.described),
                 "single_file": self.is_alone,
                 "time_units": self.units,
-                "key_splits": sorted(self.splits.draws),
-                "last_rows": self.splits.is_last,
+                "key_splits": sorted(splits.draws),
+                "last_rows": splits.is_last,
+                **{key: value for key, value in later.items() if value},
             }
             metadata[NOTES_KEY] = json.dumps(document).encode()
         return schema.with_metadata(metadata) if metadata else schema.remove_metadata()
@@ -71,7 +74,12 @@ class Notes:
             Schema(decode_columns(document["schema"])),
             bool(document["single_file"]),
             dict(document["time_units"]),
-            Splits(draws, is_last=bool(document["last_rows"])),
+            Splits(
+                draws,
+                is_last=bool(document["last_rows"]),
+                thinned_by=document.get("thinned_by"),
+                looks_ahead=float(document.get("chosen_after", 0)),
+            ),
         )
 
 

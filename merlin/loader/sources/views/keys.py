@@ -133,7 +133,7 @@ class Keys:
         places = empty((4, len(table)), np.uint64)
         places[0], places[3] = self.hashes(table), ties
         places[1] = 0 if self.is_one_number else self.hashes(table, 1)
-        places[2] = 0 if self.order_by is None else _in_order(self.times(table))
+        places[2] = 0 if self.order_by is None else in_order(self.times(table))
         return places
 
     def count_missing(self, table: pa.Table) -> HostArray:
@@ -208,7 +208,7 @@ def _widened(values: HostArray) -> HostArray:
     return values.view(np.uint64) if values.itemsize == 8 else values.astype(np.uint64)
 
 
-def _in_order(values: HostArray) -> HostArray:
+def in_order(values: HostArray) -> HostArray:
     """Unsigned integers that compare as `values` do."""
     if values.dtype.kind == "f":
         bits = values.view(np.uint64)
