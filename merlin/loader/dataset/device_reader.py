@@ -23,6 +23,8 @@ class DeviceReader(Reader):
     So types, errors and the sizes that decide the order of rows are the same as on the host.
     """
 
+    on_device = True
+
     def __init__(self, device: Device, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._backend = backend_on(device)

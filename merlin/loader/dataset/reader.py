@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns import Batch, Column
+from merlin.loader.columns.encoded import Encoded, Spans, Unmixed
 from merlin.loader.columns.rows import concatenate, slice_batch
-from merlin.loader.columns.spans import Spans
 from merlin.loader.dataset.to_column import decode, empty_column, view
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet.group import Destination
@@ -41,6 +41,8 @@ class Reader:
     Its arrays may be read-only and shared: the pipeline copies before it hands anything over.
     Methods are called from several threads at once, and their errors say where they were.
     """
+
+    on_device = False
 
     def __init__(
         self, source: Source, specs: Sequence[ColumnSpec], schema: Schema, shared: Shared
@@ -81,6 +83,13 @@ class Reader:
                 "Choose fewer columns, or write smaller row groups with Dataset.to_parquet."
             )
 
+    @cached_property
+    def overlap(self) -> float:
+        """About how many of the rows list each event of a history."""
+        leaves = self._source.innermost_leaves()
+        least = min((leaf.overlap for leaf in leaves if leaf.has_pools), default=0)
+        return least * sum(self.group_rows) / max(1, sum(sum(one.group_rows) for one in leaves))
+
     @property
     def joins_groups(self) -> bool:
         """Whether small groups are better read together. Slow reads are better side by side."""
@@ -112,24 +121,19 @@ class Reader:
         return Batch.unchecked({name: columns[group] for name, columns in kept.items()}, rows)
 
     def read_into(
-        self, groups: Sequence[int], destination: Destination | None
-    ) -> tuple[Batch, dict[str, HostArray]]:
-        """Read `groups` end to end, and what can be decoded straight to `destination` to there.
+        self, groups: Sequence[int], destination: Destination | None, span: range | None = None
+    ) -> Unmixed:
+        """`groups` end to end, or the rows `span` of one, with what repeats still encoded.
 
-        Returns the other columns, and the `valid` of those at the destination that have nulls.
-        With a `destination`, lists may come as `Spans`.
+        What can be decoded straight to `destination` goes there.
         """
-        if destination is None or self.is_cached:
-            return concatenate([self.read(group) for group in groups]), {}
-        columns, valid = self._read_pages(groups, self._pages, destination)
-        return Batch.unchecked(columns, sum(self.group_rows[group] for group in groups)), valid
+        if self.on_device or self.is_cached:
+            return Unmixed.of(concatenate([self.read(group) for group in groups]))
+        return self._read_pages(groups, self._pages, destination, span)
 
-    def read_run(
-        self, group: int, span: range, destination: Destination | None
-    ) -> tuple[Batch, dict[str, HostArray]]:
-        """As `read_into`, for consecutive rows of one group."""
-        columns, valid = self._read_pages([group], self._pages, destination, span)
-        return Batch.unchecked(columns, len(span)), valid
+    def read_run(self, group: int, span: range) -> Batch:
+        """Consecutive rows of one group."""
+        return self._read_pages([group], self._pages, None, span).expanded()
 
     def in_epoch(self, epoch: int) -> Self:
         """The reader for a shuffled epoch, in which a sample may draw other rows."""
@@ -176,7 +180,7 @@ class Reader:
             return {}
         wants_all = len(specs) == len(self._specs)
         pages = self._pages if wants_all else PageReader(self._source, specs, self.dictionaries)
-        columns, _ = self._read_pages([group], pages)
+        columns = self._read_pages([group], pages).expanded()
         return {one.name: columns[one.name] for one in specs}
 
     def _read_pages(
@@ -185,33 +189,35 @@ class Reader:
         pages: PageReader,
         destination: Destination | None = None,
         span: range | None = None,
-    ) -> tuple[dict[str, Column], dict[str, HostArray]]:
+    ) -> Unmixed:
         """What our own decoder leaves is read as Arrow, which also finds the words for a fault."""
-        columns, valid, left, constants = pages.read(groups, destination, span)
+        decoded, valid, left, constants = pages.read(groups, destination, span)
+        columns: dict[str, Column | Encoded] = {**decoded}
         if destination is not None and self._has_pools and len(groups) == 1:
             columns |= self._read_spans(groups[0], left, span)
             left = [one for one in left if one.name not in columns]
         if left:
             rest = [self._read_arrow(one, left, constants.get(one, {}), span) for one in groups]
             columns |= concatenate(rest).by_name
-        return columns, valid
+        rows = len(span) if span else sum(self.group_rows[group] for group in groups)
+        return Unmixed(columns, valid, rows)
 
     def _read_spans(
         self, group: int, specs: Sequence[ColumnSpec], span: range | None
-    ) -> dict[str, Column]:
+    ) -> dict[str, Spans]:
         """For a window, which can cut a batch's lists straight from the events."""
         if not (ragged := {one.name: one for one in specs if one.shape[1:2] == (None,)}):
             return {}
         with located(self._source, group):
             found = self._source.resolve(group).innermost()
             found = found.take(np.arange(span.start, span.stop)) if span else found
-            columns: dict[str, Column] = {}
+            columns = {}
             for name, (items, starts, stops) in found.pooled(list(ragged)).items():
                 whole = pa.table({name: pa.LargeListArray.from_arrays([0, len(items)], items)})
                 if length := ragged[name].length:  # It limits each row, and not the whole pool.
                     starts = np.maximum(starts, stops - length)
                 pool = self._decode(whole, [replace(ragged[name], length=None)])[name]
-                columns[name] = Spans.over(pool, starts, stops)
+                columns[name] = Spans.of(pool, starts, stops)
             return columns
 
     def _read_arrow(

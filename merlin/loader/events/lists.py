@@ -84,6 +84,7 @@ class Lists(Computed):
             cuts = [rows * piece // count for piece in range(count + 1)]
             self._pieces += [(block, group, start, stop) for start, stop in pairwise(cuts)]
         self.group_rows = [stop - start for _, _, start, stop in self._pieces]
+        self.overlap = total / max(1, self._event_starts[-1])
         self._items_per_row = total / max(1, sum(self.group_rows))
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:

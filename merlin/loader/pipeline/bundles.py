@@ -14,7 +14,7 @@ from merlin.loader.columns import Batch, ScalarColumn
 from merlin.loader.columns.batch import Randomness
 from merlin.loader.columns.flat import ROW_MASK
 from merlin.loader.columns.leaves import owned
-from merlin.loader.columns.rows import concatenate, pad_rows
+from merlin.loader.columns.rows import concatenate
 from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.feed import Feed, PendingWindow
@@ -104,13 +104,13 @@ class _BundleMaker:
         is_short = config.pad_last and stop - start < config.batch_size
         pads = config.runner.pads if len(windows) == 1 and not is_short else {}
         parts = [window.cut(start, stop, pads) for window in windows]
-        batch = concatenate(parts or [config.reader.empty()] * 2)  # Twice, so that it copies.
+        batch = concatenate(parts or [config.pushdown.like()] * 2)  # Twice, so that it copies.
         # A loop still holds an epoch's last batch while the next epoch's windows fill.
         is_last = len(parts) == 1 and steps[-1] == self.share.deal.steps - 1
         if is_last and 2 * batch.num_rows < windows[0].stop - windows[0].start:
             batch = batch.with_columns({name: owned(column) for name, column in batch.items()})
         if is_short:
-            batch = pad_rows(batch, config.batch_size)
+            batch = config.pushdown.padded(batch, config.batch_size)
         self.stats.add("mix", time.perf_counter() - started)
         seed = (self.share.key, self.share.stage, self.share.rank)
         randomness = Randomness((*seed, steps[0]))

@@ -15,6 +15,7 @@ from merlin.loader.errors import PerformanceWarning
 from merlin.loader.graph import binder
 from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle
+from merlin.loader.pipeline.pushdown import Pushdown
 from merlin.loader.plan import Deal, Plan
 from merlin.loader.program import Program
 from merlin.loader.program.runner import Runner
@@ -48,8 +49,13 @@ class LoaderConfig:
     progress: bool
 
     @cached_property
+    def pushdown(self) -> Pushdown:
+        return Pushdown(self.program, self.reader)
+
+    @property
     def runner(self) -> Runner:
-        return Runner(self.program)
+        """For the batches that are cut from a window."""
+        return self.pushdown.late
 
 
 def bind(dataset: Dataset, schema: Schema, transforms: Any) -> tuple[Program, Reader]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from merlin.loader.columns import Batch
+from merlin.loader.columns.encoded import Unmixed
 from merlin.loader.columns.rows import concatenate, slice_batch
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.pad import Pad
@@ -20,7 +21,7 @@ from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.kernels.scatter import mix_places
 from merlin.loader.pipeline.config import LEAST_STREAMED_ROWS, LoaderConfig
 from merlin.loader.pipeline.reporting import Stats
-from merlin.loader.pipeline.window import Validity, Window, new_window
+from merlin.loader.pipeline.window import Window, new_window
 from merlin.loader.pipeline.workers import Task, Workers
 from merlin.loader.plan import Line, Piece, RankShare, row_order, split_windows
 
@@ -29,7 +30,7 @@ _ORDERED_WINDOWS = 8
 _BUNCH_ROWS = 2**15
 _BUNCH_BYTES = 2**22
 
-_Read = Callable[[Destination | None], tuple[Batch, Validity]]
+_Read = Callable[[Destination | None], Unmixed]
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Feed:
         self._filler = _Filler(config, share, stats, _turns(config))
         self._planned = _windows(config, share, first_row)
         self._started: deque[PendingWindow] = deque()
-        self._like = config.reader.empty()
+        self._like, self._read = config.pushdown.like(), config.reader.schema.column_names
         self._streaming: tuple[Piece, _GroupStream, Task[None]] | None = None
 
     def covering(self, start: int, stop: int) -> list[PendingWindow]:
@@ -128,7 +129,7 @@ class Feed:
             return False
         sizes = [piece.rows for piece in pieces]
         bounds = [0, *accumulate(sizes)]
-        window = new_window(self._like, start, bounds[-1])
+        window = new_window(self._like, self._read, start, bounds[-1])
         places = self._readers.submit(partial(self._filler.places, sizes, start))
         tasks = []
         for number, bunch in enumerate(_bunches(self._config, pieces)):
@@ -173,7 +174,9 @@ class _Filler:
             firsts = accumulate((run.rows for run in runs), initial=0)
             self._fill(partial(reader.read_into, [run.group for run in runs]), bunch, firsts, slot)
         elif reader.seeks:
-            self._fill(partial(reader.read_run, group, range(start, stop)), bunch, [0], slot)
+            self._fill(
+                partial(reader.read_into, [group], span=range(start, stop)), bunch, [0], slot
+            )
         else:
             with self.turns:
                 firsts_in_group = [run.start for run in runs]
@@ -187,9 +190,7 @@ class _Filler:
         if previous:
             previous.result()
         batch, rows = stream.rows(piece.start, piece.stop), np.arange(piece.rows, dtype=np.uint32)
-        decoded = time.perf_counter()
-        slot.window.fill(slot.number, batch, {}, rows, slot.places())
-        self._count(started, decoded)
+        self._mix(Unmixed.of(batch), rows, slot.places(), slot, started)
 
     def _fill(self, read: _Read, bunch: list[Piece], firsts: Iterable[int], slot: _Slot) -> None:
         """`firsts` say where the run of each piece begins among the rows that `read` gives."""
@@ -199,10 +200,7 @@ class _Filler:
         if len(bunch) > 1 and len(rows) <= _BUNCH_ROWS:
             order = np.argsort(places)
             rows, places = rows[order], places[order]
-        batch, valid = read(slot.window.destination(rows, places))
-        decoded = time.perf_counter()
-        slot.window.fill(slot.number, batch, valid, rows, places)
-        self._count(started, decoded)
+        self._mix(read(slot.window.destination(rows, places)), rows, places, slot, started)
 
     def _rows(self, piece: Piece, first: int) -> HostArray:
         plan, (run, start, stop) = self.config.plan, piece
@@ -211,9 +209,14 @@ class _Filler:
         rows = row_order(plan.runs[run].rows, self.share.key, run)[start:stop]
         return rows + first if first else rows
 
-    def _count(self, started: float, decoded: float) -> None:
-        self.stats.add("read", decoded - started)
-        self.stats.add("mix", time.perf_counter() - decoded)
+    def _mix(
+        self, group: Unmixed, rows: HostArray, places: HostArray, slot: _Slot, started: float
+    ) -> None:
+        self.stats.add("read", time.perf_counter() - started)
+        group, rows = self.config.pushdown.apply(group, rows, self.stats.add_operator)
+        started = time.perf_counter()
+        slot.window.fill(slot.number, group, rows, places)
+        self.stats.add("mix", time.perf_counter() - started)
 
 
 def _windows(

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,14 +11,12 @@ from merlin.loader.arrays import Array
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import Backend, backend_of
 from merlin.loader.columns.backends.host import Parts, picks_of
+from merlin.loader.columns.encoded import Picked, Spans, Unmixed, compacted, parts_of
 from merlin.loader.columns.leaves import spread
-from merlin.loader.columns.spans import Spans, parts_of
 from merlin.loader.kernels.memory import ALIGNMENT, HostArray, address, empty, row_bytes
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.kernels.scatter import scatter_rows
-
-Validity = Mapping[str, HostArray]
 
 
 class Window(Protocol):
@@ -27,13 +25,8 @@ class Window(Protocol):
     def destination(self, rows: HostArray, places: HostArray) -> Destination | None:
         """For a reader to put the `rows` of a group's columns at `places` itself, if it may."""
 
-    def fill(
-        self, piece: int, group: Batch, valid: Validity, rows: HostArray, places: HostArray
-    ) -> None:
-        """Put the `rows` of `group` at `places`.
-
-        `group` lacks the columns that a reader has put there. Those with nulls are in `valid`.
-        """
+    def fill(self, piece: int, group: Unmixed, rows: HostArray, places: HostArray) -> None:
+        """Put the `rows` of `group` at `places`."""
 
     def seal(self) -> None:
         """Call once every piece is in."""
@@ -42,11 +35,14 @@ class Window(Protocol):
         """The mixed rows `start:stop`. It may pad the lists in `pads`, if that costs less."""
 
 
-def new_window(like: Batch, start: int, rows: int) -> Window:
-    """A window for `rows` of a rank's rows from `start` on, where the columns of `like` are."""
+def new_window(like: Batch, read: Sequence[str], start: int, rows: int) -> Window:
+    """A window for `rows` of a rank's rows from `start` on, where the columns of `like` are.
+
+    `read` are the names of the reader's columns.
+    """
     backend = backend_of(*like.values())
     if backend.on_host:
-        return _HostWindow(like, start, rows)
+        return _HostWindow(like, read, start, rows)
     return _DeviceWindow(backend, like, start, rows)
 
 
@@ -59,17 +55,17 @@ class _HostWindow:
     that each event is held once.
     """
 
-    def __init__(self, like: Batch, start: int, rows: int) -> None:
+    def __init__(self, like: Batch, read: Sequence[str], start: int, rows: int) -> None:
         self._names = list(like)
         self._values = {
             name: _buffer(column.numbers, start, rows)
             for name, column in like.items()
             if isinstance(column, ScalarColumn) and column.dtype != object
         }
-        addresses = [address(self._values[name]) if name in self._values else 0 for name in like]
+        addresses = [address(self._values[name]) if name in self._values else 0 for name in read]
         self._addresses, self._rows = np.array(addresses, np.int64), rows
         self._valid: dict[str, HostArray] = {}
-        self._ragged: dict[str, dict[int, Column]] = {
+        self._ragged: dict[str, dict[int, Column | Spans]] = {
             name: {} for name in like if name not in self._values
         }
         self._picks = empty((rows if self._ragged else 0,), np.int64)
@@ -79,12 +75,12 @@ class _HostWindow:
     def destination(self, rows: HostArray, places: HostArray) -> Destination:
         return Destination(self._addresses, self._rows, rows, places)
 
-    def fill(
-        self, piece: int, group: Batch, valid: Validity, rows: HostArray, places: HostArray
-    ) -> None:
-        pairs = [(self._valid_of(name), exists) for name, exists in valid.items()]
-        for name, column in group.by_name.items():
-            if name in self._values and isinstance(column, ScalarColumn):
+    def fill(self, piece: int, group: Unmixed, rows: HostArray, places: HostArray) -> None:
+        pairs = [(self._valid_of(name), exists) for name, exists in group.valid.items()]
+        for name, given in group.columns.items():
+            if name in self._values:
+                column = given.expanded() if isinstance(given, Picked) else given
+                assert isinstance(column, ScalarColumn)
                 pairs.append((self._values[name], column.numbers))
                 if column.valid is not None:
                     pairs.append((self._valid_of(name), spread(column.valid, column.numbers.shape)))
@@ -117,22 +113,18 @@ class _HostWindow:
                 self._valid[name] = np.ones(self._values[name].shape, bool)
             return self._valid[name]
 
-    def _keep_ragged(self, piece: int, group: Batch, rows: HostArray) -> HostArray:
+    def _keep_ragged(self, piece: int, group: Unmixed, rows: HostArray) -> HostArray:
         """Keep the group's lists and strings, and return the pick for each of its rows."""
-        picks = picks_of(piece, group.num_rows)
+        picks = picks_of(piece, group.rows)
         # Small pieces of many groups, as a resize leaves, must not keep all those groups alive.
-        compact = 2 * len(rows) < group.num_rows
+        compact = 2 * len(rows) < group.rows
         if compact:
             picks[rows] = picks_of(piece, len(rows))
         for name, pieces in self._ragged.items():
-            pieces[piece] = (
-                _compacted(group[name], rows.astype(np.int64)) if compact else group[name]
-            )
+            column = group.columns[name]
+            column = compacted(column, rows.astype(np.int64)) if compact else column
+            pieces[piece] = column.expanded() if isinstance(column, Picked) else column
         return picks
-
-
-def _compacted(column: Column, rows: HostArray) -> Column:
-    return column.compacted(rows) if isinstance(column, Spans) else Parts([column]).take(rows)
 
 
 def _buffer(like: HostArray, start: int, rows: int) -> HostArray:
@@ -150,7 +142,8 @@ class _DeviceWindow:
     def __init__(self, backend: Backend, like: Batch, start: int, rows: int) -> None:
         self._backend, self._names = backend, list(like)
         strings = {name: column for name, column in like.items() if column.dtype == object}
-        self._strings = _HostWindow(Batch.unchecked(strings, 0), start, rows) if strings else None
+        on_host = Batch.unchecked(strings, 0)
+        self._strings = _HostWindow(on_host, (), start, rows) if strings else None
         self._pieces: dict[str, dict[int, Column]] = {
             name: {} for name in like if name not in strings
         }
@@ -162,15 +155,13 @@ class _DeviceWindow:
     def destination(self, rows: HostArray, places: HostArray) -> None:
         return None
 
-    def fill(
-        self, piece: int, group: Batch, valid: Validity, rows: HostArray, places: HostArray
-    ) -> None:
+    def fill(self, piece: int, group: Unmixed, rows: HostArray, places: HostArray) -> None:
         if self._strings:
-            self._strings.fill(piece, group, valid, rows, places)
+            self._strings.fill(piece, group, rows, places)
         self._places[piece] = places
-        picks = self._backend.device.put(rows.astype(np.int64))
+        picks, batch = self._backend.device.put(rows.astype(np.int64)), group.expanded()
         for name, pieces in self._pieces.items():
-            pieces[piece] = self._backend.take(group[name], picks)
+            pieces[piece] = self._backend.take(batch[name], picks)
 
     def seal(self) -> None:
         with self._lock:

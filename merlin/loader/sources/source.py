@@ -231,10 +231,12 @@ class Leaf(Source, Protocol):
 
     Attributes:
         has_pools: Whether `take_pooled` ever gives anything.
+        overlap: About how many of its lists have each item of such a pool.
     """
 
     stored_schema: pa.Schema
     has_pools: bool = False
+    overlap: float = 1
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
         """As `read`, but with the structs and maps that hold `names` left whole."""

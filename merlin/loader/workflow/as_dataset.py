@@ -75,7 +75,7 @@ class TransformedSource(Computed):
         if not self.seeks:
             return super().take(group, names, rows)
         runner, span = self._runner_for(tuple(names)), range(rows[0], rows[-1] + 1)
-        table = self._run(runner, self._reader(runner).read_run(group, span, None)[0], names)
+        table = self._run(runner, self._reader(runner).read_run(group, span), names)
         return table if len(rows) == len(span) else table.take(rows - span.start)
 
     def origins(self, group: int) -> HostArray:

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from merlin.loader.columns.encoded import Picked
 from merlin.loader.columns.leaves import all_offsets, leaf
 from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.dataset.to_column import decode
@@ -18,6 +19,7 @@ TYPES = [
     ),
     *[pa.timestamp("ms"), pa.timestamp("us", "UTC"), pa.timestamp("ns"), pa.date32()],
 ]
+TEXT_TYPES = [pa.string(), pa.large_string(), pa.binary()]
 
 
 def pick(rng, *choices):
@@ -36,6 +38,11 @@ def random_mask(rng, count):
 def random_values(rng, kind, count, nullable):
     if kind == pa.bool_():
         values = pa.array(in_runs(rng, rng.random(count) < 0.5))
+    elif kind in TEXT_TYPES:
+        letters = pick(rng, "ab", "abcdefgh", "aé語\0")
+        sizes = rng.geometric(pick(rng, 0.5, 0.05), pick(rng, 1, 5, 300, count + 1)) - 1
+        pool = ["".join(letters[i] for i in rng.integers(len(letters), size=n)) for n in sizes]
+        values = pa.array(pool).cast(kind).take(in_runs(rng, rng.integers(len(pool), size=count)))
     else:
         distinct = pick(rng, 1, 2, 5, 300, count + 1)
         pool = np.frombuffer(rng.bytes(distinct * kind.byte_width), f"u{kind.byte_width}")
@@ -46,8 +53,8 @@ def random_values(rng, kind, count, nullable):
 
 
 def random_column(rng, name, rows):
-    kind, nullable = pick(rng, *TYPES), pick(rng, True, True, False)
-    form = pick(rng, "value", "value", "list", "list", "fixed")
+    kind, nullable = pick(rng, *TYPES, *TEXT_TYPES * 2), pick(rng, True, True, False)
+    form = pick(rng, "value", "value", "list", "list", "list" if kind in TEXT_TYPES else "fixed")
     if form == "value":
         return pa.field(name, kind, nullable), random_values(rng, kind, rows, nullable)
     item = pa.field("item", kind, pick(rng, True, False))
@@ -84,11 +91,13 @@ def write_random(rng, path, rows, columns, **options):
 
 
 def contents(column):
-    """All that can be seen of a column of numbers, to the bit."""
+    """All that can be seen of a column, to the bit."""
+    column = column.expanded() if isinstance(column, Picked) else column
     values = leaf(column)
+    stored = values.values.tolist() if column.dtype == object else values.values.tobytes()
     valid = None if values.valid is None else (values.valid.shape, values.valid.tobytes())
     offsets = [one.tolist() for one in all_offsets(column)]
-    return column.dtype, column.shape, values.values.tobytes(), valid, offsets
+    return column.dtype, column.shape, stored, valid, offsets
 
 
 class Readings:

@@ -32,7 +32,7 @@ def reader_of(path, limit):
 
 
 def run(reader, group, start):
-    batch, _ = reader.read_run(group, range(start, start + 1500), None)
+    batch = reader.read_run(group, range(start, start + 1500))
     return {name: batch[name].values.tolist() for name in batch}
 
 

@@ -27,7 +27,7 @@ def left_to_pyarrow(dataset, fill_null=None):
         decoded = readings.ours([group])
         left.update(one.name for one in decoded.left)
         for name, column in decoded.columns.items():
-            assert len(column) == readings.source.group_rows[group]
+            assert contents(column)[1][0] == readings.source.group_rows[group]
             if len(readings.source.read(group, [name])):  # pyarrow stops at an empty first page.
                 assert contents(column) == contents(readings.pyarrows([group], name)), name
     return left
@@ -42,7 +42,7 @@ def epoch(dataset, shuffle=True):
 def test_whatever_the_writers_options_the_values_are_pyarrows(tmp_path, seed):
     rng = np.random.default_rng(seed)
     path = write_random(rng, tmp_path / "a.parquet", pick(rng, 1, 8, 65, 700, 3000), 12)
-    assert not left_to_pyarrow(Dataset(path), pick(rng, None, 1))
+    assert not left_to_pyarrow(Dataset(path), pick(rng, None, 1, "none"))
 
 
 @pytest.mark.parametrize("compression", ["snappy", "zstd"])
@@ -136,7 +136,8 @@ def test_a_ragged_column_does_not_keep_a_dense_one_alive(tmp_path):
 
 def test_other_columns_go_to_pyarrow_one_by_one(tmp_path):
     others = {
-        "text": ["a", "b"],
+        "pair": pa.array([["a", "b"], ["c", "d"]], pa.list_(pa.string(), 2)),
+        "sized": pa.array([b"ab", b"cd"], pa.binary(2)),
         "decimal": [Decimal("1.5"), Decimal("2.5")],
         "nested": [[[1], []], [[2, 3]]],
         "delta": [5, 6],
@@ -154,7 +155,26 @@ def test_other_columns_go_to_pyarrow_one_by_one(tmp_path):
     assert left_to_pyarrow(dataset) == set(others)
     (batch, _), *_ = LoaderBase(dataset, 2)
     expected = {"id": [1, 2], **others, "decimal": [1.5, 2.5], "list": [[3], []]}
+    expected |= {name: others[name].to_pylist() for name in ("pair", "sized")}
     assert [(name, one.to_list()) for name, one in batch.items()] == list(expected.items())
+
+
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_text_that_is_not_utf8_is_an_error_only_in_a_row_that_is_read(tmp_path, use_dictionary):
+    text = pa.array([b"a", b"\xff", "é".encode()]).view(pa.string())
+    columns, options = {"id": [0, 1, 2], "text": text}, {"write_statistics": False}
+    path = write(tmp_path / "a.parquet", columns, use_dictionary=use_dictionary, **options)
+    with pytest.raises(ValueError, match="not UTF-8"):
+        list(LoaderBase(Dataset(path), 3))
+    ((batch, _),) = LoaderBase(Dataset(path, filters=[("id", "!=", 1)]), 3)
+    assert batch["text"].to_list() == ["a", "é"]
+
+
+def test_a_runs_pool_has_only_the_runs_strings_and_each_once(tmp_path):
+    words = [f"w{row // 10}" for row in range(1000)]
+    path = write(tmp_path / "a.parquet", {"word": words, "lists": [[one] * 2 for one in words]})
+    for column in Readings(Dataset(path)).ours([0], None, range(95, 120)).columns.values():
+        assert column.pool.to_list() == ["", "w9", "w10", "w11"]
 
 
 def test_lists_that_are_declared_dense_are_checked(tmp_path):

@@ -111,7 +111,7 @@ def test_with_an_offset_index_a_remote_run_fetches_only_its_pages(tmp_path, monk
     monkeypatch.setattr(
         File, "_fetch", lambda file, some: fetched.extend(some) or fetch(file, some)
     )
-    batch, _ = reader.read_run(0, range(90_000, 100_000), None)
+    batch = reader.read_run(0, range(90_000, 100_000))
     assert {name: batch[name].to_list() for name in batch} == table[90_000:100_000].to_pydict()
     assert 0 < sum(stop - start for start, stop in fetched) < path.stat().st_size / 10
 
@@ -127,11 +127,11 @@ def test_damage_in_other_pages_does_not_reach_a_run(tmp_path):
     path.write_bytes(content)
     dataset = Dataset(path)
     reader = contents_of(dataset).reader(dataset.schema)
-    batch, _ = reader.read_run(0, range(9_000, 9_500), None)
+    batch = reader.read_run(0, range(9_000, 9_500))
     assert batch["id"].to_list() == list(range(9_000, 9_500))
     assert batch["word"].to_list() == words[9_000:9_500]
     with pytest.raises(OSError, match="CRC"):
-        reader.read_run(0, range(500), None)
+        reader.read_run(0, range(500))
 
 
 def test_the_second_half_of_every_public_file_is_what_pyarrow_reads(shared_data):

@@ -1,4 +1,4 @@
-"""A decoder of Parquet pages, for numbers and lists of them. `group.py` is the way in.
+"""A decoder of Parquet pages, for numbers, strings and lists of them. `group.py` is the way in.
 
 Nothing here trusts a file: each length and index is checked before it is used. Nothing here
 explains a fault either. A function that meets anything unexpected returns `DECLINED`, and its

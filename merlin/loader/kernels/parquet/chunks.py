@@ -19,9 +19,11 @@ from merlin.loader.kernels.parquet.format import (
     PLAIN,
     PLAIN_DICTIONARY,
     SNAPPY,
+    TEXT,
     UNCOMPRESSED,
 )
 from merlin.loader.kernels.parquet.pages import decode_page
+from merlin.loader.kernels.parquet.text import add_entries
 from merlin.loader.kernels.parquet.thrift import MISSING, read_struct
 
 _PAGE_BYTES = PAGE.itemsize
@@ -37,6 +39,8 @@ def decode_chunk(
     free, room = work["pages"], chunk["size"]
     work["first_row"], work["entries"] = column["rows"], column["entries"]
     work["dictionary"] = column["dictionary"] if column["entries"] else 0
+    if not _open_dictionary(column["dictionary_bytes"], column, work):
+        return False
     while left:
         body = read_struct(at, end, rules, work["header"], variable(_PAGE_BYTES), variable(1))
         size, stored_size = page["size"], page["stored_size"]
@@ -68,6 +72,8 @@ def decode_chunk(
                 return False
             work["dictionary"], work["entries"] = data, page["entries"]
             free, room = free + size, room - size
+            if not _open_dictionary(size, column, work):
+                return False
             if column["dictionary"] and size == column["dictionary_bytes"]:
                 copy(column["dictionary"], data, size)
                 column["entries"] = page["entries"]
@@ -82,6 +88,16 @@ def decode_chunk(
         else:
             return False
     return bool(column["rows"] == rows)
+
+
+@inline
+def _open_dictionary(size: int, column: Record, work: Record) -> bool:
+    """One of strings is looked up for the numbers of its entries."""
+    if column["type"] != TEXT:
+        return True
+    at, numbers = work["dictionary"], work["text_numbers"]
+    work["dictionary"] = numbers if at else 0
+    return add_entries(at, at + size, work["entries"], variable(0), numbers, work)
 
 
 @inline

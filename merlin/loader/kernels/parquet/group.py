@@ -14,9 +14,10 @@ from merlin.loader.kernels.memory import ALIGNMENT, HostArray
 from merlin.loader.kernels.parquet import DECLINED, PADDING
 from merlin.loader.kernels.parquet.chunks import decode_chunk
 from merlin.loader.kernels.parquet.codecs import Zstd, zstd
-from merlin.loader.kernels.parquet.format import PAGE, ZSTD
+from merlin.loader.kernels.parquet.format import PAGE, TEXT, ZSTD
 from merlin.loader.kernels.parquet.pages import close_lists
 from merlin.loader.kernels.parquet.records import WORK
+from merlin.loader.kernels.parquet.text import SIZE_BYTES, close_pool, open_pool
 from merlin.loader.kernels.scatter import check_bounds, find_moves, room_for_moves, scatter_column
 
 READS_FILES = hasattr(os, "pread")
@@ -52,16 +53,20 @@ def workspace(chunks: HostArray, values: int) -> tuple[pa.Buffer, HostArray]:
     """A `WORK` for any of `chunks` and a column of so many `values`, and the memory to hold."""
     library = zstd() if (chunks["codec"] == ZSTD).any() else Zstd()
     levels = chunks["levels"].max()
+    # Those of a dictionary and of one page. Either may be as large as the chunk claims to be.
+    entries = 2 * (chunks["size"] * (chunks["type"] == TEXT)).max() // SIZE_BYTES + 1
     sizes = {
         "stored": max(chunks["stored_size"].max(), _READ_BYTES),
         "pages": chunks["size"].max(),
         "levels": levels,
         "existing": 8 * levels * (values > 0),
         "values": 8 * values,
+        "text_entries": 8 * entries,
+        "text_numbers": 4 * entries,
         "zstd_context": library.context_bytes,
     }
     memory, buffers = reserve(np.array([*sizes.values()], np.int64))
-    return memory, np.array([(*buffers, *library, _READ, _READ_BYTES, 0, 0, 0, 0)], WORK)
+    return memory, np.array([(*buffers, *library, _READ, _READ_BYTES, entries, 0, 0, 0, 0)], WORK)
 
 
 def decode_groups(
@@ -104,6 +109,8 @@ def _decode_groups(
         column, is_sound = columns[number], True
         if column["target"]:
             column["values"] = work["values"]
+        if column["type"] == TEXT:
+            open_pool(column)
         for group in range(len(chunks)):
             chunk = chunks[group, number]
             start, stop = chunk["start"], chunk["start"] + chunk["stored_size"]
@@ -123,6 +130,8 @@ def _decode_groups(
             last = 0 if column["gap"] else last  # Those bytes do not lie together in the file.
         if not (is_sound and close_lists(column)):
             column["items"] = DECLINED
+        elif column["type"] == TEXT:
+            close_pool(column)
         elif column["target"]:
             target, width = column["target"], column["width"]
             values = column["values"] + column["before"] * width

@@ -23,8 +23,10 @@ from merlin.loader.kernels.parquet.format import (
     PLAIN_DICTIONARY,
     RLE,
     RLE_DICTIONARY,
+    TEXT,
 )
 from merlin.loader.kernels.parquet.runs import decode_bytes, find_zeros, look_up, repeats, unpack
+from merlin.loader.kernels.parquet.text import add_entries, pick_strings
 
 
 @inline
@@ -80,6 +82,8 @@ def decode_page(
     column["nulls"] += items - values
     if not is_final:
         _spread(existing, items, column, out)
+    if column["type"] == TEXT and not pick_strings(items, rows, column, work):
+        return False
     column["items"] += items
     return True
 
@@ -156,6 +160,8 @@ def _decode_values(
     if encoding in (RLE_DICTIONARY, PLAIN_DICTIONARY):
         dictionary, entries = work["dictionary"], work["entries"]
         return dictionary != 0 and look_up(at, end, count, dictionary, entries, width, out)
+    if column["type"] == TEXT:
+        return encoding == PLAIN and add_entries(at, end, count, work["entries"], out, work)
     if column["type"] != BOOLEAN:
         if encoding != PLAIN or count * width > end - at:
             return False

@@ -27,7 +27,13 @@ COLUMN = record_type(
     "valid",  # Written only if there are nulls.
     "offsets",
     "target",  # If not 0, the values are scattered there.
+    "text",  # For strings, `values` are picks. These are the bytes of their pool,
+    "text_room",
+    "bounds",  # and its offsets.
     # What was found.
+    "strings",
+    "text_bytes",
+    "is_ascii",
     "rows",
     "items",  # `DECLINED` unless all went well.
     "nulls",
@@ -40,6 +46,8 @@ WORK = record_type(
     "levels",  # A page's definition levels.
     "existing",  # A page's values, before its nulls are put among them.
     "values",  # A column, before it is scattered.
+    "text_entries",  # See `text.py`.
+    "text_numbers",  # 1, 2, 3 and so on: what a dictionary of strings is looked up in.
     "zstd_context",
     # What C gives.
     "zstd_start",
@@ -47,6 +55,7 @@ WORK = record_type(
     "zstd_bytes",
     "read",
     "read_bytes",  # How much of a file to read at once, where its chunks are small.
+    "most_entries",
     # The current chunk.
     "header",  # The address of its current `PAGE`.
     "first_row",

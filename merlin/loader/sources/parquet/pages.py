@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.columns import Column
+from merlin.loader.columns.encoded import Picked
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet import DECLINED
-from merlin.loader.kernels.parquet.format import CHUNK
+from merlin.loader.kernels.parquet.format import CHUNK, TEXT
 from merlin.loader.kernels.parquet.group import IN_MEMORY, READS_FILES, Destination, decode_groups
 from merlin.loader.kernels.parquet.marks import count_levels
 from merlin.loader.kernels.parquet.records import COLUMN
@@ -32,7 +33,7 @@ _VARIABLE = "MERLIN_LOADER_DECODER"
 class Decoded(NamedTuple):
     """What became of the columns. Any not in `columns` or `left` is at its destination."""
 
-    columns: dict[str, Column]
+    columns: dict[str, Column | Picked]
     valid: dict[str, HostArray]  # For the columns at their destination that have nulls.
     left: Sequence[ColumnSpec]
     constants: dict[int, Mapping[str, pa.Scalar | pa.Array]]  # By group, as found on the way.
@@ -54,11 +55,7 @@ class PageReader:
         self._source, self._specs, self._store = source, specs, store
         self._names = [one.name for one in specs]
         self._plans: dict[tuple[ColumnMap, tuple[str | None, ...]], _Plan] = {}
-        self.is_useful = (
-            _is_enabled()
-            and any(one.dtype != object for one in specs)
-            and any(map(_is_parquet, source.innermost_leaves()))
-        )
+        self.is_useful = _is_enabled() and any(map(_is_parquet, source.innermost_leaves()))
 
     def read(
         self,
@@ -134,8 +131,8 @@ class _Plan:
         self._columns = np.zeros(len(numbers), COLUMN)
         for name in columns[numbers[0]] if numbers else ():
             self._columns[name] = [columns[number][name] for number in numbers]
-        self._is_scalar = self._columns["item_level"] == 0
-        self._lists: list[int] = np.flatnonzero(~self._is_scalar).tolist()
+        self._is_number = (self._columns["item_level"] == 0) & (self._columns["type"] != TEXT)
+        self._others: list[int] = np.flatnonzero(~self._is_number).tolist()
 
     def decode_groups(
         self,
@@ -201,22 +198,25 @@ class _Plan:
     ) -> Decoded:
         if not chunks["levels"].any():  # As with gzip. There is no need to load the kernel.
             return self._declined()
-        whole = self._lists if destination else list(range(len(columns)))
+        whole = self._others if destination else list(range(len(columns)))
         if destination:
-            columns["target"] = destination.addresses[self._numbers] * self._is_scalar
+            columns["target"] = destination.addresses[self._numbers] * self._is_number
             if kept is not None:
                 destination = destination._replace(
                     rows=kept.astype(np.uint32).take(destination.rows)
                 )
-        results = Results(columns, chunks["levels"].sum(axis=0), whole, sum(sizes), kept)
+        results = Results(columns, chunks, whole, sum(sizes), kept)
         decode_groups(descriptor, chunks, sizes, columns, destination)
 
         is_decoded = columns["items"] != DECLINED
-        decoded = Decoded({}, {}, self._left + self._pick(~is_decoded), {})
+        found: dict[str, Column | Picked] = {}
         for number in whole:
-            if is_decoded[number]:
-                spec = self.specs[number]
-                decoded.columns[spec.name] = results.column(number, spec)
+            spec = self.specs[number]
+            if is_decoded[number] and (column := results.column(number, spec)) is not None:
+                found[spec.name] = column
+            else:
+                is_decoded[number] = False
+        decoded = Decoded(found, {}, self._left + self._pick(~is_decoded), {})
         has_nulls = is_decoded & (columns["target"] != 0) & (columns["nulls"] > 0)
         for number in has_nulls.nonzero()[0].tolist():
             if (valid := results.valid(number)) is not None:

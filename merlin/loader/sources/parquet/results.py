@@ -3,19 +3,24 @@
 import numpy as np
 import pyarrow as pa
 
+from merlin.loader.arrays import Strings
+from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.columns import Column, ListColumn, ScalarColumn
 from merlin.loader.columns.backends import HOST
+from merlin.loader.columns.encoded import Picked
 from merlin.loader.columns.leaves import owned
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.parquet.format import TEXT
 from merlin.loader.kernels.parquet.group import reserve
 from merlin.loader.kernels.parquet.thinning import keep_lists
+from merlin.loader.sources.parquet.decodable import PICK
 from merlin.loader.sources.specs import ColumnSpec
 
 
 class Results:
     """Gives each of `columns` room for its validity, and those in `whole` for all the rest.
 
-    `levels` bounds each column's items. Of the `rows` that are wanted, those `kept` are given out.
+    `chunks` bound each column's size. Of the `rows` that are wanted, those `kept` are given out.
     The pages of a column may hold others too, before and after those.
     As from pyarrow, a column has a `valid` only if one of those has a null.
     """
@@ -23,12 +28,13 @@ class Results:
     def __init__(
         self,
         columns: HostArray,
-        levels: HostArray,
+        chunks: HostArray,
         whole: list[int],
         rows: int,
         kept: HostArray | None,
     ) -> None:
         self._columns, self._rows, self._kept = columns, rows, kept
+        levels = chunks["levels"].sum(axis=0)
         self._decoded_rows = columns["before"] + rows + columns["after"]
         # A view keeps all the memory alive, so it must be of most of it.
         self._is_tight = 2 * self._decoded_rows[whole].max(initial=0) <= 3 * rows
@@ -45,6 +51,10 @@ class Results:
             sizes = np.append(items * columns["width"][some], offsets)
             self._memory[is_dense], starts = reserve(sizes)
             columns["values"][some], columns["offsets"][some] = starts.reshape(2, -1)
+        if len(texts := np.flatnonzero(columns["type"] == TEXT)):
+            columns["text_room"][texts] = room = chunks["size"][:, texts].sum(axis=0)
+            self._pools, starts = reserve(np.append(room, 8 * (levels[texts] + 2)))
+            columns["text"][texts], columns["bounds"][texts] = starts.reshape(2, -1)
 
     def valid(self, number: int) -> HostArray | None:
         """Of a column that has nulls and went to its destination."""
@@ -52,7 +62,32 @@ class Results:
         valid = valid if self._kept is None else valid[self._kept]
         return None if valid.all() else valid
 
-    def column(self, number: int, spec: ColumnSpec) -> Column:
+    def column(self, number: int, spec: ColumnSpec) -> Column | Picked | None:
+        """None for text that is not UTF-8."""
+        numbers = self._numbers(number, spec)
+        if spec.dtype != object:
+            return numbers
+        if (pool := self._pool(number, spec)) is None:
+            return None
+        valid = None if numbers.valid is None else np.arange(len(pool)) > 0
+        if valid is not None and spec.fill:
+            pool = pool.where(valid, spec.fill)
+        return Picked(ScalarColumn.unchecked(pool, valid), _all_valid(numbers))
+
+    def _pool(self, number: int, spec: ColumnSpec) -> Strings | None:
+        found, memory = self._columns[number], self._pools
+        count, is_binary = int(found["strings"]), LARGE_TEXT[spec.kind.id] == pa.large_binary()
+        data = np.frombuffer(memory, np.uint8, found["text_bytes"], found["text"] - memory.address)
+        bounds = np.frombuffer(memory, np.int64, count + 1, found["bounds"] - memory.address)
+        pool = Strings(data, bounds, (count,), is_binary)
+        if not (is_binary or found["is_ascii"]):
+            try:
+                pool.to_arrow().validate(full=True)
+            except pa.ArrowInvalid:
+                return None
+        return pool
+
+    def _numbers(self, number: int, spec: ColumnSpec) -> Column:
         kept, decoded = self._kept, self._decoded_rows[number]
         if kept is not None and len(spec.shape) > 1 and 2 * decoded <= 3 * len(kept):
             column = self._thinned(number, spec, kept)
@@ -65,11 +100,7 @@ class Results:
                 return column
             if kept is not None:
                 column = HOST.take(column, kept)
-        if column.valid is None or not column.valid.all():
-            return column
-        if column.offsets is None:
-            return ScalarColumn.unchecked(column.stored)
-        return ListColumn.unchecked(column.stored, None, column.offsets)
+        return column if column.valid is None or not column.valid.all() else _all_valid(column)
 
     def _wanted(self, number: int) -> slice:
         before = int(self._columns["before"][number])
@@ -84,7 +115,7 @@ class Results:
             offsets = np.arange(decoded + 1) * spec.shape[1]
         valid = int(found["valid"]) if found["nulls"] else 0
         rows = kept + int(found["before"])
-        found["items"] = keep_lists(int(found["values"]), valid, spec.dtype.itemsize, offsets, rows)
+        found["items"] = keep_lists(int(found["values"]), valid, int(found["width"]), offsets, rows)
         return self._column(number, spec, len(kept))
 
     def _offsets(self, number: int, rows: int) -> HostArray:
@@ -95,7 +126,8 @@ class Results:
     def _column(self, number: int, spec: ColumnSpec, rows: int) -> Column:
         found = self._columns[number]
         memory = self._memory[bool(found["length"])]
-        values = np.frombuffer(memory, spec.dtype, found["items"], found["values"] - memory.address)
+        dtype = PICK if spec.dtype == object else spec.dtype
+        values = np.frombuffer(memory, dtype, found["items"], found["values"] - memory.address)
         valid = self._validity(number).copy() if found["nulls"] else None
         if spec.shape[1:] == (None,):
             return ListColumn.unchecked(values, valid, self._offsets(number, rows))
@@ -107,3 +139,9 @@ class Results:
     def _validity(self, number: int) -> HostArray:
         found, memory = self._columns[number], self._valid
         return np.frombuffer(memory, bool, found["items"], found["valid"] - memory.address)
+
+
+def _all_valid(column: Column) -> Column:
+    if column.offsets is None:
+        return ScalarColumn.unchecked(column.stored)
+    return ListColumn.unchecked(column.stored, None, column.offsets)
