@@ -14,7 +14,7 @@ from numpy.testing import assert_equal
 
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
 from merlin.loader.arrays import Strings
-from merlin.loader.kernels import arithmetic, events, hashing, moments, pool, scatter, text
+from merlin.loader.kernels import events, hashing, logarithm, moments, pool, scatter, text
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import address
 from merlin.loader.kernels.parquet import format, group, marks, thinning
@@ -41,9 +41,7 @@ def mixes(rng):
 
 def logarithms(rng):
     values = rng.integers(0, 2**32, 200_000, np.uint32).view(np.float32)
-    return arithmetic.log1p(np.append(values[values > -1], np.float32([0, -0.0, np.inf]))).view(
-        "i4"
-    )
+    return logarithm.log1p(np.append(values[values > -1], np.float32([0, -0.0, np.inf]))).view("i4")
 
 
 def statistics(rng):

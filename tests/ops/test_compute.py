@@ -157,7 +157,7 @@ def test_the_ages_of_a_history_are_a_history_and_a_request_has_the_same(tmp_path
     served = workflow.transform({"time": times[4], "time_history": times[:4]})
     assert served["age"].to_list() == [[12, 8]]
     for graph in workflow, Workflow("*" >> ops.Compute(n=col("time_history").list.len())).fit(rows):
-        with pytest.raises(ValueError, match="histor"):
+        with pytest.raises(ValueError, match="events of other rows"):
             graph.transform(rows).split([0.5, 0.5])
 
 

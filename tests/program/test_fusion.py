@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Batch, ColumnSelector, Dataset, LoaderBase, Operator, Workflow, ops
-from merlin.loader.kernels.arithmetic import log1p
+from merlin.loader.kernels.logarithm import log1p
 from merlin.loader.pipeline.lookahead import Lookahead
 from merlin.loader.program import fusion, runner
 

@@ -65,7 +65,7 @@ class Lowering:
             x = replace(x, value=write.value(x, like))
         reads = [write.value(each, x) for each in (x, x.items) if each is not None]
         blank = np.nan if x.type.dtype.kind == "f" and x.items is None else None
-        return self._emit.step(logic.Settle(blank=blank), reads, [schema])[0]
+        return self._emit.step(logic.Settle(x.items is not None, blank=blank), reads, [schema])[0]
 
     def _lowered(self, term: Term, write: Writer) -> Operand:
         function, taken = term.function, write.taken

@@ -101,7 +101,7 @@ class Writer:
 
     def where(self, holds: Operand, x: Operand) -> Operand:
         """`x` where a condition holds, and elsewhere null."""
-        return self(logic.Choose(), x.type, x, Operand(x.type), holds)
+        return self(logic.Only(), x.type, x, holds)
 
     def to(self, x: Operand, kind: Type, remedy: str = _WIDEN) -> Operand:
         """`x` in another type. A time can only get a finer unit, or become the number it holds."""
@@ -139,7 +139,9 @@ class Writer:
         shape = max((each.shape for each in operands), key=len)
         if self.taken is None or self.taken.shape not in ((None,), shape):
             return x
-        return x if all(each.value is None for each in operands) else self.where(self.taken, x)
+        if all(each.value is None for each in operands):
+            return x
+        return self(logic.Only(is_guard=True), x.type, x, self.taken)
 
     def _items_of(self, operands: Sequence[Operand]) -> Operand | None:
         found = dict.fromkeys(each.items for each in operands if each.items)

@@ -1,22 +1,24 @@
 """The arithmetic of expressions. Floats may become infinite or NaN, but no integer may wrap."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from merlin.loader.arrays import Array
 from merlin.loader.arrays.device import dtype_of
-from merlin.loader.columns.convert import integer_range
-from merlin.loader.kernels import arithmetic
-from merlin.loader.program.elementwise import Elementwise, cast, example, like
+from merlin.loader.columns.convert import DType, integer_range
+from merlin.loader.kernels import opcodes
+from merlin.loader.kernels.logarithm import log1p
+from merlin.loader.kernels.opcodes import Operation
+from merlin.loader.program.elementwise import InExpression, cast, example, like
 from merlin.loader.program.values import Step
 
 
-@dataclass(frozen=True, eq=False)
-class _Calculation(Elementwise):
+class _Calculation(InExpression):
     """Of floats or integers. Its errors quote the expression, by which its result is named."""
+
+    code: ClassVar[int | None] = None
 
     def faults(self, xp: Any, result: Array, x: Array, /, *others: Any) -> Array | None:
         return None if dtype_of(x).kind == "f" else self.overflows(xp, result, x, *others)
@@ -24,12 +26,23 @@ class _Calculation(Elementwise):
     def overflows(self, xp: Any, result: Array, x: Array, /, *others: Any) -> Array | None:
         return None
 
+    def operations(self, dtype: DType, *constants: Any) -> list[Operation] | None:
+        if self.code is None:
+            return None
+        operations = opcodes.with_constants(Operation(self.code), dtype, *constants)
+        if dtype.kind != "f" and (dtype.itemsize < 8 or self.code == opcodes.ABSOLUTE):
+            least, most = integer_range(dtype)
+            operations.append(Operation(opcodes.CHECK_VALID, max(least, -most), most))
+        return operations
+
     def _error(self, step: Step, operands: Sequence[Array], errors: Array) -> ValueError:
         (made,), found = step.makes, " and ".join(str(example(one, errors)) for one in operands)
         return ValueError(f"{made.name} overflows {made.dtype} for {found}. {self.remedy}".strip())
 
 
 class Plus(_Calculation):
+    code = opcodes.ADD
+
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x + y
 
@@ -38,6 +51,8 @@ class Plus(_Calculation):
 
 
 class Minus(_Calculation):
+    code = opcodes.SUBTRACT
+
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x - y
 
@@ -46,6 +61,8 @@ class Minus(_Calculation):
 
 
 class Times(_Calculation):
+    code = opcodes.MULTIPLY
+
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x * y
 
@@ -58,12 +75,16 @@ class Times(_Calculation):
 class Quotient(_Calculation):
     """Of floats."""
 
+    code = opcodes.DIVIDE
+
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x / y
 
 
 class FloorQuotient(_Calculation):
     """Of integers. A divisor of 0 counts as 1, so whoever emits it makes that a null first."""
+
+    code = opcodes.DIVIDE
 
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x // _divisor(xp, x, y)
@@ -75,11 +96,15 @@ class FloorQuotient(_Calculation):
 class Remainder(_Calculation):
     """That of `FloorQuotient`, which has the sign of the divisor."""
 
+    code = opcodes.REMAINDER
+
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x % _divisor(xp, x, y)
 
 
 class Absolute(_Calculation):
+    code = opcodes.ABSOLUTE
+
     def apply(self, xp: Any, x: Array) -> Array:
         return xp.abs(x)
 
@@ -90,11 +115,15 @@ class Absolute(_Calculation):
 class Floor(_Calculation):
     """Of floats, like those that follow."""
 
+    code = opcodes.FLOOR
+
     def apply(self, xp: Any, x: Array) -> Array:
         return xp.floor(x)
 
 
 class Root(_Calculation):
+    code = opcodes.ROOT
+
     def apply(self, xp: Any, x: Array) -> Array:
         return xp.sqrt(x)
 
@@ -113,9 +142,12 @@ class Logarithm(_Calculation):
     def on_host(self, x: Array) -> Array:
         if x.dtype != np.float32:
             return self.apply(np, x)
-        result, outside = arithmetic.log1p(x), x <= -1
+        result, outside = log1p(x), x <= -1
         result[outside] = np.log1p(x[outside])
         return result
+
+    def operations(self, dtype: DType, *constants: Any) -> list[Operation] | None:
+        return [Operation(opcodes.LOG)] if dtype == np.float32 else None
 
 
 def _is_too_large(x: Array, y: Array) -> Array:

@@ -9,10 +9,10 @@ from merlin.loader.arrays import Array, Strings
 from merlin.loader.arrays.device import dtype_of
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import DType
-from merlin.loader.kernels import arithmetic
-from merlin.loader.kernels.arithmetic import Operation
+from merlin.loader.kernels import opcodes
 from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.kernels.memory import HostArray, address
+from merlin.loader.kernels.opcodes import Operation
 from merlin.loader.program.elementwise import Elementwise, cast, like
 
 _INT64 = np.dtype(np.int64)
@@ -54,7 +54,7 @@ class Hash(Elementwise):
         return bits.view(np.int64).reshape(x.shape)
 
     def operations(self, dtype: DType) -> list[Operation] | None:
-        return [Operation(arithmetic.HASH, (self.buckets, 0))] if self.buckets < 2**63 else None
+        return [Operation(opcodes.HASH, self.buckets)] if self.buckets < 2**63 else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +82,7 @@ class Bucket(Elementwise):
         return xp.isnan(x) if dtype_of(x).kind == "f" else None
 
     def operations(self, dtype: DType, boundaries: HostArray) -> list[Operation]:
-        is_float = dtype.kind == "f"
-        wide = boundaries.astype(np.float64 if is_float else np.int64)
-        code = arithmetic.BUCKET_FLOATS if is_float else arithmetic.BUCKET_INTEGERS
-        return [Operation(code, (address(wide), len(wide)), keeps=wide)]
+        return [opcodes.with_table(opcodes.BUCKET, boundaries, dtype)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +100,7 @@ class Find(Elementwise):
     def operations(self, dtype: DType) -> list[Operation] | None:
         if (slots := self.index.signed_slots) is None:
             return None
-        return [Operation(arithmetic.FIND, (address(slots), len(slots)), keeps=slots)]
+        return [Operation(opcodes.FIND, address(slots), len(slots), keeps=slots)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,4 +122,4 @@ class Code(Elementwise):
         return cast(xp.where(rows < 0, like(rows, self.unknown), codes), self.dtype)
 
     def operations(self, dtype: DType) -> list[Operation] | None:
-        return None if self.skipped else [Operation(arithmetic.CODE, (self.start, self.unknown))]
+        return None if self.skipped else [Operation(opcodes.CODE, self.start, self.unknown)]

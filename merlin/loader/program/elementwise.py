@@ -20,7 +20,7 @@ from merlin.loader.columns.backends import HOST, Backend, backend_of
 from merlin.loader.columns.convert import DType
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread, valid_values
 from merlin.loader.columns.rows import nan_under_nulls, without_filler
-from merlin.loader.kernels.arithmetic import Operation
+from merlin.loader.kernels.opcodes import Operation
 from merlin.loader.program.values import Instruction, Nulls, Step, Traits
 
 _TRAITS = {nulls: Traits(nulls=nulls) for nulls in Nulls}
@@ -148,6 +148,13 @@ class Elementwise(Instruction):
     def _error(self, step: Step, operands: Sequence[Array], errors: Array) -> ValueError:
         found = f"Column {step.reads[0].name!r} has the value {example(operands[0], errors)}"
         return ValueError(f"{found}, {self.problem(step.makes[0].dtype)}. {self.remedy}".strip())
+
+
+class InExpression(Elementwise):
+    """What its nulls hold means nothing, since `Settle` comes last."""
+
+    def _held(self, result: Array, first: Array) -> Array | None:
+        return None
 
 
 def aligned(

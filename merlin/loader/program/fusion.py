@@ -6,39 +6,34 @@ number that may be an error. That value's own steps are then run, and give the s
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.backends import HOST
 from merlin.loader.columns.convert import DType
 from merlin.loader.columns.leaves import all_offsets, leaf, nest
-from merlin.loader.kernels.arithmetic import (
-    BLANK,
-    CHAIN,
-    LOAD,
-    TYPES,
-    Operation,
-    as_records,
-    run_chains,
-)
+from merlin.loader.kernels import opcodes
+from merlin.loader.kernels.arithmetic import CHAIN, Plan, run_chains
 from merlin.loader.kernels.memory import HostArray, address, empty
+from merlin.loader.kernels.opcodes import LOAD, TYPES, Operation
 from merlin.loader.program.elementwise import Elementwise
 from merlin.loader.program.evaluation import Evaluation
+from merlin.loader.program.logic import Constant, Only
 from merlin.loader.program.stacking import StackColumns
 from merlin.loader.program.values import Instruction, Nulls, Program, Step, Value
 
-_LONGEST = 64
+_LONGEST = 128
 """A value that is read twice is computed twice, so a chain without a bound could keep doubling."""
-_DECLINED = (0, 0)
 
 
 class _Chain(NamedTuple):
     """How the kernel computes one value, in the first register."""
 
     operations: tuple[Operation, ...]  # A `LOAD` keeps the value that it loads.
-    masks: tuple[Value, ...]  # The loaded values whose nulls are its own.
+    loads: tuple[Value, ...]  # They give it its shape, even if it is a constant.
+    masks: tuple[Value, ...]  # Those whose nulls may be its own.
     steps: tuple[Step, ...]  # What it stands for.
 
 
@@ -79,33 +74,41 @@ def _result(step: Step, chains: dict[Value, _Chain]) -> _Result | None:
     if not isinstance(instruction, Elementwise | StackColumns):
         return None
     first, (made,) = step.reads[0], step.makes
-    if not (_is_fusable(first.dtype) and _is_fusable(made.dtype)):
-        return None
-    if first.schema.is_ragged and len(set(step.reads)) > 1:  # Their lists must be compared.
+    if not all(_is_fusable(value.dtype) for value in (*step.reads, made)):
         return None
     operands = [chains.get(value) or _loading(value) for value in step.reads]
-    steps = (*(each for chain in operands for each in chain.steps), step)
+    steps = (*dict.fromkeys(each for chain in operands for each in chain.steps), step)
     if isinstance(instruction, StackColumns):
         return _Result(tuple(operands), steps, is_stacked=True)
     if (own := instruction.operations(first.dtype, *step.constants)) is None:
         return None
+    if first.dtype.kind == "b" and own and own[0].code < opcodes.TO_INTEGERS:  # It takes numbers.
+        return None
+    used = [] if isinstance(instruction, Constant) else operands
     operations = [
         operation._replace(register=operation.register + place) if place else operation
-        for place, chain in enumerate(operands)
+        for place, chain in enumerate(used)
         for operation in chain.operations
     ]
-    operations += own
-    masks = tuple(dict.fromkeys(value for chain in operands for value in chain.masks))
-    if instruction.nulls is Nulls.FILLED:
+    operations += (_typed(each, first.dtype) for each in own)
+    masks = tuple(dict.fromkeys(value for chain in used for value in chain.masks))
+    if instruction.traits.nulls is Nulls.FILLED:
         masks = ()
     elif instruction.blank is not None:
-        wide = np.float64 if made.dtype.kind == "f" else np.int64
-        bits = wide(made.dtype.type(instruction.blank)).view(np.int64)
-        operations.append(Operation(BLANK, (int(bits), 0)))
-    chain = _Chain(tuple(operations), masks, steps)
+        blank = opcodes.constant(instruction.blank, made.dtype)
+        operations += [blank, _typed(Operation(opcodes.BLANK), made.dtype)]
+    chain = _Chain(tuple(operations), _loads(operands), masks, steps)
     if max(len(operations), len(steps)) < _LONGEST:
-        chains[made] = chain
+        # An error makes the kernel decline, so within a chain it needs no guard.
+        is_guard = isinstance(instruction, Only) and instruction.is_guard
+        chains[made] = operands[0]._replace(loads=chain.loads, steps=steps) if is_guard else chain
     return _Result((chain,), steps)
+
+
+def _typed(operation: Operation, dtype: DType) -> Operation:
+    if operation.code == opcodes.CONSTANT:
+        return operation
+    return operation._replace(kind=TYPES.index(opcodes.held_as(dtype)))
 
 
 class Fused(Instruction):
@@ -129,8 +132,7 @@ class Fused(Instruction):
                 first = len(self._operations)
                 self._operations += map(self._located, chain.operations)
                 chains.append((number, kind, stride, place, first, len(self._operations)))
-        self._chains, self._records = np.array(chains, CHAIN), as_records(self._operations)
-        self._registers = 2 + max(operation.register for operation in self._operations)
+        self._plan = Plan.of(np.array(chains, CHAIN), self._operations)
 
     @property
     def steps(self) -> list[Step]:
@@ -154,38 +156,42 @@ class Fused(Instruction):
         if operation.code != LOAD:
             return operation
         kind = TYPES.index(_wide(operation.keeps.dtype))
-        return operation._replace(integers=(self._places[operation.keeps], kind))
+        return operation._replace(first=self._places[operation.keeps], kind=kind)
 
     def _run(self, columns: Sequence[Column]) -> list[Column | None]:
         """Many columns of one row pass here for each request, so it is written for few calls."""
-        sources, shapes, masks, alive = [], list[Any](), [], []
+        sources, shapes, masks, alive = list[int](), list[Any](), [], []
         for column, (dtype, wide) in zip(columns, self._types, strict=True):
             inner = column if type(column) is ScalarColumn else leaf(column)
             values, valid = inner.stored, inner.valid
             masks.append(valid)
             is_plain = type(values) is np.ndarray and values.dtype == dtype
             if not is_plain or (valid is not None and valid.shape != values.shape):
-                sources.append(_DECLINED)
+                sources += (0, 0)
                 shapes.append(None)
                 continue
             values = np.ascontiguousarray(values, wide)
             values = values if values.flags.aligned else values.copy()
             mask = None if valid is None else np.ascontiguousarray(valid)
             alive.append((values, mask))
-            sources.append((address(values), 0 if mask is None else address(mask)))
+            sources += (address(values), 0 if mask is None else address(mask))
             shapes.append(values.shape)
-        targets, outs = [], list[Any]()
+        targets, outs = list[int](), list[Any]()
         for target in self._targets:
             shape = shapes[target.first]
-            if shape is None or (target.others and any(shapes[n] != shape for n in target.others)):
-                targets.append(_DECLINED)
+            if shape is None or (target.others and not target.suits(shapes, columns)):
+                targets += (0, 0, 0)
                 outs.append(None)
                 continue
-            outs.append(out := empty(shape + target.last_axis, target.wide))
-            targets.append((address(out), out.size // len(target.masks)))
+            out, mask = empty(shape + target.last_axis, target.wide), None
+            if target.makes_nulls or (target.masks and target.needs_mask(masks)):
+                mask = empty(out.shape, bool)
+            outs.append((out, mask))
+            count = out.size // target.last_axis[0] if target.last_axis else out.size
+            targets += (address(out), 0 if mask is None else address(mask), count)
         failed: Set[int] = set()
         if alive:
-            failed = run_chains(self._chains, self._records, self._registers, sources, targets)
+            failed = run_chains(self._plan, sources, targets)
         return [
             None if out is None or number in failed else target.column(out, masks, columns)
             for number, (target, out) in enumerate(zip(self._targets, outs, strict=True))
@@ -200,46 +206,58 @@ class _Target(NamedTuple):
     last_axis: tuple[int, ...]
     first: int
     others: list[int]
-    masks: list[list[int]]  # For each chain.
+    shared: int | None  # The load whose `valid` is its own. Otherwise the kernel writes that,
+    masks: list[int]  # if one of these has nulls,
+    makes_nulls: bool  # or in any case.
+    is_expression: bool
 
     @classmethod
     def of(cls, value: Value, result: _Result, places: Mapping[Value, int]) -> "_Target":
-        first, *others = (places[each] for each in _loads(result.chains))
-        masks = [[places[each] for each in chain.masks] for chain in result.chains]
-        last_axis = (len(masks),) if result.is_stacked else ()
-        return cls(value.dtype, _wide(value.dtype), last_axis, first, others, masks)
+        chains = result.chains
+        first, *others = (places[each] for each in _loads(chains))
+        masks = list({places[each] for chain in chains for each in chain.masks})
+        codes = {operation.code for chain in chains for operation in chain.operations}
+        is_expression = any(getattr(one.instruction, "sees_nulls", False) for one in result.steps)
+        is_shared = len(masks) == 1 and not (result.is_stacked or is_expression)
+        shared = masks.pop() if is_shared else None
+        last_axis = (len(chains),) if result.is_stacked else ()
+        nulls = shared, masks, bool(codes & {opcodes.ALL_NULL, opcodes.ONLY}), is_expression
+        return cls(value.dtype, _wide(value.dtype), last_axis, first, others, *nulls)
 
-    def column(self, out: HostArray, masks: Sequence[Any], operands: Sequence[Column]) -> Column:
-        valid = _all_of(masks, self.masks[0])
-        if self.last_axis:
-            found = [valid, *(_all_of(masks, places) for places in self.masks[1:])]
-            if any(mask is not None for mask in found):
-                everywhere = np.ones(out.shape[:-1], bool)
-                valid = np.stack([everywhere if mask is None else mask for mask in found], axis=-1)
+    def suits(self, shapes: Sequence[Any], operands: Sequence[Column]) -> bool:
+        """Whether its loads have their values at the same places."""
+        shape, like = shapes[self.first], operands[self.first]
+        if any(shapes[place] != shape for place in self.others):
+            return False
+        is_dense = type(like) is ScalarColumn
+        return is_dense or all(HOST.same_lists(like, operands[place]) for place in self.others)
+
+    def needs_mask(self, masks: Sequence[Any]) -> bool:
+        return any(masks[place] is not None for place in self.masks)
+
+    def column(
+        self, written: tuple[HostArray, Any], masks: Sequence[Any], operands: Sequence[Column]
+    ) -> Column:
+        out, valid = written
+        if self.shared is not None:
+            valid = masks[self.shared]
+        elif self.is_expression and valid is not None and valid.all():
+            valid = None
         inner = ScalarColumn.unchecked(out.astype(self.dtype, copy=False), valid)
         like = operands[self.first]
         return inner if type(like) is ScalarColumn else nest(inner, all_offsets(like))
 
 
-def _all_of(masks: Sequence[Any], places: list[int]) -> HostArray | None:
-    if len(places) == 1:
-        mask: HostArray | None = masks[places[0]]
-        return mask
-    found = [masks[place] for place in places if masks[place] is not None]
-    return reduce(np.logical_and, found) if found else None
-
-
 def _loading(value: Value) -> _Chain:
-    return _Chain((Operation(LOAD, keeps=value),), (value,), ())
+    return _Chain((Operation(LOAD, keeps=value),), (value,), (value,), ())
 
 
 def _loads(chains: Iterable[_Chain]) -> tuple[Value, ...]:
-    operations = (operation for chain in chains for operation in chain.operations)
-    return tuple(dict.fromkeys(each.keeps for each in operations if each.code == LOAD))
+    return tuple(dict.fromkeys(value for chain in chains for value in chain.loads))
 
 
 def _is_fusable(dtype: DType | None) -> bool:
-    """Whether int64 or float64 holds every value of it, and rounds as it does."""
+    """Whether a register holds every value of it, and rounds as it does."""
     return dtype is not None and (dtype in TYPES or (dtype.kind in "biu" and dtype.itemsize < 8))
 
 

@@ -6,7 +6,7 @@ What a null holds means nothing here, until `Settle` has given the result its fi
 import operator
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,10 @@ import pyarrow.compute as pc
 from merlin.loader.arrays import Array, Strings
 from merlin.loader.arrays.device import device_of, dtype_of
 from merlin.loader.columns.convert import DType
+from merlin.loader.kernels import opcodes
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.program.elementwise import Elementwise, cast, like
+from merlin.loader.kernels.opcodes import Operation
+from merlin.loader.program.elementwise import InExpression, cast, like
 from merlin.loader.program.values import Nulls, Traits
 
 COMPARISONS = {
@@ -27,13 +29,13 @@ COMPARISONS = {
     ">": "greater",
     ">=": "greater_equal",
 }
-"""The array API and Arrow have the same names for them."""
+"""The array API and Arrow have the same names for them, and the kernel has the same order."""
 _BOOL = np.dtype(bool)
 _FEW = 8
 """Up to here, comparing with every member beats a search."""
 
 
-class _Condition(Elementwise):
+class _Condition(InExpression):
     def result_type(self, dtype: DType) -> DType:
         return _BOOL
 
@@ -51,6 +53,10 @@ class Compare(_Condition):
         if not isinstance(x, Strings):
             return self.apply(np, x, y)
         return _flags(pc.call_function(COMPARISONS[self.symbol], _texts(x, y)), x.shape)
+
+    def operations(self, dtype: DType, *constants: Any) -> list[Operation] | None:
+        code = opcodes.EQUAL + list(COMPARISONS).index(self.symbol)
+        return opcodes.with_constants(Operation(code), dtype, *constants)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +81,13 @@ class IsIn(_Condition):
     def _bytes(self) -> pa.Array:
         return pa.array(self.members, pa.large_binary())
 
+    def operations(self, dtype: DType) -> list[Operation] | None:
+        is_few = len(self.members) <= 4 * _FEW
+        return [opcodes.with_table(opcodes.IS_IN, self.members, dtype)] if is_few else None
+
 
 @dataclass(frozen=True, eq=False)
-class Bitwise(Elementwise):
+class Bitwise(InExpression):
     """The "&" or "|" of integers or booleans."""
 
     symbol: str
@@ -86,17 +96,26 @@ class Bitwise(Elementwise):
         return x & y if self.symbol == "&" else x | y
 
 
-class Not(Elementwise):
+class Not(InExpression):
     def apply(self, xp: Any, x: Array) -> Array:
         return ~x
 
+    def operations(self, dtype: DType) -> list[Operation] | None:
+        return [Operation(opcodes.NOT)] if dtype.kind == "b" else None
 
-class _OnNulls(Elementwise):
+
+class _OnNulls(InExpression):
     sees_nulls = True
+    code: ClassVar[int | None] = None
+
+    def operations(self, dtype: DType) -> list[Operation] | None:
+        return None if self.code is None else [Operation(self.code)]
 
 
 class And(_OnNulls):
     """False if either is, even if the other is null."""
+
+    code = opcodes.AND
 
     def apply(self, xp: Any, x: Array, y: Array, x_valid: Array, y_valid: Array) -> Array:
         return (x | ~x_valid) & (y | ~y_valid)
@@ -108,6 +127,8 @@ class And(_OnNulls):
 class Or(_OnNulls):
     """True if either is, even if the other is null."""
 
+    code = opcodes.OR
+
     def apply(self, xp: Any, x: Array, y: Array, x_valid: Array, y_valid: Array) -> Array:
         return (x & x_valid) | (y & y_valid)
 
@@ -116,6 +137,8 @@ class Or(_OnNulls):
 
 
 class IsNull(_OnNulls, _Condition):
+    code = opcodes.IS_NULL
+
     @property
     def traits(self) -> Traits:
         return Traits(nulls=Nulls.FILLED)
@@ -176,9 +199,15 @@ class Constant(_OnNulls):
     def validity(self, xp: Any, result: Array, x: Array, valid: Array) -> Array:
         return like(valid, self.value is not None)
 
+    def operations(self, dtype: DType) -> list[Operation] | None:
+        values = opcodes.constant(0 if self.value is None else self.value, self.dtype, register=0)
+        return [values, Operation(opcodes.ALL_NULL)] if self.value is None else [values]
+
 
 class Choose(_OnNulls):
     """The first operand where the third, which has booleans, is true, and elsewhere the second."""
+
+    code = opcodes.CHOOSE
 
     def apply(self, xp: Any, x: Array, y: Array, holds: Array, *valid: Array) -> Array:
         return _where(xp, holds & valid[2], x, y)
@@ -189,8 +218,29 @@ class Choose(_OnNulls):
         return (chosen & x_valid) | (~chosen & y_valid)
 
 
+@dataclass(frozen=True, eq=False)
+class Only(_OnNulls):
+    """The first operand where the second, which has booleans, is true. Elsewhere it is null.
+
+    One that `is_guard` only spares the next step the errors in values that will not be used.
+    """
+
+    code = opcodes.ONLY
+
+    is_guard: bool = False
+
+    def apply(self, xp: Any, x: Array, *others: Array) -> Array:
+        return _copy(x)
+
+    def validity(self, xp: Any, result: Array, x: Array, *others: Array) -> Array:
+        holds, x_valid, is_known = others
+        return holds & x_valid & is_known
+
+
 class Coalesce(_OnNulls):
     """The first operand, or the second where that is null."""
+
+    code = opcodes.COALESCE
 
     def apply(self, xp: Any, x: Array, y: Array, x_valid: Array, y_valid: Array) -> Array:
         return _where(xp, x_valid, x, y)
@@ -202,18 +252,23 @@ class Coalesce(_OnNulls):
 class AsHeld(_OnNulls):
     """Its nulls become valid, with the values that they hold."""
 
+    code = opcodes.ALL_VALID
+
     def apply(self, xp: Any, x: Array, valid: Array) -> Array:
-        return x.copy() if isinstance(x, Strings) else cast(x, dtype_of(x))
+        return _copy(x)
 
     def validity(self, xp: Any, result: Array, x: Array, valid: Array) -> Array:
         return like(valid, True)
 
 
+@dataclass(frozen=True, eq=False)
 class Settle(_OnNulls):
     """Ends an expression. Its nulls get `blank`, which is NaN for floats, or else 0 or "".
 
     Padded lists come with their `IsItem`. Their padding is not valid, and holds 0 or "".
     """
+
+    is_padded: bool = False
 
     @property
     def traits(self) -> Traits:
@@ -223,12 +278,20 @@ class Settle(_OnNulls):
         valid = self.validity(xp, x, x, *others)
         if isinstance(x, Strings):
             return x.where(np.broadcast_to(valid, x.shape), "")
-        if len(others) > 1 and dtype_of(x).kind == "f":
+        if self.is_padded and dtype_of(x).kind == "f":
             return xp.where(valid, x, xp.where(others[2], like(x, np.nan), like(x, 0)))
         return xp.where(valid, x, like(x, 0))
 
     def validity(self, xp: Any, result: Array, x: Array, *others: Array) -> Array:
-        return others[0] if len(others) == 1 else others[1] & others[2]
+        return others[1] & others[2] if self.is_padded else others[0]
+
+    def operations(self, dtype: DType) -> list[Operation] | None:
+        zeros = [opcodes.constant(0, dtype), Operation(opcodes.BLANK)]
+        return None if self.is_padded else zeros if self.blank is None else []
+
+
+def _copy(x: Any) -> Array:
+    return x.copy() if isinstance(x, Strings) else cast(x, dtype_of(x))
 
 
 def _where(xp: Any, chosen: Array, x: Any, y: Any) -> Array:

@@ -9,8 +9,9 @@ from merlin.loader.arrays import Array
 from merlin.loader.arrays.device import device_of, dtype_of
 from merlin.loader.columns import ScalarColumn
 from merlin.loader.columns.convert import DType, in_range, integer_range
-from merlin.loader.kernels import arithmetic
-from merlin.loader.kernels.arithmetic import Operation
+from merlin.loader.kernels import opcodes
+from merlin.loader.kernels.logarithm import log1p
+from merlin.loader.kernels.opcodes import Operation
 from merlin.loader.program.elementwise import Elementwise, cast, like
 from merlin.loader.program.values import Nulls
 
@@ -35,35 +36,33 @@ class _Arithmetic(_OnFloats):
         return "whose result is not finite"
 
     def operations(self, dtype: DType, *constants: Any) -> list[Operation] | None:
-        if any(each.ndim or not np.isfinite(each) for each in constants):
-            return None
-        constant = float(constants[0]) if constants else 0
-        return [Operation(self.code, (dtype == np.float32, not constants), (constant, 0))]
+        operation = Operation(self.code, first=True, spares_nulls=True)
+        return opcodes.with_constants(operation, dtype, *constants)
 
 
 class Add(_Arithmetic):
-    code = arithmetic.ADD
+    code = opcodes.ADD
 
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x + y
 
 
 class Subtract(_Arithmetic):
-    code = arithmetic.SUBTRACT
+    code = opcodes.SUBTRACT
 
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x - y
 
 
 class Multiply(_Arithmetic):
-    code = arithmetic.MULTIPLY
+    code = opcodes.MULTIPLY
 
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x * y
 
 
 class Divide(_Arithmetic):
-    code = arithmetic.DIVIDE
+    code = opcodes.DIVIDE
 
     def apply(self, xp: Any, x: Array, y: Array) -> Array:
         return x / y
@@ -74,7 +73,7 @@ class Log1p(_OnFloats):
         return xp.log1p(x)
 
     def on_host(self, x: Array) -> Array:
-        return arithmetic.log1p(x) if x.dtype == np.float32 else self.apply(np, x)
+        return log1p(x) if x.dtype == np.float32 else self.apply(np, x)
 
     def faults(self, xp: Any, result: Array, x: Array) -> Array:
         return x <= -1.0
@@ -83,7 +82,7 @@ class Log1p(_OnFloats):
         return "but log(1 + x) needs x > -1"
 
     def operations(self, dtype: DType) -> list[Operation] | None:
-        return [Operation(arithmetic.LOG)] if dtype == np.float32 else None
+        return [Operation(opcodes.LOG, spares_nulls=True)] if dtype == np.float32 else None
 
 
 class Clamp(Elementwise):
@@ -94,10 +93,7 @@ class Clamp(Elementwise):
     def operations(self, dtype: DType, *bounds: Any) -> list[Operation] | None:
         if len(bounds) < 2 or any(each.ndim for each in bounds):
             return None
-        ends = bounds[0].item(), bounds[1].item()
-        if dtype.kind == "f":
-            return [Operation(arithmetic.CLIP_FLOATS, floats=ends)]
-        return [Operation(arithmetic.CLIP_INTEGERS, ends)]
+        return [opcodes.with_table(opcodes.CLIP, bounds, dtype)._replace(spares_nulls=True)]
 
 
 class Fill(Elementwise):
@@ -112,9 +108,8 @@ class Fill(Elementwise):
         )
 
     def operations(self, dtype: DType) -> list[Operation]:
-        if dtype.kind == "f":
-            return [Operation(arithmetic.FILL_FLOATS, floats=(float(dtype.type(self.blank)), 0))]
-        return [Operation(arithmetic.FILL_INTEGERS, (int(self.blank), 0))]
+        nans = [Operation(opcodes.NAN_TO_NULL)] if dtype.kind == "f" else []
+        return [*nans, opcodes.constant(self.blank, dtype), Operation(opcodes.COALESCE)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,16 +134,16 @@ class Convert(Elementwise):
         return f"which {dtype} cannot hold"
 
     def operations(self, before: DType) -> list[Operation] | None:
-        after = self.dtype
-        if after.kind == "f" and before.kind != "f":
-            is_narrow = after == np.float32
-            return [Operation(arithmetic.TO_FLOAT32 if is_narrow else arithmetic.TO_FLOAT64)]
-        if np.can_cast(before, after):
-            return []
-        if after.kind in "bf":
-            return [Operation(arithmetic.ROUND)] if after.kind == "f" else None
-        whole = [Operation(arithmetic.TRUNCATE)] if before.kind == "f" else []
-        return [*whole, Operation(arithmetic.CHECK_RANGE, integer_range(after))]
+        if (after := self.dtype).kind == "b" or after == before:
+            return [] if after == before else None
+        codes = {"?": [opcodes.TO_INTEGERS], "f": [opcodes.WIDEN]}.get(before.char, [])
+        if before.kind != "f" == after.kind:
+            codes.append(opcodes.TO_FLOAT32 if after == np.float32 else opcodes.TO_FLOAT64)
+        elif before.kind == "f" and after != np.float64:
+            codes.append(opcodes.ROUND if after == np.float32 else opcodes.TRUNCATE)
+        if after.kind == "f" or np.can_cast(before, after):
+            return list(map(Operation, codes))
+        return [*map(Operation, codes), Operation(opcodes.CHECK_RANGE, *integer_range(after))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,4 +162,4 @@ class CheckRange(Elementwise):
         return self.reason
 
     def operations(self, dtype: DType, low: Any, high: Any) -> list[Operation]:
-        return [Operation(arithmetic.CHECK_RANGE, (int(low), int(high)))]
+        return [Operation(opcodes.CHECK_RANGE, int(low), int(high))]
