@@ -40,9 +40,8 @@ def write_log(folder, events):
 def ours(folder, _):
     rows = Dataset(folder / "log", cache_dir=folder / "ours")
     for key in KEYS:
-        for name, window in WINDOWS.items():
-            columns = {f"{key}_views_{name}": count(), f"{key}_clicks_{name}": col("click").sum()}
-            rows = rows.with_aggregates(columns, key, "time", window=window)
+        columns = {f"{key}_views": count(), f"{key}_clicks": col("click").sum()}
+        rows = rows.with_aggregates(columns, key, "time", window=WINDOWS)
     return rows
 
 
@@ -147,8 +146,8 @@ def main():
         write_log(folder, options.events)
         # Compiling is paid once for each install, so it is left out.
         (folder / "few").mkdir()
-        write_log(folder / "few", 100)
-        ours(folder / "few", 100)
+        write_log(folder / "few", 100_000)
+        ours(folder / "few", 100_000)
         print("| | time | CPU time | peak memory | disk |\n|---|--:|--:|--:|--:|")
         for name in "ours", *options.peers:
             wall, cpu, peak = alone(timed, STEPS[name], folder, options.events)

@@ -45,12 +45,11 @@ def write_logs(folder, visits=20_000):
 
 def with_features(rows, key, logs):
     """What was known of a user or an item at each row's time. Training and serving both call it."""
-    for name, window in WINDOWS.items():
-        for log in "impressions", "clicks":
-            columns = {f"{key}_{log}_{name}": count()}
-            rows = rows.with_aggregates(
-                columns, key, "time", window=window, lag=DELAY, events=logs[log]
-            )
+    for log in "impressions", "clicks":
+        counts = {f"{key}_{log}": count()}
+        rows = rows.with_aggregates(
+            counts, key, "time", window=WINDOWS, lag=DELAY, events=logs[log]
+        )
     if key == "user":
         return rows
     usual = {"usual_price": col("price").max()}

@@ -11,7 +11,7 @@ import pytest
 
 from merlin.loader import Dataset, LoaderBase, col, count
 from merlin.loader.dataset.dataset import contents_of
-from merlin.loader.events import cached_rows, sorting, stopping
+from merlin.loader.events import cached_files, sorting, stopping
 from tests.dataset.reading import read, write
 from tests.events.logs import in_files, random_log
 from tests.processes import dask_client
@@ -24,7 +24,7 @@ def sorts(monkeypatch):
 
     def counted(*arguments):
         calls.append(arguments)
-        return cached_rows.write_groups(*arguments)
+        return cached_files.write_groups(*arguments)
 
     monkeypatch.setattr(sorting, "write_groups", counted)
     return calls

@@ -151,6 +151,7 @@ def test_windows_over_one_key_share_a_sort_and_are_cached_apart(log, cache):
         ({"n": col("clik").sum()}, {}, KeyError, "clik"),
         ({"item": count()}, {}, ValueError, "'item' already"),
         (VIEWS, {"window": 0}, ValueError, "more than 0"),
+        (VIEWS, {"window": {}}, TypeError, "a dict of names and lengths"),
         (VIEWS, {"lag": -1}, ValueError, "lag must be finite and not negative"),
         (VIEWS, {"window": "7d"}, TypeError, "window must be a number"),
         (VIEWS, {"window": datetime.timedelta(1)}, TypeError, "holds plain numbers"),

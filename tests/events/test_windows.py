@@ -120,6 +120,18 @@ def test_aggregates_equal_a_loop(seed):
     assert rows_of(found) == rows_of(by_loop(rows, events, options["by"], sees))
 
 
+@pytest.mark.parametrize("seed", [0, 5])
+def test_several_windows_give_what_a_call_for_each_would(seed):
+    _, rows, _, options, _ = drawn(seed)
+    apart, windows = Dataset(rows), {"short": 1, "ever": None, "long": 6}
+    together = apart.with_aggregates(COLUMNS, window=windows, lag=1, **options)
+    for suffix, window in windows.items():
+        columns = {f"{name}_{suffix}": expression for name, expression in COLUMNS.items()}
+        apart = apart.with_aggregates(columns, window=window, lag=1, **options)
+    assert together.schema == apart.schema
+    assert rows_of(together) == rows_of(apart)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_labels_equal_a_loop(seed):
     _, rows, events, options, counts = drawn(seed)

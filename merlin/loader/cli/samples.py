@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from merlin.loader import Dataset, LoaderBase, Workflow, ops
+from merlin.loader import Dataset, LoaderBase, Workflow, col, ops
 from merlin.loader.sharded import Adagrad, FeatureConfig, ShardedEmbedding, TableConfig
 
 _ROWS, _ITEMS = 2000, 300
@@ -91,6 +91,8 @@ def _events(log: Dataset) -> None:
     order: dict[str, Any] = {"by": "user", "order_by": "time"}
     rows = log.k_core(["user", "item"], 2).with_history("item", length=5, **order)
     _read(log.head(99).with_history("item", length=5, events=log, **order))
+    sums = {"sum": col("float32").sum(), "most": col("item").max()}
+    rows = rows.with_aggregates(sums, window=9, **order)
     for part in rows.split_last(1, **order):
         _read(part, ["item", "item_history"] >> ops.Categorify() >> ops.Padding(5))
 

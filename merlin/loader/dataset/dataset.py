@@ -408,7 +408,7 @@ class Dataset:
         by: Names,
         order_by: str,
         *,
-        window: Length | None = None,
+        window: Length | Mapping[str, Length | None] | None = None,
         lag: Length = 0,
         events: "Dataset | None" = None,
         where: Expr | Sequence[Any] | None = None,
@@ -425,7 +425,8 @@ class Dataset:
             by: The columns of the key, such as the user.
             order_by: The column of times.
             window: How far back a row sees; by default to the start. It is a `datetime.timedelta`
-                for a column of times, and a number for a column of numbers.
+                for a column of times, and a number for a column of numbers. A dict of several
+                makes every column for each, with `_` and that window's name added to its own.
             lag: How long an event takes to reach the server.
             events: Another data set to take the events from, with the same key and time columns.
             where: A condition that says which events count. No row is dropped.

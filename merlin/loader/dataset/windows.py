@@ -34,6 +34,8 @@ from merlin.loader.sources.specs import ColumnSpec, complete_field
 from merlin.loader.sources.views.filters import Filters
 from merlin.loader.sources.views.keys import Keys
 
+Lengths = Length | Mapping[str, Length | None] | None
+
 
 class Merge:
     """One call's rows and the events that they look at: `other`, or the rows themselves."""
@@ -60,9 +62,7 @@ class Merge:
     def aggregates(self, terms: Mapping[str, Term], ahead: bool) -> Aggregates:
         if self.other is None:
             self.rows.splits.refuse_own_windows(self.method, self.keys.by, ahead)
-        for name, term in terms.items():
-            if name in self.rows.opened:
-                raise ValueError(f"There is a column {name!r} already. Choose another name.")
+        for term in terms.values():
             for column in outer_names(term):
                 complete_field(self.rows.fields, column)
             for column in _inner_names(term):
@@ -73,13 +73,19 @@ class Merge:
         """The events' columns that decide what is made from `names`."""
         return [*names, *self.keys.names, *(self.where.names if self.where else ())]
 
-    def source(self, window: Window, outputs: Outputs) -> Windowed:
-        window.check_days(self.keys)
+    def source(self, windows: Mapping[str, Window], outputs: Outputs) -> Windowed:
+        """Each of `windows` adds the `outputs` with its own suffix."""
+        for window in windows.values():
+            window.check_days(self.keys)
+        added = [name + suffix for suffix in windows for name in outputs.schema.names]
+        for at, name in enumerate(added):
+            if name in self.rows.opened or name in added[:at]:
+                raise ValueError(f"There is a column {name!r} already. Choose another name.")
         names, needed = [*self.rows.schema.column_names, *outputs.row_names], outputs.event_names
         rows, events = sorted_pair(
             self._log, names, self._other_log, needed, self._own_keys, self.where, self.engine
         )
-        return windowed(rows, events, self.keys, window, outputs, self.engine)
+        return windowed(rows, events, self.keys, windows, outputs, self.engine)
 
     def result(
         self, source: Source, added: Sequence[ColumnSchema], copied: Mapping[str, str]
@@ -103,11 +109,14 @@ class Merge:
 
 
 def with_aggregates(
-    merge: Merge, columns: Mapping[str, Expr], length: Length | None, lag: Length
+    merge: Merge, columns: Mapping[str, Expr], lengths: Lengths, lag: Length
 ) -> Contents:
-    terms, window = _terms(columns), Window.of("window", length, lag, merge.keys)
-    outputs = merge.aggregates(terms, ahead=False)
-    _refuse_unknown(merge.events, merge.used(outputs.event_names), float(window.lag), "Give a lag=")
+    terms = _terms(columns)
+    windows = {
+        end: Window.of("window", one, lag, merge.keys) for end, one in _named(lengths).items()
+    }
+    outputs, delay = merge.aggregates(terms, ahead=False), next(iter(windows.values())).lag
+    _refuse_unknown(merge.events, merge.used(outputs.event_names), float(delay), "Give a lag=")
     schema = merge.rows.schema
     for name, term in terms.items():
         for own in (schema[one] for one in outer_names(term) if one in schema):
@@ -116,8 +125,9 @@ def with_aggregates(
                     f"{name!r} uses the row's own {own.name!r}, which is a target or a weight and "
                     f"would leak. For its earlier values, write such as col({own.name!r}).sum()."
                 )
+    terms = {name + suffix: term for suffix in windows for name, term in terms.items()}
     added = [_described(merge, name, term, ahead=False) for name, term in terms.items()]
-    return merge.result(merge.source(window, outputs), added, _copied(terms))
+    return merge.result(merge.source(windows, outputs), added, _copied(terms))
 
 
 def with_labels(
@@ -151,7 +161,7 @@ def with_labels(
         column = _described(merge, name, term, ahead=True).with_facts(looks_ahead=ahead)
         added.append(replace(column, tags=column.tags | {Tags.TARGET}))
     source = without_open_windows(
-        merge.source(window, outputs),
+        merge.source({"": window}, outputs),
         keys,
         window,
         last if given is None else lambda: given,
@@ -174,7 +184,7 @@ def join_asof(merge: Merge, tolerance: Length | None, lag: Length, suffix: str) 
         merge.marked(_as_feature(column).with_name(name), [], [column.name])
         for name, column in zip(names, merge.events.columns(given), strict=True)
     ]
-    source = merge.source(window, Latest(names, merge.event_log.stored_schema))
+    source = merge.source({"": window}, Latest(names, merge.event_log.stored_schema))
     return merge.result(source, added, names)
 
 
@@ -185,6 +195,18 @@ def _terms(columns: Mapping[str, Expr]) -> dict[str, Term]:
             f"'clicks': col('click').sum()}}; got {columns!r}."
         )
     return {name: term_of(expression, repr(name)) for name, expression in columns.items()}
+
+
+def _named(lengths: Lengths) -> Mapping[str, Length | None]:
+    """By the suffix of their columns."""
+    if not isinstance(lengths, Mapping):
+        return {"": lengths}
+    if not (lengths and all(isinstance(name, str) for name in lengths)):
+        raise TypeError(
+            "Several windows are a dict of names and lengths, such as {'1d': timedelta(days=1), "
+            f"'ever': None}}; got {lengths!r}."
+        )
+    return {f"_{name}": length for name, length in lengths.items()}
 
 
 def _inner_names(term: Term) -> list[str]:

@@ -33,8 +33,8 @@ class Outputs(Protocol):
     row_names: Sequence[str] = ()
     rule: Any
 
-    def over(self, events: Source) -> Summarize:
-        """What makes them for one run of groups after another, in order."""
+    def over(self, events: Source, windows: int) -> list[Summarize]:
+        """For each length of window, what makes them for one group after another."""
 
 
 class Latest(Outputs):
@@ -45,7 +45,7 @@ class Latest(Outputs):
         self.event_names = list(names.values())
         self.rule = ["latest", self.event_names]
 
-    def over(self, events: Source) -> Summarize:
+    def over(self, events: Source, windows: int) -> list[Summarize]:
         pairs = zip(self.event_names, self.schema.types, strict=True)
         columns = [_values(events, _Stored(name, kind)) for name, kind in pairs]
 
@@ -53,7 +53,7 @@ class Latest(Outputs):
             positions = np.where(firsts < stops, stops - 1, -1)
             return [column.take(positions) for column in columns]
 
-        return summarize
+        return [summarize] * windows
 
 
 class Aggregates(Outputs):
@@ -79,8 +79,11 @@ class Aggregates(Outputs):
         self.row_names = list(dict.fromkeys(n for one in terms.values() for n in outer_names(one)))
         self.rule = ["aggregates", list(map(to_json, terms.values()))]
 
-    def over(self, events: Source) -> Summarize:
+    def over(self, events: Source, windows: int) -> list[Summarize]:
         values = {term: _values(events, one) for term, one in self._inputs.items()}
+        return [self._summarizer(values) for _ in range(windows)]
+
+    def _summarizer(self, values: Mapping[Term, Values]) -> Summarize:
         summed = {one.operands[0] for one in self._users if _is_summed(one)}
         sums = {term: Sums(values[term]) for term in summed}
         choices = {

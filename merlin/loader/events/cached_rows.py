@@ -4,25 +4,12 @@ DuckDB and Parquet each lack some of Arrow's types, and change others. So they s
 booleans, bytes and lists of them.
 """
 
-from collections.abc import Iterator
-from itertools import chain, islice
-from pathlib import Path
-
-import fsspec
 import numpy as np
 import pyarrow as pa
 
 from merlin.loader.arrow.fields import is_list, is_text
 from merlin.loader.arrow.nested import items_of, ragged, with_items
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.sources.parquet.footers import Footers
-from merlin.loader.sources.parquet.source import ParquetSource
-from merlin.loader.sources.parquet.writer import TUNED, write_file
-from merlin.loader.sources.source import Source
-from merlin.loader.sources.views.chain import Chain
-from merlin.loader.storage.file import File
-
-_SAMPLE_ROWS = 2**13
 
 
 def encode(array: pa.Array) -> pa.Array:
@@ -63,28 +50,3 @@ def bits_of(array: pa.Array) -> HostArray:
 
 def of_bits(bits: HostArray, kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, len(bits), [None, pa.py_buffer(bits)])
-
-
-def write_groups(path: Path, schema: pa.Schema, groups: Iterator[pa.Table]) -> None:
-    """Write each table as a row group."""
-    first = list(islice(groups, 1))
-    varied = [name for name in schema.names if first and _is_varied(first[0][name])]
-    options = TUNED | {
-        "use_dictionary": [name for name in schema.names if name not in varied],
-        "column_encoding": dict.fromkeys(varied, "DELTA_BINARY_PACKED"),
-        "write_statistics": False,
-    }
-    write_file(path, schema, chain(first, groups), options=options)
-
-
-def _is_varied(column: pa.ChunkedArray) -> bool:
-    """Such integers are smaller as differences than with a dictionary, and thrice as quick."""
-    sample = column[:_SAMPLE_ROWS]
-    return bool(pa.types.is_integer(column.type) and 8 * len(sample.unique()) > len(sample))
-
-
-def open_groups(folder: Path) -> Source:
-    """The row groups of a folder's Parquet files, in the order of their names."""
-    footers, local = Footers({}), fsspec.filesystem("file")
-    paths = sorted(map(str, folder.glob("*.parquet")))
-    return Chain([ParquetSource(File.at(local, path), footers) for path in paths], paths)

@@ -113,18 +113,23 @@ class Window:
                 "of time must be whole days. Round them, or give both a column of timestamps."
             )
 
-    def ends(self, places: HostArray, keys: Keys) -> tuple[HostArray | None, HostArray]:
-        """For rows at `places`, those before which their windows start and stop.
+    def starts(self, places: HostArray, keys: Keys) -> HostArray:
+        """For rows at `places`, those before which their windows start. It needs a `length`.
 
         The events' own places must have 0 for their ties.
         """
-        if self.ahead:
-            assert self.length is not None
-            start, stop = _moved(places, keys), _moved(places, keys, self.length)
-            start[3] = stop[3] = 1
-            return start, stop
-        stop = _moved(places, keys, -self.lag) if self.lag else places
-        return None if self.length is None else _moved(places, keys, -self.lag, -self.length), stop
+        assert self.length is not None
+        return (
+            _moved(places, keys, 1)
+            if self.ahead
+            else _moved(places, keys, 0, -self.lag, -self.length)
+        )
+
+    def stops(self, places: HostArray, keys: Keys) -> HostArray:
+        """Likewise, those before which they stop."""
+        if self.ahead and self.length:
+            return _moved(places, keys, 1, self.length)
+        return _moved(places, keys, 0, -self.lag) if self.lag else places
 
     def ends_by(self, times: HostArray, moment: Fraction, keys: Keys) -> HostArray:
         """Whether the window ahead of each of `keys.times` is over at `moment`."""
@@ -143,10 +148,12 @@ def _positive(argument: str, length: Length, keys: Keys) -> Fraction:
     return size
 
 
-def _moved(places: HostArray, keys: Keys, *steps: Fraction) -> HostArray:
+def _moved(places: HostArray, keys: Keys, ties: int, *steps: Fraction) -> HostArray:
     """Places of the same keys at other times. Those beyond the range of times stay at its ends."""
     moved = places.copy()
     times = moved[2]
+    if ties:
+        moved[3] = ties
     if pa.types.is_floating(keys.kinds[-1]):
         sign = np.uint64(2**63)
         values = np.where(times >= sign, times ^ sign, ~times).view(np.float64)

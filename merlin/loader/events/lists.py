@@ -18,13 +18,8 @@ import pyarrow as pa
 from merlin.loader.arrow.fields import Field
 from merlin.loader.arrow.nested import whole_array
 from merlin.loader.arrow.sizes import OFFSET_BYTES
-from merlin.loader.events.cached_rows import (
-    bits_of,
-    is_bare_numbers,
-    of_bits,
-    open_groups,
-    write_groups,
-)
+from merlin.loader.events.cached_files import open_groups, write_groups
+from merlin.loader.events.cached_rows import bits_of, is_bare_numbers, of_bits
 from merlin.loader.kernels.gather import expand_spans, gather_spans
 from merlin.loader.kernels.memory import HostArray, address
 from merlin.loader.sources.source import FileSource, Pooled, Source

@@ -19,7 +19,7 @@ from merlin.loader.kernels.memory import HostArray, empty
 from merlin.loader.kernels.windows import ENTERED, LEFT, running_sum, slide_best, slide_sum
 from merlin.loader.sources.views.keys import in_order
 
-HELD_GROUPS = 4
+HELD_GROUPS = 6
 """Where a group of rows starts and stops, its windows mostly lie in this many."""
 
 
@@ -30,9 +30,10 @@ class Values:
         self, read: Callable[[int], pa.Array], kind: pa.DataType, starts: HostArray
     ) -> None:
         self.read, self.kind, self.starts = lru_cache(HELD_GROUPS)(read), kind, starts
+        self.widened = lru_cache(HELD_GROUPS)(partial(_widened, self.read, starts))
 
     def group_of(self, positions: HostArray) -> HostArray:
-        """For rising positions. One that lies past the last event is in the last group."""
+        """For rising positions."""
         cuts = np.searchsorted(positions, self.starts[1:-1])
         return np.repeat(np.arange(len(cuts) + 1), np.diff(cuts, prepend=0, append=len(positions)))
 
@@ -61,7 +62,6 @@ class Sums:
 
     def __init__(self, values: Values) -> None:
         self._values, self._state = values, running_sum()
-        self._run = lru_cache(HELD_GROUPS)(partial(_run_of, values))
 
     def __call__(self, firsts: HostArray, stops: HostArray) -> Totals:
         shape, state, row = firsts.shape, self._state, 0
@@ -72,14 +72,17 @@ class Sums:
             row = slide_sum(firsts, stops, row, entering, leaving, is_float, state, out)
             if row == len(firsts):
                 return Totals(*out)
-            groups = self._values.group_of(state[[LEFT, ENTERED]])
-            leaving, entering = map(self._run, groups.tolist())
+            groups = self._values.starts[1:-1].searchsorted(state[[LEFT, ENTERED]], "right")
+            leaving, entering = map(self._values.widened, groups.tolist())
 
 
-def _run_of(values: Values, group: int) -> tuple[HostArray, HostArray, int]:
-    numbers = _numbers(array := values.read(group))
+def _widened(
+    read: Callable[[int], pa.Array], starts: HostArray, group: int
+) -> tuple[HostArray, HostArray, int]:
+    """A group as `slide_sum` takes it."""
+    numbers = _numbers(array := read(group))
     wide = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
-    return wide.view(np.int64), _valid(array), int(values.starts[group])
+    return wide.view(np.int64), _valid(array), int(starts[group])
 
 
 class Choices:

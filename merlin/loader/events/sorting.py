@@ -19,21 +19,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin.loader.arrow.nested import whole_array
+from merlin.loader.arrow.nested import conform, whole_array
 from merlin.loader.arrow.sizes import decoded_bytes
+from merlin.loader.events.cached_files import open_groups, write_groups
 from merlin.loader.events.cached_rows import (
     bits_of,
     decode,
     encode,
     is_bare_numbers,
     of_bits,
-    open_groups,
-    write_groups,
 )
 from merlin.loader.events.engine import EventEngine, progress, require_duckdb, sort_batches
 from merlin.loader.events.stopping import check_not_stopped, until_stopped
 from merlin.loader.kernels.events import deal, sort_places
-from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.memory import HostArray, empty
 from merlin.loader.sources.parquet.writer import by_text_size
 from merlin.loader.sources.source import FileSource, Source, check_rows, located
 from merlin.loader.sources.views.keys import Keys
@@ -194,9 +193,7 @@ class _Layout:
         may_be_null = [*(name not in self.keys.names for name in self.names), False]
         schema = pa.schema(map(pa.field, stored, [*kinds, pa.int64()], may_be_null))
         # With no size in bytes, this only evens out the numbers of rows.
-        pieces = (
-            (batch.rename_columns(stored).cast(schema), 0) for batch in self._sorted(part, step)
-        )
+        pieces = ((batch.rename_columns(stored), 0) for batch in self._sorted(blank, part, step))
         write_groups(
             folder / f"part-{part:04}.parquet", schema, until_stopped(by_text_size(pieces, step))
         )
@@ -231,7 +228,7 @@ class _Layout:
         hashes = self.keys.hashes(table.select(range(len(self.names))))
         return ((hashes >> np.uint64(32)) * np.uint64(self.parts) >> np.uint64(32)).astype("u2")
 
-    def _sorted(self, part: int, step: int) -> Iterator[pa.RecordBatch]:
+    def _sorted(self, blank: pa.Table, part: int, step: int) -> Iterator[pa.RecordBatch]:
         """What to store of a part's rows, in order."""
         batches, held, size = until_stopped(self._batches(part)), [], 0
         for batch in batches:
@@ -241,14 +238,17 @@ class _Layout:
                 break
         else:
             if size:
-                places, batch = self._prepared(pa.Table.from_batches(held))
+                tables = map(pa.table, held)
+                places, batch = self._prepared(
+                    pa.concat_tables(tables, promote_options="permissive")
+                )
                 check_not_stopped()
                 order = sort_places(places)
                 check_not_stopped()
                 yield pc.take(batch, order, boundscheck=False)
             return
         pieces = (
-            self._with_places(batch[at : at + step])
+            self._with_places(blank, batch[at : at + step])
             for batch in chain(_drain(held), batches)
             for at in range(0, len(batch), step)
         )
@@ -269,8 +269,10 @@ class _Layout:
         places = self.keys.places(pa.table(columns, self.names), origins)
         return places, _unnamed([*map(encode, columns), arrays[-1]])
 
-    def _with_places(self, dealt: pa.RecordBatch) -> pa.RecordBatch:
-        places, batch = self._prepared(pa.table(dealt))
+    def _with_places(self, blank: pa.Table, dealt: pa.RecordBatch) -> pa.RecordBatch:
+        """In the columns' own types, since each dealt file has narrowed them in its own way."""
+        kinds = [*blank.schema.types, *[pa.int64()] * (dealt.num_columns - len(self.names))]
+        places, batch = self._prepared(pa.table(_unnamed(list(map(conform, dealt.columns, kinds)))))
         return _unnamed([*map(pa.array, places), *batch.columns])
 
 
@@ -278,8 +280,20 @@ def _dealt(column: pa.ChunkedArray, parts: HostArray, counts: HostArray) -> pa.A
     """The rows part by part. Taking them would read a whole cache line for each."""
     if not is_bare_numbers(column):
         return whole_array(column).take(deal([np.arange(len(parts))], parts, counts))
+    if pa.types.is_signed_integer(column.type):
+        column = _narrowed(column)
     chunks = [bits_of(chunk) for chunk in column.chunks if len(chunk)]
     return of_bits(deal(chunks, parts, counts), column.type)
+
+
+def _narrowed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Ids and counts seldom need their width, and every later step copies them."""
+    chunks = [chunk.to_numpy() for chunk in column.chunks if len(chunk)]
+    bound = max(max(int(one.max()), ~int(one.min())) for one in chunks)
+    if (dtype := np.min_scalar_type(~bound)).itemsize == column.type.byte_width:
+        return column
+    narrow = np.concatenate(chunks, out=empty((len(column),), dtype), casting="unsafe")
+    return pa.chunked_array([narrow])
 
 
 def _unnamed(arrays: Sequence[pa.Array]) -> pa.RecordBatch:

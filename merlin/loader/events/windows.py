@@ -4,7 +4,7 @@ The new columns are kept in the cache, beside the sorted rows and in the same gr
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from fractions import Fraction
 from functools import lru_cache, partial
@@ -18,7 +18,8 @@ import pyarrow as pa
 from merlin.loader.arrow.fields import fields_of
 from merlin.loader.arrow.nested import conform, whole_array
 from merlin.loader.events.aggregates import Outputs
-from merlin.loader.events.cached_rows import decode, encode, open_groups, write_groups
+from merlin.loader.events.cached_files import open_groups, write_groups
+from merlin.loader.events.cached_rows import decode, encode
 from merlin.loader.events.engine import EventEngine, progress
 from merlin.loader.events.lengths import Window, tick
 from merlin.loader.events.sliding import HELD_GROUPS
@@ -110,11 +111,20 @@ def _is_plain(field: Any) -> bool:
 
 
 def windowed(
-    rows: Source, events: Source, keys: Keys, window: Window, outputs: Outputs, engine: EventEngine
+    rows: Source,
+    events: Source,
+    keys: Keys,
+    windows: Mapping[str, Window],
+    outputs: Outputs,
+    engine: EventEngine,
 ) -> Windowed:
-    """`rows` and `events` are a `sorted_pair`, and `keys` are their `common_keys`."""
-    rule = [outputs.rule, list(map(str, astuple(window)))]
-    job = _Job(rows, events, keys, window, outputs)
+    """`rows` and `events` are a `sorted_pair`, and `keys` are their `common_keys`.
+
+    Each of `windows` gives all the `outputs`, with its own suffix. They all stop at the same time.
+    """
+    rule = [outputs.rule, [list(map(str, astuple(one))) for one in windows.values()]]
+    added = pa.schema(one.with_name(one.name + end) for end in windows for one in outputs.schema)
+    job = _Job(rows, events, keys, list(windows.values()), outputs)
 
     def write(folder: Path) -> None:
         with progress("Summing up windows", sum(rows.group_rows)) as bar:
@@ -126,7 +136,7 @@ def windowed(
         for source, names in ((rows, outputs.row_names), (events, outputs.event_names))
     ]
     folder = engine.once(["windows", *versions, rows.group_rows, keys.names, rule], write)
-    return Windowed(rows, events, outputs.schema, rule, folder)
+    return Windowed(rows, events, added, rule, folder)
 
 
 def last_time(events: Source, keys: Keys) -> Fraction | None:
@@ -148,7 +158,7 @@ class _Job:
     rows: Source
     events: Source
     keys: Keys
-    window: Window
+    windows: list[Window]
     outputs: Outputs
 
     def tasks(self) -> list[range]:
@@ -159,20 +169,23 @@ class _Job:
         return [range(start, stop) for start, stop in pairwise([*starts, count])] or [range(0)]
 
     def write(self, folder: Path, groups: range) -> None:
-        kinds = [encode(pa.nulls(0, kind)).type for kind in self.outputs.schema.types]
-        schema = pa.schema((str(position), kind) for position, kind in enumerate(kinds))
-        summarize, names = self.outputs.over(self.events), self.outputs.row_names
+        kinds, names = self.outputs.schema.types * len(self.windows), self.outputs.row_names
+        schema = pa.schema((str(at), encode(pa.nulls(0, one)).type) for at, one in enumerate(kinds))
+        summarizers = self.outputs.over(self.events, len(self.windows))
 
         def tables() -> Iterator[pa.Table]:
-            for group, (firsts, stops) in zip(groups, self._windows(groups), strict=True):
-                arrays = summarize(self.rows.read(group, names) if names else None, firsts, stops)
-                typed = map(conform, arrays, self.outputs.schema.types)
-                yield pa.table(list(map(encode, typed)), schema=schema)
+            for group, (starts, stops) in zip(groups, self._spans(groups), strict=True):
+                own = self.rows.read(group, names) if names else None
+                each = zip(summarizers, starts, strict=True)
+                arrays = [
+                    one for summarize, firsts in each for one in summarize(own, firsts, stops)
+                ]
+                yield pa.table(list(map(encode, map(conform, arrays, kinds))), schema=schema)
 
         write_groups(folder / f"part-{groups.start:08}.parquet", schema, tables())
 
-    def _windows(self, groups: range) -> Iterator[tuple[HostArray, HostArray]]:
-        """For each group, where among all the events each row's window starts and stops."""
+    def _spans(self, groups: range) -> Iterator[tuple[list[HostArray], HostArray]]:
+        """For each group, where among all the events its windows start, and where they stop."""
         rows, events, count = self.rows, self.events, len(self.events.group_rows)
         if not groups:
             return
@@ -180,18 +193,18 @@ class _Job:
         start = max(0, bisect_left(range(count), key, key=partial(self._first_key, events)) - 1)
         skipped = sum(events.group_rows[:start])
         of_events = lru_cache(HELD_GROUPS)(partial(self._places, events))
-        of_rows = of_events if rows is events else partial(self._places, rows)
-        ends: list[Any] = []
+        of_rows = lru_cache(1)(of_events if rows is events else partial(self._places, rows))
 
-        def passed(end: int) -> Iterator[tuple[HostArray, HostArray]]:
-            return find_earlier((ends[end] for _ in groups), map(of_events, range(start, count)))
+        def passed(
+            end: Callable[[HostArray, Keys], HostArray],
+        ) -> Iterator[tuple[HostArray, HostArray]]:
+            ends = (end(of_rows(group), self.keys) for group in groups)
+            return find_earlier(ends, map(of_events, range(start, count)))
 
-        before_starts, before_stops = passed(0), passed(1)
-        for group in groups:
-            ends[:] = self.window.ends(of_rows(group), self.keys)
-            key_starts, stops = next(before_stops)
-            firsts = key_starts if ends[0] is None else next(before_starts)[1]
-            yield firsts + skipped, stops + skipped
+        before_starts = [passed(one.starts) if one.length else None for one in self.windows]
+        for key_starts, stops in passed(self.windows[0].stops):
+            starts = [next(one)[1] if one else key_starts for one in before_starts]
+            yield [firsts + skipped for firsts in starts], stops + skipped
 
     def _places(self, source: Source, group: int) -> HostArray:
         check_not_stopped()

@@ -46,27 +46,54 @@ def sort_places(places: HostArray) -> HostArray:
     shift = max(0, span.bit_length() - rows.bit_length() + 1)
     order, spare = empty((2, rows), np.int64)
     ends = np.zeros((span >> shift) + 1, np.int64)
-    _sort(places, least, np.uint64(shift), ends, order, spare)
+    _sort(places, _by_time(places, spare), least, np.uint64(shift), ends, order)
     return np.asarray(order)
+
+
+def _by_time(places: HostArray, out: HostArray) -> HostArray:
+    """An order in which each key's events are all but sorted, so that few are left to merge.
+
+    If the log's own is not, as after a sort by another key, NumPy sorts the leading bits of the
+    times and the ties. Each row's position rides in the lowest bits.
+    """
+    times, out[:] = places[2], np.arange(len(out))
+    if np.count_nonzero(times[1:] < times[:-1]) <= len(times) // 256:
+        return out
+    words, room = out.view(np.uint64), 64
+    position_bits = len(out).bit_length()
+    for part in places[2:]:
+        part = part - part.min()
+        bits = int(part.max()).bit_length()
+        if kept := min(bits, room - position_bits):
+            room -= kept
+            part >>= np.uint64(bits - kept)
+            part <<= np.uint64(room)
+            words |= part
+    words.sort()
+    words &= np.uint64(2**position_bits - 1)
+    return out
 
 
 @kernel
 def _sort(
     places: HostArray,
+    spare: HostArray,
     least: np.uint64,
     shift: np.uint64,
     ends: HostArray,
     order: HostArray,
-    spare: HostArray,
 ) -> None:
-    """Counts the rows into buckets, of about one key each, and merge-sorts those that need it."""
+    """Counts the rows into buckets, of about one key each, and merge-sorts those that need it.
+
+    They are taken in the order of `spare`, which is then written over.
+    """
     for row in range(len(order)):
         ends[(places[0, row] - least) >> shift] += 1
         order[row] = -1
     total, unsorted = 0, np.zeros(len(ends), np.bool_)
     for bucket in range(len(ends)):
         ends[bucket], total = total, total + ends[bucket]
-    for row in range(len(order)):
+    for row in spare:
         target = (places[0, row] - least) >> shift
         at = ends[target]
         # Compared now, while the key's last row is still in the processor's cache.
@@ -130,9 +157,10 @@ def find_earlier(
 
 @inline
 def _precedes(events: HostArray, at: int, rows: HostArray, row: int) -> bool:
+    one, other = np.uint64(at), np.uint64(row)  # Which spares the tests for negative indices.
     for part in range(4):
-        if events[part, at] != rows[part, row]:
-            return bool(events[part, at] < rows[part, row])
+        if events[part, one] != rows[part, other]:
+            return bool(events[part, one] < rows[part, other])
     return False
 
 

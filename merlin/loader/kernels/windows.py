@@ -57,22 +57,18 @@ def slide_sum(
             left, entered, count, low, high = first, first, 0, 0, 0
             if is_float:
                 _clear(state)
-        for at in range(entered - new_start, min(stop - new_start, len(new))):
-            if new_valid[at]:
-                count += 1
-                if is_float:
-                    _add_float(state, new[at], 1)
-                else:
-                    low, high = low + (new[at] & _DIGIT), high + (new[at] >> 32)
-            entered += 1
-        for at in range(left - old_start, min(first - old_start, len(old))):
-            if old_valid[at]:
-                count -= 1
-                if is_float:
-                    _add_float(state, old[at], -1)
-                else:
-                    low, high = low - (old[at] & _DIGIT), high - (old[at] >> 32)
-            left += 1
+        while entered < stop and entered - new_start < len(new):
+            at, entered = np.uint64(entered - new_start), entered + 1
+            value = new[at] * new_valid[at]
+            count, low, high = count + new_valid[at], low + (value & _DIGIT), high + (value >> 32)
+            if is_float:
+                _add_float(state, value, 1)
+        while left < first and left - old_start < len(old):
+            at, left = np.uint64(left - old_start), left + 1
+            value = old[at] * old_valid[at]
+            count, low, high = count - old_valid[at], low - (value & _DIGIT), high - (value >> 32)
+            if is_float:
+                _add_float(state, value, -1)
         if entered < stop or left < first:
             break
         counts[row] = count
