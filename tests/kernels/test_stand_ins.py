@@ -17,6 +17,7 @@ from merlin.loader.arrays import Strings
 from merlin.loader.kernels import events, hashing, logarithm, moments, pool, scatter, text
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import address
+from merlin.loader.kernels.packing import pack, unpack
 from merlin.loader.kernels.parquet import format, group, marks, thinning
 from tests.kernels.standing_in import standing_in
 
@@ -65,6 +66,13 @@ def earlier_events(rng):
         return map(np.ascontiguousarray, np.split(places, [0, 1, 40, 41, 90], axis=1))
 
     return [list(events.find_earlier(stream(100), stream(size))) for size in (1, 50, 400)]
+
+
+def packed_integers(rng):
+    wide = rng.integers(-(2**63), 2**63, (64, 128)) >> np.arange(64)[:, None]
+    cases = [np.append(wide, [7] * 200), wide[9, :5], wide[0, :0]]
+    packed = list(map(pack, cases))
+    return packed, list(map(unpack, packed, map(len, cases)))
 
 
 def number_forms(rng):
@@ -126,6 +134,7 @@ def footers(rng):
     [
         *(shuffles, string_hashes, mixes, logarithms, statistics, counts),
         *(earlier_events, number_forms, pooled_vectors, kept_lists, page_marks, footers),
+        packed_integers,
     ],
 )
 def test_a_stand_in_gives_what_its_kernel_gives(run):

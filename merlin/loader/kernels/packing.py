@@ -6,9 +6,9 @@ then every value less its block's least. `unpack` trusts them.
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import kernel
+from merlin.loader.kernels.compiler import kernel, stand_in
 from merlin.loader.kernels.machine import load8, load64, store8, store64
-from merlin.loader.kernels.memory import HostArray, address, empty
+from merlin.loader.kernels.memory import HostArray, address, empty, items_at
 
 _BLOCK = 128
 _WIDEST = 56  # With up to 7 bits before it, such a value lies within one word.
@@ -56,6 +56,21 @@ def _pack(values: int, count: int, out: int) -> int:
     return at + 8 - out
 
 
+@stand_in(_pack)
+def _pack_in_numpy(values: int, count: int, out: int) -> int:
+    numbers, starts = items_at(values, count, 8).view(np.int64), np.arange(0, count, _BLOCK)
+    least = np.minimum.reduceat(numbers, starts)
+    rest = (numbers - least.repeat(_BLOCK)[:count]).view(np.uint64)
+    powers = np.uint64(1) << np.arange(64, dtype=np.uint64)
+    widths = powers.searchsorted(np.maximum.reduceat(rest, starts), "right").astype(np.uint8)
+    widths[widths > _WIDEST] = 64
+    bits = np.unpackbits(rest.view(np.uint8), bitorder="little")[_kept_bits(widths, count)]
+    parts = least.view(np.uint8), widths, np.packbits(bits, bitorder="little"), np.zeros(8, "u1")
+    size = sum(map(len, parts))
+    np.concatenate(parts, out=items_at(out, size, 1).view(np.uint8))
+    return size
+
+
 @kernel
 def _unpack(packed: int, count: int, out: int) -> None:
     blocks = (count + _BLOCK - 1) // _BLOCK
@@ -68,3 +83,20 @@ def _unpack(packed: int, count: int, out: int) -> None:
             bit = row * width
             store64(start + 8 * row, least + ((load64(at + (bit >> 3)) >> (bit & 7)) & mask))
         at += (size * width + 7) >> 3
+
+
+@stand_in(_unpack)
+def _unpack_in_numpy(packed: int, count: int, out: int) -> None:
+    blocks = -(-count // _BLOCK)
+    least = items_at(packed, blocks, 8).view(np.int64)
+    kept = _kept_bits(items_at(packed + 8 * blocks, blocks, 1).view(np.uint8), count)
+    size, bits = int(np.count_nonzero(kept)), np.zeros(len(kept), np.uint8)
+    stored = items_at(packed + 9 * blocks, -(-size // 8), 1).view(np.uint8)
+    bits[kept] = np.unpackbits(stored, count=size, bitorder="little")
+    rest = np.packbits(bits, bitorder="little").view(np.int64)
+    items_at(out, count, 8).view(np.int64)[:] = rest + least.repeat(_BLOCK)[:count]
+
+
+def _kept_bits(widths: HostArray, count: int) -> HostArray:
+    """For each of the 64 bits of each value, whether it is stored."""
+    return (np.arange(64) < widths[:, None]).repeat(_BLOCK, axis=0)[:count].ravel()
