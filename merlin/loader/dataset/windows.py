@@ -54,7 +54,7 @@ class Merge:
         self.where, self.engine = where, engine
         _refuse_redraws(rows, method)
         _refuse_redraws(self.events, method)
-        self._log, self._other_log = rows.typed(), other and other.typed()
+        self._log, self._other_log = rows.typed(), other.typed() if other else None
         self.event_log = self._other_log or self._log
         self._own_keys = Keys.timed(self._log, by, order_by)
         self.keys = common_keys(self._log, self._other_log, self._own_keys)

@@ -6,6 +6,7 @@ import math
 import numbers
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -158,7 +159,7 @@ def _moved(places: HostArray, keys: Keys, ties: int, *steps: Fraction) -> HostAr
         sign = np.uint64(2**63)
         values = np.where(times >= sign, times ^ sign, ~times).view(np.float64)
         with np.errstate(over="ignore"):
-            times[:] = in_order(sum(map(float, steps), values) + 0.0)
+            times[:] = in_order(reduce(np.add, map(float, steps), values) + 0.0)
     elif ticks := int(sum(steps) / tick(keys)):  # Whole times see the same with the rest cut off.
         size = np.uint64(min(abs(ticks), 2**64 - 1))
         if ticks < 0:

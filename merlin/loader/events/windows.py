@@ -71,7 +71,7 @@ class Windowed(Projected, Computed):
     def row_bytes(self, names: Sequence[str]) -> float:
         own, others = self._apart(names)
         fields = [self.fields[name] for name in own]
-        size = sum(one.dtype.itemsize for one in fields if _is_plain(one))
+        size: float = sum(one.dtype.itemsize for one in fields if _is_plain(one))
         if rest := [self._stored[one.path[0]] for one in fields if not _is_plain(one)]:
             size += self._files.row_bytes(rest) if any(self.group_rows) else 0
         return size + (self.whole.row_bytes(others) if others else 0)

@@ -114,7 +114,7 @@ class TransformedSource(Computed):
             used = [one for name, one in histories.items() if name in self._inputs[column.name]]
             if used and not column.facts.own_rows:
                 schema[column.name] = column.with_facts(summed_up=reduce(common_history, used))
-        labels = {each.name: one for each in inputs if (one := each.facts.looks_ahead)}
+        labels = {each.name: span for each in inputs if (span := each.facts.looks_ahead)}
         for column in schema if labels else ():
             if ahead := [one for name, one in labels.items() if name in self._inputs[column.name]]:
                 schema[column.name] = column.with_facts(looks_ahead=max(ahead))

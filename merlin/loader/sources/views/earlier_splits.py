@@ -65,7 +65,7 @@ class Splits:
         cause = f"split(by={list(others[0])})" if others else self.thinned_by
         if cause == "split_last" and not ahead:  # The rest has all that came before it.
             cause = None
-        if cause := cause or (self.is_last and "split_last"):
+        if cause := cause or ("split_last" if self.is_last else None):
             raise ValueError(
                 f"These rows went through {cause}, so their windows would lack the events that it "
                 f"left out. Call {method} first, or say whose events count: events=log for the "
