@@ -293,6 +293,18 @@ def test_tracing_is_refused():
         with pytest.raises(RuntimeError, match="outside the traced model"):
             torch.jit.trace(codes, torch.tensor([6]))
 
+    workflow = Workflow(graph).fit({"i": [5]})
+    rows = Dataset({"i": [5]})
+    for use in lambda ids: workflow.decode("i", ids), lambda _: workflow.transform(rows):
+        with pytest.raises(RuntimeError, match="outside the traced model"):
+            torch.jit.trace(use, torch.tensor([1]))
+
+    class Model(torch.nn.Module):
+        forward = staticmethod(codes)
+
+    with pytest.raises(RuntimeError, match=r"to_onnx\(path, model=\)"):
+        torch.export.export(Model(), (torch.tensor([6]),), strict=False)
+
 
 def test_a_float_does_not_pass_for_the_text_of_an_id(tmp_path):
     (path := tmp_path / "ids.csv").write_text("id\n1.10\nv2\n")

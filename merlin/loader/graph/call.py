@@ -155,7 +155,7 @@ def lower_call(
     optional = [value for name, value in given.items() if name in riders]
     made = by_name(*emit.step(call, reads, schema, optional=optional, after=after))
     for name in [name for name in made if name in riders]:
-        (made[name],) = emit.step(_Latest(), [riders[name]], [schema[name]], optional=[made[name]])
+        (made[name],) = emit.step(Latest(), [riders[name]], [schema[name]], optional=[made[name]])
     return made
 
 
@@ -164,7 +164,7 @@ def is_opaque(step: Step) -> bool:
     return isinstance(step.instruction, Call) and not traits_of(step.instruction.operator).by_column
 
 
-class _Latest(Instruction):
+class Latest(Instruction):
     """A rider as a call has left it, or as it was before, if the call cannot be made."""
 
     traits = Traits(nulls=Nulls.UNKNOWN)

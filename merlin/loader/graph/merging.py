@@ -52,7 +52,7 @@ def _settled(versions: list[Version], emit: Emit, is_literal: bool) -> Version:
     before = [fork.value] if common and may_change else []
     if len(values := [value for value in values if value not in before] or values) > 1:
         made = Value(schema, best.value.per_batch)
-        merge = Step(_Merge(bool(before)), (*values, *before), (made,))
+        merge = Step(Merge(bool(before)), (*values, *before), (made,))
         emit.steps.append(merge)
         values = [made]
     return Version(values[0].described_as(schema), best.origin, tuple(versions))
@@ -74,7 +74,7 @@ def _change(fork: Version, version: Version) -> tuple[bool, bool, bool, int]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Merge(Instruction):
+class Merge(Instruction):
     """Only a batch shows whether a user's operator has passed a column through."""
 
     is_rider: bool  # Its last operand is then the column as it was before the branches parted.

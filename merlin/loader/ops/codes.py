@@ -120,10 +120,10 @@ def lower_as_ids(x: Value, emit: Emit) -> Value:
     """Booleans and whole floats are ids too."""
     if x.dtype.kind not in "bf":
         return x
-    return emit.step(_AsIds(), [x], [described_as_ids(x.schema)])[0]
+    return emit.step(AsIds(), [x], [described_as_ids(x.schema)])[0]
 
 
-class _AsIds(Instruction):
+class AsIds(Instruction):
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         column = columns[0].cpu()
         return [nest(as_ids(leaf(column), step.reads[0].name), all_offsets(column))]

@@ -36,7 +36,7 @@ from merlin.loader.tables import as_table, load_source
 from merlin.loader.tables.files import ConvertedTable, TableRequest, load_table
 from merlin.loader.tables.ids import refuse_codes
 from merlin.loader.tables.index import IdIndex, id_kind, ids_as_rows
-from merlin.loader.tables.table import as_bags, pooled_dtype, weights_of
+from merlin.loader.tables.table import Table, as_bags, pooled_dtype, weights_of
 from merlin.loader.tables.vocabulary import holds_codes
 
 _INHERITED_TAGS = {Tags.USER, Tags.ITEM, Tags.SESSION, Tags.CONTEXT, Tags.LIST, Tags.SEQUENCE}
@@ -208,6 +208,11 @@ class EmbeddingOperator(BuiltinOperator, builtin=True):
     def traits(self) -> OperatorTraits:
         live, on_host = self._table.live, self._table.backend.on_host
         return OperatorTraits(not live, defers=live, uses_device=not on_host, nulls=Nulls.CHOSEN)
+
+    @property
+    def lookup(self) -> tuple[IdIndex | None, Table, HostArray]:
+        """The ids if it has any, their vectors, and that of unknown ids."""
+        return self._index, self._table, self._unknown
 
     def lower(
         self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit

@@ -59,11 +59,14 @@ class _Encoding(DerivingOperator, LearningOperator):
     def _lookup(self, name: str) -> Lookup:
         raise NotImplementedError
 
-    def _find(self, name: str, ids: ScalarColumn) -> tuple[HostArray, HostArray]:
-        """The table of the column `name`, and each id's row in it."""
+    def lookup_of(self, name: str) -> Lookup:
         if name not in self._lookups:
             self._lookups[name] = self._lookup(name)
-        index, table = self._lookups[name]
+        return self._lookups[name]
+
+    def _find(self, name: str, ids: ScalarColumn) -> tuple[HostArray, HostArray]:
+        """The table of the column `name`, and each id's row in it."""
+        index, table = self.lookup_of(name)
         return table, np.maximum(index.find(ids), -1)
 
 
@@ -143,7 +146,7 @@ class _Labels:
 
 
 @dataclass(frozen=True, eq=False)
-class _Folds(Instruction):
+class Folds(Instruction):
     """Each row's fold. Without all the columns `by`, it is `count`, which stands for none."""
 
     by: list[str]
@@ -205,7 +208,7 @@ class TargetEncoding(_Encoding, builtin=True):
             raise ValueError("fold_by cannot name a target, since the fold would give it away.")
         self._kfold = check_integer("kfold", kfold, 2, 100)
         self._p_smooth = check_number("p_smooth", p_smooth, 0)
-        self._folds = _Folds(self._fold_by, self._kfold)
+        self._folds = Folds(self._fold_by, self._kfold)
         self.dependencies = self._fold_by + self._targets
 
     def learns_from(self, col_selector: ColumnSelector) -> list[str]:

@@ -58,6 +58,10 @@ class HashedCross(DerivingOperator, builtin=True):
         self._buckets = Buckets.of(check_integer("num_buckets", num_buckets, 1, 2**63), null_code)
         self._name = None if name is None else check_name(name)
 
+    @property
+    def buckets(self) -> Buckets:
+        return self._buckets
+
     def _derive(
         self, selected: Mapping[str, Value], columns: Mapping[str, Value], emit: Emit
     ) -> list[Derived]:

@@ -127,6 +127,11 @@ class JoinExternal(BuiltinOperator, builtin=True):
         """The table's ids, and the columns that it adds."""
         return Schema(self._schema)
 
+    @property
+    def lookup(self) -> tuple[IdIndex, list[Column]]:
+        """The ids, and the columns that it adds, which have a last row for all other ids."""
+        return self._index, [self._rows[name] for name in self._parts]
+
     def portable_config(self) -> dict[str, Any]:
         columns = {name: column[:-1] for name, column in self._rows.items()}
         notes = {"schema": encode_columns(self._schema)}

@@ -98,7 +98,7 @@ class ListSlice(ListOperator, builtin=True):
         (start, end), made = self._ends, dict(columns)
         for x in self._checked(selector, columns):
             cut = _cut_schema(x.schema, start, end, f"[{start}:{end}]", start < 0)
-            (made[x.name],) = emit.step(_Slice(start, end), [x], [cut])
+            (made[x.name],) = emit.step(SliceLists(start, end), [x], [cut])
         return made
 
 
@@ -176,15 +176,15 @@ class NextItem(ListOperator, builtin=True):
         lengths = [_lengths(lists, emit)] if len(lists) > 1 else []
         for x in lists:
             cut = _cut_schema(x.schema, 0, -1, "[0:-1]")
-            (made[x.name],) = emit.step(_Slice(0, -1), [x], [cut], after=lengths)
+            (made[x.name],) = emit.step(SliceLists(0, -1), [x], [cut], after=lengths)
         target = made[lists[0].name].schema.with_name(self.name).with_tags(Tags.TARGET)
-        later = _Slice(1, _LONGEST, Nulls.DRAWN)
+        later = SliceLists(1, _LONGEST, Nulls.DRAWN)
         (made[self.name],) = emit.step(later, lists[:1], [target], after=lengths)
         return made
 
 
 @dataclass(frozen=True, eq=False)
-class _Slice(Instruction):
+class SliceLists(Instruction):
     start: int
     end: int
     nulls: Nulls = Nulls.KEPT
@@ -213,7 +213,7 @@ class _Crop(Instruction):
         return [_cut(lists, starts, stops, step.makes[0])]
 
 
-class _Lengths(Instruction):
+class CommonLengths(Instruction):
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         if not columns:  # A request has none of the lists, so nothing will read this.
             return [ScalarColumn.unchecked(np.zeros(rows.num_rows, np.int64))]
@@ -222,7 +222,7 @@ class _Lengths(Instruction):
 
 def _lengths(lists: Sequence[Value], emit: Emit) -> Value:
     """Those that all the lists have, or all that a request has."""
-    return emit.step(_Lengths(), [], [ColumnSchema("lengths")], optional=lists)[0]
+    return emit.step(CommonLengths(), [], [ColumnSchema("lengths")], optional=lists)[0]
 
 
 def ragged(column: Column) -> Column:

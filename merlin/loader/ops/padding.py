@@ -73,7 +73,7 @@ class Padding(ColumnOperator, builtin=True):
         made = dict(columns)
         for column in self._lists(selector):
             self._check(column)
-            sizes, fill, name = self._sizes(column), self._fill(column), column.name
+            sizes, fill, name = self.sizes(column), self._fill(column), column.name
             padded = column.with_shape((None, *sizes, *column.shape[1 + len(sizes) :]))
             if _must_widen(column, fill):
                 padded = padded.with_dtype(np.int64)
@@ -83,7 +83,7 @@ class Padding(ColumnOperator, builtin=True):
             if self.mask:
                 check_free(f"{name}__mask", made)
                 mask = ColumnSchema(f"{name}__mask", dtype=bool, shape=(None, *sizes))
-                (made[mask.name],) = emit.step(_Mask(), [made[name]], [mask])
+                (made[mask.name],) = emit.step(MaskOfPadded(), [made[name]], [mask])
         return made
 
     def window_pad(self, step: Step) -> Pad | None:
@@ -91,11 +91,11 @@ class Padding(ColumnOperator, builtin=True):
         is_flat = column.shape[1:2] == (None,) and None not in column.shape[2:]
         is_plain = column.dtype is not None and column.dtype.kind != "O"
         is_widened = column.dtype != step.makes[0].dtype
-        return self._pad_for(column) if is_flat and is_plain and not is_widened else None
+        return self.pad_for(column) if is_flat and is_plain and not is_widened else None
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         described = step.reads[0].schema
-        return [self._pad(columns[0], described, self._sizes(described))]
+        return [self._pad(columns[0], described, self.sizes(described))]
 
     def _default_names(self, selector: BoundSelector) -> list[str]:
         return list(selector.chosen)
@@ -118,7 +118,7 @@ class Padding(ColumnOperator, builtin=True):
             if not (ragged and each.facts.is_padded and not each.is_ragged)
         ]
 
-    def _sizes(self, column: ColumnSchema) -> tuple[int, ...]:
+    def sizes(self, column: ColumnSchema) -> tuple[int, ...]:
         """Those of the first axes after the rows, once they are padded."""
         fixed = () if self._only_ragged else column.facts.fixed_sizes
         return fixed + (self.padding_size,) * max(1, column.shape[1:].count(None) - len(fixed))
@@ -134,14 +134,14 @@ class Padding(ColumnOperator, builtin=True):
         is_zero_free = facts.padding == 0 or (facts.is_coded and facts.padding is None)
         return 0 if is_zero_free else IGNORED
 
-    def _pad_for(self, column: ColumnSchema) -> Pad:
+    def pad_for(self, column: ColumnSchema) -> Pad:
         # Where the events' axis is fixed, what is cut is each event's own list.
         is_inner = bool(column.facts.fixed_sizes) and self.keep is None
         last = not is_inner and keeps_last(column, self.keep)
         return Pad(self.padding_size, self._fill(column), self.side == "left", last)
 
     def _pad(self, column: Column, described: ColumnSchema, sizes: tuple[int, ...]) -> ScalarColumn:
-        size, fill, left, last = self._pad_for(described)
+        size, fill, left, last = self.pad_for(described)
         if _must_widen(described, fill):
             column = nest(
                 convert(leaf(column), np.dtype(np.int64), exact=True), all_offsets(column)
@@ -175,7 +175,7 @@ def _must_widen(column: ColumnSchema, fill: Any) -> bool:
     return fill == IGNORED and column.dtype is not None and column.dtype.kind in "bu"
 
 
-class _Mask(Instruction):
+class MaskOfPadded(Instruction):
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         valid = columns[0].valid
         with backend_of(*columns).active() as xp:

@@ -21,7 +21,7 @@ from merlin.loader.schema import ColumnSchema
 from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import each_name
 
-_PARTS = {
+PARTS = {
     "year": (pc.year, 9999),
     "quarter": (pc.quarter, 4),
     "month": (pc.month, 12),
@@ -35,9 +35,9 @@ _PARTS = {
 }
 """The function that gives each part, and its greatest value."""
 _FROM_ZERO = "weekday", "hour", "minute", "second"
-_DAY = 86_400
-_PER_DAY = {"D": 1, "s": _DAY, "ms": _DAY * 10**3, "us": _DAY * 10**6, "ns": _DAY * 10**9}
-_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999.
+DAY = 86_400
+PER_DAY = {"D": 1, "s": DAY, "ms": DAY * 10**3, "us": DAY * 10**6, "ns": DAY * 10**9}
+FIRST_DAY, LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999.
 
 
 class TimeParts(DerivingOperator, builtin=True):
@@ -79,18 +79,23 @@ class TimeParts(DerivingOperator, builtin=True):
         super().__init__(columns, parts=parts, unit=unit, null_code=null_code, zone=zone)
         self._parts, self._unit, self._zone = each_name(parts), unit, zone
         for part in self._parts or [""]:
-            check_choice("Each of parts", part, _PARTS)
+            check_choice("Each of parts", part, PARTS)
         if unit is not None:
-            check_choice("unit", unit, _PER_DAY)
+            check_choice("unit", unit, PER_DAY)
         if zone is not None:
             _check_zone(zone)
         self._codes = {part: _codes_of(part, null_code) for part in self._parts}
+
+    @property
+    def codes(self) -> dict[str, Buckets]:
+        """Those of each part, in the order of the columns that it makes."""
+        return self._codes
 
     def _derive(
         self, selected: Mapping[str, Value], columns: Mapping[str, Value], emit: Emit
     ) -> Iterator[Derived]:
         for name, x in selected.items():
-            self._unit_of(x.schema)
+            self.unit_of(x.schema)
             parts = [
                 codes.describe(derived(x.schema, f"{name}_{part}", None))
                 for part, codes in self._codes.items()
@@ -99,22 +104,22 @@ class TimeParts(DerivingOperator, builtin=True):
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         described, column = step.reads[0].schema, to_host(columns[0])
-        seconds, valid = _seconds(host_values(column), self._unit_of(described), described.name)
+        seconds, valid = _seconds(host_values(column), self.unit_of(described), described.name)
         times, parts = pa.array(seconds.ravel(), pa.timestamp("s")), []
-        if zone := self._zone_of(described):
+        if zone := self.zone_of(described):
             times = on_clocks(times, zone)
         for part, codes in self._codes.items():
-            found = np.array(_PARTS[part][0](times)).reshape(seconds.shape)
+            found = np.array(PARTS[part][0](times)).reshape(seconds.shape)
             parts.append(nest(as_codes(found, valid, codes.null), all_offsets(column)))
         return parts
 
-    def _zone_of(self, column: ColumnSchema) -> str | None:
-        if self._unit_of(column) == "D":  # A date is the same in every zone.
+    def zone_of(self, column: ColumnSchema) -> str | None:
+        if self.unit_of(column) == "D":  # A date is the same in every zone.
             return None
         own = column.properties.get(TIME_ZONE) if TIME_UNIT in column.properties else None
         return self._zone or own
 
-    def _unit_of(self, column: ColumnSchema) -> str:
+    def unit_of(self, column: ColumnSchema) -> str:
         if column.dtype is not None and column.dtype.kind not in "iuf":
             raise TypeError(
                 f"Column {column.name!r} holds neither times nor numbers. To parse text, read it "
@@ -124,7 +129,7 @@ class TimeParts(DerivingOperator, builtin=True):
         if (unit := column.properties.get(TIME_UNIT, self._unit)) is None:
             raise ValueError(
                 f"Column {column.name!r} is not known to hold times. Say what its numbers count "
-                f"since 1970 with unit=, one of {list(_PER_DAY)}."
+                f"since 1970 with unit=, one of {list(PER_DAY)}."
             )
         return str(unit)
 
@@ -140,22 +145,22 @@ def _check_zone(zone: str) -> None:
 
 def _codes_of(part: str, null_code: int | None) -> Buckets:
     is_zero_free = null_code is None and part not in _FROM_ZERO
-    return Buckets.of(_PARTS[part][1] + 1, 0 if is_zero_free else null_code)
+    return Buckets.of(PARTS[part][1] + 1, 0 if is_zero_free else null_code)
 
 
 def _seconds(values: ScalarColumn, unit: str, name: str) -> tuple[HostArray, HostArray | None]:
     """Whole seconds since 1970, and which are valid. NaN is a null."""
-    data, valid, per_day = values.numbers, valid_values(values), _PER_DAY[unit]
+    data, valid, per_day = values.numbers, valid_values(values), PER_DAY[unit]
     if data.dtype.kind == "f" and (missing := np.isnan(data)).any():
         valid = ~missing if valid is None else valid & ~missing
     if valid is not None:
         data, valid = np.where(valid, data, 0), valid.copy()
     for extreme in data.min(initial=0).item(), data.max(initial=0).item():
-        if not _FIRST_DAY <= extreme / per_day < _LAST_DAY + 1:
+        if not FIRST_DAY <= extreme / per_day < LAST_DAY + 1:
             raise ValueError(
                 f"Column {name!r} has the time {extreme}, which in the unit {unit!r} is outside "
                 "the years 1 to 9999. Check unit=."
             )
     data = data if data.dtype.itemsize == 8 else data.astype(np.float64)
-    seconds = data * _DAY // 1 if unit == "D" else data // (per_day // _DAY)
+    seconds = data * DAY // 1 if unit == "D" else data // (per_day // DAY)
     return seconds.astype(np.int64), valid

@@ -26,6 +26,9 @@ class _Calculation(InExpression):
     def overflows(self, xp: Any, result: Array, x: Array, /, *others: Any) -> Array | None:
         return None
 
+    def problem(self, dtype: DType) -> str:
+        return f"for which the result overflows {dtype}"
+
     def operations(self, dtype: DType, *constants: Any) -> list[Operation] | None:
         if self.code is None:
             return None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from merlin.loader.arrays import Array, Strings
 from merlin.loader.arrays.device import dtype_of
@@ -26,7 +27,19 @@ class Index(Protocol):
     def find(self, ids: ScalarColumn) -> Array: ...
 
     @property
+    def ids(self) -> HostArray | pa.Array: ...
+
+    @property
     def signed_slots(self) -> HostArray | None: ...
+
+
+def scrambled(x: Array) -> Array:
+    """`hash_integers`, by the array API."""
+    x = cast(x, np.uint64)
+    x = x + like(x, 0x9E3779B97F4A7C15)
+    x = (x ^ (x >> like(x, 30))) * like(x, 0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> like(x, 27))) * like(x, 0x94D049BB133111EB)
+    return x ^ (x >> like(x, 31))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +52,8 @@ class Hash(Elementwise):
         return _INT64
 
     def apply(self, xp: Any, x: Array) -> Array:
-        x = cast(x, np.uint64)
-        x = x + like(x, 0x9E3779B97F4A7C15)
-        x = (x ^ (x >> like(x, 30))) * like(x, 0xBF58476D1CE4E5B9)
-        x = (x ^ (x >> like(x, 27))) * like(x, 0x94D049BB133111EB)
-        return cast((x ^ (x >> like(x, 31))) % like(x, self.buckets), np.int64)
+        x = scrambled(x)
+        return cast(x % like(x, self.buckets), np.int64)
 
     def on_host(self, x: HostArray | Strings) -> Array:
         bits = (

@@ -34,7 +34,7 @@ class NullsError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class _NullCheck(Instruction):
+class NullCheck(Instruction):
     """Looks for nulls where they arise. Later they could not be told from padding.
 
     A second operand is what the first was looked up by, whose own nulls do not count.
@@ -142,13 +142,13 @@ def _check(program: Program, source: Value, output: ColumnSchema) -> Step:
                 f"{step.label.name} gives nulls in {name!r}, which would {danger}{reaches}. Choose "
                 "their value by ending its expression with .fill_null(...)."
             )
-            return Step(_NullCheck(message), (source, *step.reads[1:]), ())
+            return Step(NullCheck(message), (source, *step.reads[1:]), ())
         message = (
             f"{step.label.name} has no {name!r} for some of the ids in {step.reads[0].name!r}, and "
             f"these nulls would pass for data{reaches}. Choose their value with unknown_value=, or "
             "with FillMissing."
         )
-        return Step(_NullCheck(message), (source, step.reads[0]), ())
+        return Step(NullCheck(message), (source, step.reads[0]), ())
     if Tags.TARGET not in output.tags:
         message = (
             f"Column {name!r} has nulls, which would pass for data{reaches}. Choose their value "
@@ -163,4 +163,4 @@ def _check(program: Program, source: Value, output: ColumnSchema) -> Step:
             f"Dataset(fill_null={{{name!r}: ...}})."
         )
     advice = " A workflow keeps the fill_null that it was fitted with."
-    return Step(_NullCheck(message + advice), (source,), ())
+    return Step(NullCheck(message + advice), (source,), ())

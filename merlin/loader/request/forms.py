@@ -148,10 +148,13 @@ class Request:
 
 
 def refuse_tracing() -> None:
-    if (torch := sys.modules.get("torch")) and torch.jit.is_tracing():
+    if not (torch := sys.modules.get("torch")):
+        return
+    if torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():
         raise RuntimeError(
-            "torch.jit.trace cannot follow transform(), and would keep this example's result for "
-            "every later input. Call transform() outside the traced model, and pass it the result."
+            "PyTorch cannot trace a workflow or a graph, and would keep this example's result for "
+            "every later input. Call it outside the traced model. To serve both from one file, "
+            "export the model alone, and pass it to workflow.to_onnx(path, model=)."
         )
 
 

@@ -22,7 +22,7 @@ from merlin.loader.sources.text import CellRules
 READ_AS = "read_as"
 """The property of an input schema that holds what the rest of it does not say of `Input.record`."""
 
-_OTHER_UNIT = 100
+OTHER_UNIT = 100
 """Units differ a thousandfold, and no two times of one data set by this much."""
 
 
@@ -139,8 +139,8 @@ class Input:
         """Refuse integers that stand for times, if they plainly count another unit."""
         if self.times and (found := magnitudes(integers)):
             least, greatest = self.times
-            if found[0] * _OTHER_UNIT < least or found[1] > greatest * _OTHER_UNIT:
-                odd = found[0] if found[0] * _OTHER_UNIT < least else found[1]
+            if found[0] * OTHER_UNIT < least or found[1] > greatest * OTHER_UNIT:
+                odd = found[0] if found[0] * OTHER_UNIT < least else found[1]
                 raise ValueError(
                     f"Its times count {time_unit(self.spec.stored.arrow_type)!r} since 1970, and "
                     f"were near {greatest} in training, but one is {odd}. Give them in that unit, "

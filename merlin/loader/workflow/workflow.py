@@ -15,6 +15,7 @@ from merlin.loader.graph.operator import Operator, name_of
 from merlin.loader.graph.purposes import Purpose
 from merlin.loader.ops.categorify import Categorify
 from merlin.loader.ops.codes import Coding
+from merlin.loader.request.forms import refuse_tracing
 from merlin.loader.schema import Schema
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.vocabulary import Vocabulary
@@ -117,6 +118,7 @@ class Workflow:
         purpose: Purpose = "training" if training else "serving"
         if not isinstance(request, Dataset):
             return self._fitted().server.serve(request, wanted, purpose)
+        refuse_tracing()
         fit = self._fitted() if self._needs_fit else self._fit or Fit.of(self._graph, request)
         program, dataset = fit.program_for(request, request.schema, wanted, purpose)
         return transformed(dataset, program)
@@ -164,6 +166,7 @@ class Workflow:
             >>> workflow.decode("city", [[2, 1], [0]])
             [['Oslo', 'Lima'], [None]]
         """
+        refuse_tracing()
         if isinstance(codes, int | np.integer) or getattr(codes, "shape", None) == ():
             code = codes.item() if hasattr(codes, "item") else codes
             return self._coding(name).decode(np.array([code]))[0]
@@ -179,6 +182,28 @@ class Workflow:
             TypeError: the graph has a function, a live table, or an operator without `config()`.
         """
         saving.save(self._fitted(), path)
+
+    def to_onnx(
+        self, path: str | os.PathLike[str], *, columns: Names | None = None, model: Any = None
+    ) -> None:
+        """Write an ONNX graph that answers as `transform` does, and needs no code of ours.
+
+        Its inputs and outputs are named as in `Batch.to_dict`. An output that has the name of an
+        input gets the suffix `__out`. It needs the extra `onnx`.
+
+        Args:
+            path: a local file. Tables that take it beyond 2 GB go into a second one beside it.
+            columns: the outputs to compute; by default all but targets and weights.
+            model: an ONNX model or its path, whose inputs are named as the workflow's outputs.
+                The graph then ends in that model, and has its outputs.
+
+        Raises:
+            TypeError: the graph has a step for which ONNX has no form, such as a function.
+        """
+        from merlin.loader.export.exporting import export
+
+        wanted = None if columns is None else tuple(each_name(columns))
+        export(self._fitted().server, path, wanted, model)
 
     @classmethod
     def load(

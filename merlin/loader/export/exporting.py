@@ -1,0 +1,96 @@
+"""`Workflow.to_onnx`: which outputs a request has, and the walk over the program's steps."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from merlin.loader.columns.flat import flat_names
+from merlin.loader.export import embeddings, expressions, instructions, operators, times  # noqa: F401
+from merlin.loader.export.inputs import declared, read
+from merlin.loader.export.joining import feed, inputs_of, load_model, read_by
+from merlin.loader.export.tensor import Tensor, UnexportableError, given_out
+from merlin.loader.export.translation import Translation, after, translate
+from merlin.loader.export.writing import Draft, hashed_sizes
+from merlin.loader.graph.server import Server, Wanted
+from merlin.loader.program import Program
+from merlin.loader.program.nulls import with_null_checks
+from merlin.loader.program.passes import sources
+from merlin.loader.request import Input
+from merlin.loader.schema import Tags
+from merlin.loader.schema.schema import is_rider, rider_names
+from merlin.loader.storage.file import local_path
+
+MOST_HASHED = 2**26
+"""The integer ids that all hash tables may have together, at 16 bytes each."""
+
+
+def export(server: Server, path: str | os.PathLike[str], columns: Wanted, model: Any) -> None:
+    target = local_path(path, "An ONNX file")
+    if model is not None:
+        model = load_model(model)
+        if columns is None:
+            columns = read_by(model, server.narrowed(None, "serving", set(), "request"))
+    program = _program(server, columns)
+    inputs = [each for name, each in server.inputs.items() if name in program.inputs]
+    outputs, checks = _translated(program, inputs, MOST_HASHED)
+    while sum(sizes := hashed_sizes([*outputs.values(), *checks])) > MOST_HASHED:
+        outputs, checks = _translated(program, inputs, max(sizes) // 2)
+    first = next(iter(outputs)) if model is None else inputs_of(model)[0].name
+    if first in outputs:
+        outputs[first] = after(outputs[first], checks)
+    draft = Draft([tensor for each in inputs for tensor in declared(each)])
+    if model is None:
+        draft.give(outputs)
+    else:
+        feed(draft, outputs, model)
+    draft.save(target)
+
+
+def _program(server: Server, columns: Wanted) -> Program:
+    """That of a request which has just the columns that the outputs cannot do without."""
+    whole = server.narrowed(columns, "serving", set(), "request")
+    needs = sources(whole)
+    if columns is None:
+        riders = set(rider_names(whole.input_schema))
+        outputs = whole.outputs.items()
+        features = (n for n, v in outputs if not (is_rider(v.schema) or needs[v] <= riders))
+        columns = (*features, *whole.extras)
+    values = [{**whole.outputs, **whole.extras}[name] for name in columns]
+    if not values:
+        raise ValueError("There is nothing to export. Name the outputs with columns=.")
+    absent = set(server.inputs).difference(*(needs[value] for value in values))
+    program = server.narrowed(columns, "serving", absent, "request")
+    return with_null_checks(program, lambda column: Tags.TARGET not in column.tags)
+
+
+def _translated(
+    program: Program, inputs: list[Input], most_hashed: int
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The outputs by their flat names, and the checks that must pass."""
+    graph = Translation(program, most_hashed)
+    for each in inputs:
+        with _naming(f"Column {each.name!r}"):
+            graph.columns[program.inputs[each.name]] = read(each, graph)
+    for step in (*program.steps, *program.null_checks):
+        operands = [graph.columns[value] for value in step.operands if value in graph.columns]
+        names = [value.name for value in step.operands]
+        with _naming(f"{step.label.name if step.label else 'A step'}, on the columns {names},"):
+            made = translate(step.instruction, step, graph, *operands)
+        graph.columns |= dict(zip(step.makes, made, strict=bool(made)))
+    outputs: dict[str, Tensor] = {}
+    for name, value in program.outputs.items():
+        column = graph.in_full(graph.columns[value])
+        tensors = [given_out(column.values), *column.levels]
+        outputs |= dict(zip(flat_names(name, len(column.levels)), tensors, strict=True))
+    return outputs, list(graph.checks())
+
+
+@contextmanager
+def _naming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except UnexportableError as error:
+        raise TypeError(
+            f"{subject} cannot be exported. {error} To export the rest, name it with columns=."
+        ) from None
