@@ -528,11 +528,13 @@ class Dataset:
     def sequences(
         self,
         by: Names,
-        order_by: str,
+        order_by: str | None = None,
         *,
         min_length: int = 1,
         max_length: int | None = None,
+        stride: int | None = None,
         gap: Length | None = None,
+        constants: Names = (),
         client: Any = None,
         memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
     ) -> "Dataset":
@@ -540,11 +542,15 @@ class Dataset:
 
         Args:
             by: The columns of the key, such as the user.
-            order_by: The column of times. Ties go by the order of the original source.
+            order_by: The column of times. Ties go by the order of the original source, and so do
+                all events if it is None.
             min_length: Sequences with fewer events are dropped.
             max_length: How many of its latest events a sequence keeps, at most.
+            stride: Cut a longer sequence into rows of `max_length` events, which end this many
+                events apart, rather than drop its early events.
             gap: A longer pause starts a new row. It is a `datetime.timedelta` for a column of
                 times, and a number for a column of numbers.
+            constants: Columns that stay single values. One that varies in a sequence is an error.
             client: A Dask client whose cluster does the sorting, into a shared `cache_dir`.
             memory_limit: What sorting may use before it spills to the cache folder.
 
@@ -555,7 +561,8 @@ class Dataset:
             Dataset(3 rows, columns ['user', 'item', 'time'])
         """
         rows, engine = self._to_sort(client, memory_limit)
-        return Dataset(deriving.sequences(rows, by, order_by, min_length, max_length, gap, engine))
+        options = min_length, max_length, gap, constants, stride
+        return Dataset(deriving.sequences(rows, by, order_by, *options, engine))
 
     def repartition(
         self, npartitions: int | None = None, partition_size: int | str | None = None

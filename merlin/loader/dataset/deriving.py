@@ -18,7 +18,7 @@ from merlin.loader.events.sequences import sequences as sequence_source
 from merlin.loader.expressions import Expr
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.facts import History
-from merlin.loader.schema.schema import Names
+from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.sources.source import Source
 from merlin.loader.sources.specs import ColumnSpec, comparable_kinds
 from merlin.loader.sources.views import sampling, subsets
@@ -168,20 +168,32 @@ def with_history(
 def sequences(
     rows: Contents,
     by: Names,
-    order_by: str,
+    order_by: str | None,
     min_length: int,
     max_length: int | None,
     gap: Length | None,
+    constants: Names,
+    stride: int | None,
     engine: EventEngine,
 ) -> Contents:
     least = check_integer("min_length", min_length, 1)
     most = 2**62 if max_length is None else check_integer("max_length", max_length, least)
+    if stride is not None and (max_length is None or check_integer("stride", stride, 1) > most):
+        raise ValueError(
+            f"stride={stride} needs a max_length that is at least as large, so that every event "
+            f"is in a window; got max_length={max_length}."
+        )
+    if gap is not None and order_by is None:
+        raise ValueError("gap is a pause between times. Name their column with order_by.")
     _refuse_redraws(rows, "sequences")
-    log, given = rows.typed(), rows.columns(rows.schema.column_names)
-    keys = Keys.timed(log, by, order_by)
-    source = sequence_source(log, given.column_names, keys, least, most, gap, engine)
-    history = History("sequences", None if max_length is None else most, by=keys.by)
-    columns = [one if one.name in keys.by else _as_list(one, history) for one in given]
+    log, named = rows.typed(), rows.columns(each_name(constants)).column_names
+    given = rows.columns(list(dict.fromkeys([*rows.schema.column_names, *named])))
+    keys = Keys.of(log.fields, by) if order_by is None else Keys.timed(log, by, order_by)
+    singles, step = [name for name in named if name not in keys.by], stride and int(stride)
+    source = sequence_source(log, given.column_names, keys, least, most, gap, singles, step, engine)
+    length, overlaps = None if max_length is None else most, (step or most) < most
+    history = History("sequences", length, by=keys.by, of_own_rows=overlaps)
+    columns = [one if one.name in (*keys.by, *singles) else _as_list(one, history) for one in given]
     return replace(rows.with_columns(source, columns, rows.specs), unsorted=None)
 
 
