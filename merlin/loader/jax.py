@@ -39,6 +39,7 @@ class Loader(KerasAdapter):
         device: A `jax.Device`, a name such as `"cuda:1"` or a `Sharding`. By default JAX's
             default device, or the data's GPU.
         seed: Decides the order of every epoch, and the draws of random operators.
+        training: If False, the graph runs as it does in serving, and still gives the targets.
         pad_last: Fill short batches, and add the feature `__mask__`, true for real rows.
         lists: `"flat"` gives a ragged column as `name__values` and `name__offsets`, `"columns"` as
             a `ListColumn`, and `"native"` as one too, since JAX has no ragged type.

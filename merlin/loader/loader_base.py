@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from merlin.loader.arguments import DEFAULT_BUFFER_SIZE, check_choice, check_integer, parse_bytes
 from merlin.loader.columns.flat import ROW_MASK
 from merlin.loader.dataset.dataset import Dataset, contents_of
+from merlin.loader.graph.purposes import Purpose
 from merlin.loader.pipeline import transfer
 from merlin.loader.pipeline.agreement import Agreement
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle, NumpyTensors, TensorFactory
@@ -45,6 +46,7 @@ class LoaderBase:
         transforms: A list of operators, a graph, or a fitted `Workflow`.
         device: For the framework loaders. This one takes only None or `"cpu"`.
         seed: Decides the order of every epoch, and the draws of random operators.
+        training: If False, the graph runs as it does in serving, and still gives the targets.
         pad_last: Fill short batches, and add the feature `__mask__`, true for real rows.
         lists: For the framework loaders. This one always gives `ListColumn`s.
         buffer_size: How much data is mixed at once, in bytes or as text such as `"1GB"`. Memory
@@ -75,6 +77,7 @@ class LoaderBase:
         device: Any = None,
         *,
         seed: int = 0,
+        training: bool = True,
         pad_last: bool = False,
         lists: Literal["flat", "columns", "native"] = "flat",
         buffer_size: int | str = DEFAULT_BUFFER_SIZE,
@@ -93,7 +96,7 @@ class LoaderBase:
         self.shuffle, self.drop_last, self.pad_last = bool(shuffle), bool(drop_last), bool(pad_last)
         self.device, self._lists, self._progress = device, lists, progress
         self._data_device = contents_of(self.dataset).device
-        self._transforms = loader_transforms(transforms)
+        self._transforms, self.training = loader_transforms(transforms), bool(training)
         self._parts_per_chunk = check_integer("parts_per_chunk", parts_per_chunk, 1)
         self._buffer_bytes = parse_bytes("buffer_size", buffer_size)
         threads = default_threads() if num_threads is None else num_threads
@@ -341,7 +344,8 @@ class LoaderBase:
         return Deal(self.dataset.num_rows, self.global_size, self.batch_size, self.drop_last)
 
     def _configure(self, schema: Schema) -> LoaderConfig:
-        program, reader = bind(self.dataset, Schema(schema), self._transforms)
+        purpose: Purpose = "training" if self.training else "evaluation"
+        program, reader = bind(self.dataset, Schema(schema), self._transforms, purpose)
         if self.pad_last and ROW_MASK in program.output_schema:
             raise ValueError(f"pad_last adds {ROW_MASK!r}, which is already a column; rename that.")
         tensors = self._tensor_factory(program)

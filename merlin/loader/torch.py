@@ -48,6 +48,7 @@ class Loader(LoaderBase, torch.utils.data.IterableDataset[Any]):
         transforms: A list of operators, a graph, or a fitted `Workflow`.
         device: Anything that `torch.device` takes. By default the CPU, or the data's GPU.
         seed: Decides the order of every epoch, and the draws of random operators.
+        training: If False, the graph runs as it does in serving, and still gives the targets.
         pad_last: Fill short batches, and add the feature `__mask__`, true for real rows.
         lists: `"flat"` gives a ragged column as `name__values` and `name__offsets`, `"columns"` as
             a `ListColumn`, and `"native"` as a jagged nested tensor.

@@ -32,6 +32,8 @@ class OperatorTraits(Traits):
     """Those of its columns that it tags as targets."""
     by_column: bool = False
     """It runs a user's code, but on each column by itself, and passes the others through."""
+    in_evaluation: bool = False
+    """It is `training_only`, and yet runs in a loader with `training=False`."""
 
 
 class BuiltinOperator(Operator, Instruction):

@@ -1,11 +1,11 @@
-"""A bound graph for serving or for fitting, which do without training's examples."""
+"""A bound graph for serving, evaluation or fitting, which do without training's examples."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
 from merlin.loader.graph.binder import Applied
-from merlin.loader.graph.builtin import is_builtin
+from merlin.loader.graph.builtin import is_builtin, traits_of
 from merlin.loader.graph.call import Call, lower_call
 from merlin.loader.graph.node import BoundSelector
 from merlin.loader.graph.operator import Operator, name_of
@@ -13,7 +13,7 @@ from merlin.loader.program import Emit, Label, Program, Step, Value
 from merlin.loader.program.passes import substitute
 from merlin.loader.program.values import schema_of
 
-Purpose = Literal["training", "serving", "fitting"]
+Purpose = Literal["training", "evaluation", "serving", "fitting"]
 
 
 def program_for(program: Program, operators: Iterable[Applied], purpose: Purpose) -> Program:
@@ -30,8 +30,9 @@ def program_for(program: Program, operators: Iterable[Applied], purpose: Purpose
         operator: Operator | None = applied.operator
         given = {name: _as_it_is(value, others) for name, value in applied.given.items()}
         is_retyped = any(given[name].dtype != value.dtype for name, value in applied.given.items())
-        if applied.operator.training_only:
-            operator = applied.operator.for_serving() if purpose == "serving" else None
+        stays = purpose == "evaluation" and traits_of(operator).in_evaluation
+        if applied.operator.training_only and not stays:
+            operator = None if purpose == "fitting" else applied.operator.for_serving()
         elif not (is_retyped and is_builtin(applied.operator)):  # Its steps are for those types.
             continue
         made, emit = _lowered(operator, applied, given)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from merlin.loader.arrays.deferred import resolved
 from merlin.loader.columns import Batch
 from merlin.loader.columns.leaves import map_arrays
-from merlin.loader.graph.binder import Applied
+from merlin.loader.graph.binder import Applied, Bound
 from merlin.loader.graph.call import is_opaque
 from merlin.loader.graph.purposes import Purpose, program_for
 from merlin.loader.graph.repeating import Split, worth_sparing
@@ -87,6 +87,14 @@ class Server:
             inputs = [self.inputs[name] for name in program.input_schema.column_names]
             plan = _kept(self._plans, key, _Plan(program, inputs, program.defers, {}))
         return plan
+
+
+def loader_program(bound: Bound, purpose: Purpose) -> Program:
+    """For a data set that has every input."""
+    if purpose == "training":
+        return bound.program
+    server = Server(bound.program, list(bound.nodes.values()), {})
+    return server.narrowed(None, purpose, set(), "data set")
 
 
 def lack_of(names: list[str], what: str) -> ValueError:

@@ -11,6 +11,7 @@ from merlin.loader import arrays
 from merlin.loader.arrays import Strings
 from merlin.loader.columns.arrow import as_column
 from merlin.loader.columns.leaves import leaf
+from merlin.loader.kernels.hashing import hash_integers
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.tables.files import read_ids
 from merlin.loader.tables.index import IdIndex
@@ -39,10 +40,20 @@ class IdPool:
 
     def draw(self, rng: np.random.Generator, count: int) -> HostArray:
         places = rng.integers(len(self.ids), size=count)
+        return places if self._aliases is None else self._weighed(places, rng.random(count))
+
+    def draw_by(self, seeds: HostArray) -> HostArray:
+        """The place that each uint64 decides. Users compare results by these, so they stay."""
+        bits = hash_integers(seeds)
+        places = (bits % np.uint64(len(self.ids))).astype(np.int64)
         if self._aliases is None:
             return places
+        return self._weighed(places, (hash_integers(bits) >> np.uint64(11)) * 2.0**-53)
+
+    def _weighed(self, places: HostArray, fractions: HostArray) -> HostArray:
+        assert self._aliases is not None
         chances, aliases = self._aliases
-        return np.where(rng.random(count) < chances[places], places, aliases[places])
+        return np.where(fractions < chances[places], places, aliases[places])
 
     @cached_property
     def index(self) -> IdIndex:

@@ -1,7 +1,7 @@
 """Random ids to train against."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +22,7 @@ from merlin.loader.graph import (
     OperatorTraits,
 )
 from merlin.loader.graph.per_batch import publish
+from merlin.loader.kernels.hashing import hash_integers, hash_strings
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import (
     ColumnOperator,
@@ -32,20 +33,26 @@ from merlin.loader.ops.base import (
 )
 from merlin.loader.ops.id_pool import IdPool
 from merlin.loader.ops.schemas import check_free, check_name, derived
+from merlin.loader.plan import derive_key
 from merlin.loader.program import Emit, Nulls, Step, Value
 from merlin.loader.program.values import by_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
+from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.counts import Counts, without_histories
 from merlin.loader.tables.ids import as_ids, described_as_ids, refuse_codes
 from merlin.loader.tables.index import IdIndex, id_kind
 from merlin.loader.tables.vocabulary import Vocabulary, holds_codes
 
 _MAX_REDRAWS = 1000
+_REDRAWS_FOR_EACH = 20  # Without replacement, the last of k ids may be one in k.
 _LOG_Q = "__log_q"
 _ORDER = (
     "Put it before Categorify, or leave out its ids, which a Workflow then learns as codes. If "
     "they belong to another column, name that with columns=."
 )
+
+_Draw = Callable[[HostArray, int], HostArray]
+"""Gives a place in the pool for each of some slots among all rows' negatives, in a round."""
 
 
 class _Seen(NamedTuple):
@@ -55,7 +62,7 @@ class _Seen(NamedTuple):
 
 
 class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
-    """Adds a column of random ids, drawn with replacement from `batch.rng`.
+    """Adds a column of random ids, drawn from `batch.rng` or by each row's `fixed_by`.
 
     The columns that are selected by name or tag are the positives: a row never draws its own ids in
     them, nor their codes for unknown ids and padding. A workflow leaves this operator out when it
@@ -73,6 +80,9 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             id's probability in one draw, and 0 for an id that is absent or is never drawn.
         per_batch: draw `k` ids for the whole batch, which may be any row's own. Later operators
             reach them and their `log_q`, which then leave the graph as extras.
+        replace: whether a row may draw an id more than once.
+        fixed_by: columns of ids, such as the user, whose values and `name` alone decide a row's
+            draws. The operator then also runs in a loader with `training=False`.
         columns: the positives, in place of the selected columns. A list needs them.
         takes_codes: whether a given `Vocabulary` may be drawn from beside encoded columns.
         blind: count and draw ids as they are, with no regard to reserved codes, to histories, or
@@ -90,7 +100,10 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
     """
 
     training_only = True
-    unshown = ("weights", "power", "log_q", "per_batch", "columns", "takes_codes", "blind")
+    unshown = (
+        *("weights", "power", "log_q", "per_batch", "replace", "fixed_by"),
+        *("columns", "takes_codes", "blind"),
+    )
 
     def __init__(
         self,
@@ -102,11 +115,14 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
         power: float | None = None,
         log_q: bool = False,
         per_batch: bool = False,
+        replace: bool = True,
+        fixed_by: Names | None = None,
         columns: Columns | None = None,
         takes_codes: bool = False,
         blind: bool = False,
     ) -> None:
         options = {"weights": weights, "power": power, "log_q": log_q, "per_batch": per_batch}
+        options |= {"replace": replace, "fixed_by": fixed_by}
         self._takes_codes, self._is_blind = takes_codes or holds_codes(ids), blind
         options |= {"takes_codes": self._takes_codes, "blind": blind}
         super().__init__(columns, ids=ids, k=k, name=name, **options)
@@ -116,6 +132,10 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
                 "With per_batch=True all rows share their negatives, so columns= cannot keep a "
                 "row's own ids out. Select the columns with >> instead."
             )
+        self._replace, self._fixed_by = replace, [] if fixed_by is None else each_name(fixed_by)
+        self.dependencies = self._fixed_by
+        if per_batch and self._fixed_by:
+            raise ValueError("fixed_by draws for each row, and per_batch for all; pass only one.")
         _check_power(power, ids, weights)
         self._learns, self._log_q, self._per_batch = ids is None, log_q, per_batch
         self._power = 1 if power is None else power
@@ -126,8 +146,10 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
     @property
     def traits(self) -> OperatorTraits:
         needs_columns = (self._learns or self._log_q) and self._columns is None
-        # Each batch has a generator of its own.
-        return OperatorTraits(rowwise=False, nulls=Nulls.DRAWN, needs_columns=needs_columns)
+        is_fixed = bool(self._fixed_by)  # Otherwise each batch has a generator of its own.
+        return OperatorTraits(
+            is_fixed, nulls=Nulls.DRAWN, needs_columns=needs_columns, in_evaluation=is_fixed
+        )
 
     @property
     def needs_fit(self) -> bool:
@@ -198,7 +220,11 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
         logs = [Value(derived(c, c.name + _LOG_Q, np.float32)) for c in own if self._log_q]
         for value in drawn + logs:
             check_free(value.name, columns)
-        emit.step(self, [columns[column.name] for column in own], drawn + logs)
+        for name in self._fixed_by:
+            if len(columns[name].schema.shape) > 1:
+                raise TypeError(f"fixed_by needs one id in each row, but {name!r} holds lists.")
+        reads = [columns[name] for name in (*own.column_names, *self._fixed_by)]
+        emit.step(self, reads, drawn + logs)
         if not self._per_batch:
             return {**columns, **by_name(*drawn, *logs)}
         for value in drawn if self._is_blind else ():
@@ -206,14 +232,16 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
         return {**columns, **by_name(*logs, *(() if self._is_blind else drawn))}
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
-        pool = self._pool_for(value.schema for value in step.reads)
+        count = len(columns) - len(self._fixed_by)
+        pool = self._pool_for(value.schema for value in step.reads[:count])
         shape = (1 if self._per_batch else rows.num_rows, self.k)
-        places = pool.draw(rows.rng, math.prod(shape))
+        draw = self._drawer(pool, rows, columns[count:])
+        places = draw(np.arange(math.prod(shape)), 0)
         excludes = not (self._per_batch or (self._is_blind and self._columns is None))
-        pairs = zip(step.reads, columns, strict=True) if excludes or self._log_q else ()
+        pairs = zip(step.reads[:count], columns, strict=False) if excludes or self._log_q else ()
         own = [_rows(column, value.name, pool.index) for value, column in pairs]
-        if own and excludes:
-            self._redraw(pool, rows.rng, places, own)
+        if rows.num_rows and ((own and excludes) or not self._replace):
+            self._redraw(pool, draw, places, own if excludes else [])
         drawn = [arrays.take(pool.ids, places).reshape(shape)]
         if self._log_q:
             drawn.append(pool.log_shares[pool.rows[places]].reshape(shape))
@@ -259,27 +287,69 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             self._pools[codes] = pool
         return self._pools[codes]
 
-    def _redraw(
-        self, pool: IdPool, rng: np.random.Generator, places: HostArray, own: Sequence[Column]
-    ) -> None:
-        """Draw again where a row has drawn an id whose row in the index is among its `own`."""
+    def _drawer(self, pool: IdPool, rows: Batch, keys: Sequence[Column]) -> _Draw:
+        if not keys:
+            return lambda slots, _: pool.draw(rows.rng, len(slots))
+        seeds = np.full(rows.num_rows, derive_key("negatives", self.name), np.uint64)
+        for name, column in zip(self._fixed_by, keys, strict=True):
+            seeds = hash_integers(seeds ^ _bits(column, name))
+
+        def draw(slots: HostArray, turn: int) -> HostArray:
+            owners, numbers = np.divmod(slots, self.k)
+            return pool.draw_by(seeds[owners] + (numbers + turn * self.k).astype(np.uint64))
+
+        return draw
+
+    def _redraw(self, pool: IdPool, draw: _Draw, places: HostArray, own: Sequence[Column]) -> None:
+        """Draw again where a row has drawn an id that it may not have.
+
+        `own` has rows of the pool's index. What one row draws never depends on the others.
+        """
         size = len(pool.index)
+        if size < self.k and not self._replace:
+            raise ValueError(
+                f"{self.name!r} cannot have {self.k} different ids, out of {size}. Lower k."
+            )
         positives = np.sort(np.concatenate([[-1], *(_pairs(column, size) for column in own)]))
-        if len(own) == 1 and len(own[0].shape) == 1:  # Comparing is much quicker than searching.
+        # Comparing is much quicker than searching.
+        if self._replace and len(own) == 1 and len(own[0].shape) == 1:
             rows = pool.rows[places].reshape(-1, self.k)
             pending = np.flatnonzero(rows == own[0].values[:, None])
         else:
             pending = np.arange(len(places))
-        for _ in range(_MAX_REDRAWS):
+        for turn in range(_MAX_REDRAWS + (0 if self._replace else _REDRAWS_FOR_EACH * self.k)):
             drawn = pending // self.k * size + pool.rows[places[pending]]
-            pending = pending[positives[np.searchsorted(positives, drawn, "right") - 1] == drawn]
+            is_own = positives[np.searchsorted(positives, drawn, "right") - 1] == drawn
+            if self._replace:
+                pending = pending[is_own]
+            else:
+                repeats = _repeats(pool, places.reshape(-1, self.k), pending)
+                pending = np.union1d(pending[is_own], repeats)
             if not len(pending):
                 return
-            places[pending] = pool.draw(rng, len(pending))
+            places[pending] = draw(pending, turn + 1)
+        taken = "" if self._replace else ", with those that it has drawn,"
         raise ValueError(
-            f"A row's own ids are all or nearly all that {self.name!r} can be drawn from. Give "
-            "more ids or flatter weights, or name fewer positives with columns=."
+            f"A row's own ids{taken} are all or nearly all that {self.name!r} can be drawn from. "
+            "Give more ids or flatter weights, or name fewer positives with columns=."
         )
+
+
+def _repeats(pool: IdPool, places: HostArray, changed: HostArray) -> HostArray:
+    """The slots that have the id of an earlier one in their row, in the rows of `changed` slots."""
+    k = places.shape[1]
+    owners = np.unique(changed // k)
+    keys = pool.rows[places[owners]].astype(np.int64) * k + np.arange(k)
+    ids, slots = np.divmod(np.sort(keys), k)
+    repeats: HostArray = (slots + owners[:, None] * k)[:, 1:][ids[:, 1:] == ids[:, :-1]]
+    return repeats
+
+
+def _bits(column: Column, name: str) -> HostArray:
+    ids = as_ids(host_values(to_host(column)), name)
+    if isinstance(text := ids.stored, Strings):
+        return hash_strings(text.data, text.offsets)
+    return hash_integers(ids.numbers)
 
 
 def _rows(column: Column, name: str, index: IdIndex) -> Column:

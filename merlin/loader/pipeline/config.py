@@ -13,7 +13,9 @@ from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import PerformanceWarning
 from merlin.loader.graph import binder
+from merlin.loader.graph.purposes import Purpose
 from merlin.loader.graph.samples import samplers, typed_schema
+from merlin.loader.graph.server import loader_program
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle
 from merlin.loader.pipeline.pushdown import Pushdown
 from merlin.loader.plan import Deal, Plan
@@ -58,13 +60,17 @@ class LoaderConfig:
         return self.pushdown.late
 
 
-def bind(dataset: Dataset, schema: Schema, transforms: Any) -> tuple[Program, Reader]:
+def bind(
+    dataset: Dataset, schema: Schema, transforms: Any, purpose: Purpose
+) -> tuple[Program, Reader]:
     """The graph, bound to `schema`, and a reader of only the columns that it needs."""
     if isinstance(transforms, FittedTransforms):
-        program, dataset = transforms.bind(dataset, schema)
+        program, dataset = transforms.bind(dataset, schema, purpose)
     else:
         schema = typed_schema(dataset, schema)
-        program = binder.bind(transforms, schema, *samplers(dataset, schema)).program
+        program = loader_program(
+            binder.bind(transforms, schema, *samplers(dataset, schema)), purpose
+        )
     reader = contents_of(dataset).reader(program.input_schema)
     return program, reader
 

@@ -6,7 +6,9 @@ from typing import Any
 from merlin.loader.columns import Batch
 from merlin.loader.dataset.dataset import Dataset
 from merlin.loader.graph.binder import bind
+from merlin.loader.graph.purposes import Purpose
 from merlin.loader.graph.samples import samplers
+from merlin.loader.graph.server import loader_program
 from merlin.loader.graph.trial import Sampler
 from merlin.loader.program import Program
 from merlin.loader.program.passes import then
@@ -20,9 +22,9 @@ class FittedTransforms:
     fit: Fit
     after: list[Any]
 
-    def bind(self, dataset: Dataset, schema: Schema) -> tuple[Program, Dataset]:
+    def bind(self, dataset: Dataset, schema: Schema, purpose: Purpose) -> tuple[Program, Dataset]:
         """The program for `schema`'s columns of `dataset`, and the data set to read them from."""
-        program, dataset = self.fit.program_for(dataset, schema)
+        program, dataset = self.fit.program_for(dataset, schema, purpose=purpose)
         if not self.after:
             return program, dataset
 
@@ -38,4 +40,4 @@ class FittedTransforms:
 
         samples, blanks = map(through_program, samplers(dataset, program.input_schema))
         after = bind(self.after, program.output_schema, samples, blanks)
-        return then(program, after.program), dataset
+        return then(program, loader_program(after, purpose)), dataset
