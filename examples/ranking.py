@@ -143,7 +143,7 @@ def main(folder):
     user, now = int(first["user"]), np.datetime64(int(first["time"]), "s")
     visit = test.filter((col("user") == user) & (col("time") == now))
     items = Loader(visit, visit.num_rows).peek()[0]["item"].tolist()
-    served = serve(folder, logs, now, {"user": user, "item": items})
+    served = serve(folder, logs, now, {"user": [user] * len(items), "item": items})
     served = {name: torch.from_numpy(array) for name, array in served.items()}
     expected, _ = Loader(visit, visit.num_rows, transforms=workflow).peek()
     assert all(torch.equal(served[name], expected[name]) for name in expected)

@@ -39,7 +39,7 @@ def test_the_changelog_begins_with_this_version():
 
 
 def test_the_public_names_are_the_documented_ones():
-    expected = "BaseOperator Batch ColumnSchema ColumnSelector Dataset LearningOperator"
+    expected = "BaseOperator Batch ColumnSchema ColumnSelector Dataset Expr LearningOperator"
     assert merlin.loader.__all__ == [
         *expected.split(),
         "ListColumn",
@@ -50,6 +50,10 @@ def test_the_public_names_are_the_documented_ones():
         "Tags",
         "Vocabulary",
         "Workflow",
+        "col",
+        "count",
+        "lit",
+        "when",
     ]
 
 

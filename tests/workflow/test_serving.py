@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from merlin.loader import ColumnSelector, Dataset, LoaderBase, Operator, Workflow, ops
+from merlin.loader import ColumnSelector, Dataset, LoaderBase, Operator, Workflow, col, ops, when
 from tests.workflow.helpers import assert_same, lists, loaded
 
 SHOP = {"user": [1, 2], "item": [7, 9], "history": [[7, 9], []], "y": [3.0, 0.0]}
@@ -314,6 +314,15 @@ GRAPHS = {
     "Cast": lambda: [*NUMBERS, "flag", *TIMES] >> ops.Cast("float64"),
     "Categorify": lambda: IDS >> ops.Categorify(min_count=2, start=2, unknown=1),
     "Clip": lambda: [*NUMBERS, *TIMES, "span"] >> ops.Clip(1, None),
+    "Compute": lambda: (
+        [*NUMBERS, "flag", "word", "s", "ms"]
+        >> ops.Compute(
+            ratio=col("f32") / (col("i8") + col("u16")),
+            chosen=when(col("flag") | (col("word") == "é")).then(col("i64")).otherwise(-1),
+            scaled=col("numbers") * col("f64"),
+            hours=(col("s") - col("ms")) / dt.timedelta(hours=1),
+        )
+    ),
     "EmbeddingOperator": lambda: ["ids"] >> ops.EmbeddingOperator(np.eye(9), combiner="mean"),
     "FillMissing": lambda: (NUMBERS >> ops.FillMissing(3)) + (["words"] >> ops.FillMissing("?")),
     "HashBucket": lambda: [*IDS, *TIMES] >> ops.HashBucket(1000),

@@ -38,6 +38,9 @@ class Expr:
     It has the operators `+ - * / // %`, the comparisons, and `& | ~` for conditions. A result is
     null where an operand is.
 
+    Args:
+        term: the tree of the computation. Those four functions make it for you.
+
     Examples:
         >>> from merlin.loader import col
         >>> (col("clicks") / (col("views") + 1)).clip(0, 1)
