@@ -42,8 +42,10 @@ def test_aggregates_allow_only_the_splits_that_histories_do(log, passed_on):
 def test_naming_the_rows_as_their_own_events_hides_no_leak(log):
     with pytest.raises(ValueError, match="holds the events of other rows"):
         log.with_aggregates(VIEWS, "user", "time", events=log).split([0.5, 0.5])
-    other = Dataset(random_log(1))
-    assert log.with_aggregates(VIEWS, "user", "time", events=other).split([0.5, 0.5])
+    rows = log.with_aggregates(VIEWS, "user", "time", events=Dataset(random_log(1)))
+    assert rows.split([0.5, 0.5])
+    with pytest.raises(ValueError, match="'soon' holds the events of other rows"):
+        rows.with_aggregates(SOON, "user", "time", events=log).split([0.5, 0.5])
 
 
 def test_the_last_rows_cannot_be_held_out_of_labels_that_hold_them(log):
@@ -99,6 +101,37 @@ def test_rows_that_a_label_chose_are_events_only_once_it_is_known(log, passed_on
     with pytest.raises(ValueError, match="chosen by a label"):
         log.with_aggregates(VIEWS, "item", "time", events=events)
     assert log.with_aggregates(VIEWS, "item", "time", events=events, lag=2).num_rows == 100
+
+
+@pytest.mark.parametrize("how", ["columns", "targets", "schema", "file"])
+def test_a_label_that_the_schema_leaves_out_is_still_one(log, how, tmp_path):
+    rows = log.with_labels(SOON, "user", "time", within=2)
+    if how == "schema":
+        rows.schema = rows.schema.excluding_by_name("soon")
+    elif how == "targets":
+        rows = Dataset(Dataset(rows, targets="click"))
+    else:
+        rows.to_parquet(tmp_path / "rows")
+        rows = Dataset(tmp_path / "rows" if how == "file" else rows, columns=["user", "time"])
+    with pytest.raises(ValueError, match="'soon' is a label"):
+        rows.with_aggregates({"total": col("soon").sum()}, "user", "time")
+    with pytest.raises(ValueError, match="the row's own 'soon'"):
+        rows.with_aggregates({"more": count() + col("soon")}, "user", "time")
+    with pytest.raises(ValueError, match="chosen by a label"):
+        log.with_aggregates(VIEWS, "user", "time", events=rows.filter(col("soon") > 0))
+
+
+@pytest.mark.parametrize("key", ["click", "soon"])
+def test_no_feature_is_looked_up_by_a_label(log, key):
+    rows = Dataset(log, targets="click").with_labels(SOON, "user", "time", within=2)
+    other = Dataset({key: [1], "time": [0], "x": [1]})
+    for leak in (
+        lambda: rows.with_aggregates(VIEWS, ["user", key], "time", lag=2),
+        lambda: rows.with_history("x", key, "time", 3, events=other),
+        lambda: rows.join_asof(other, key, "time"),
+    ):
+        with pytest.raises(ValueError, match=f"'{key}' is a target"):
+            leak()
 
 
 def test_a_label_stays_one_through_a_workflow(log):

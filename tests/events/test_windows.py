@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, Workflow, col, count, ops
+from merlin.loader import Dataset, LoaderBase, Workflow, col, count, ops
 from tests.events.logs import KEYS, listed, random_log
 
 pytestmark = pytest.mark.usefixtures("tiny_groups")
@@ -213,6 +213,44 @@ def test_a_side_table_serves_the_features_of_training(tmp_path):
         np.testing.assert_array_equal(served[name].values, trained[name].to_numpy())
 
 
+@pytest.mark.parametrize("by", [["user"], ["user", "name"]])
+def test_a_key_that_a_side_table_lacks_is_served_as_a_new_key_was_trained(by, tmp_path):
+    log = Dataset(log_of(3, 60), fill_null={"x": -1.0, "word": "?"})
+    columns = {name: COLUMNS[name] for name in ("events", "x_sum", "x_mean", "x_max", "rate")}
+    columns |= {"any": count() > 0, "word_last": col("word").last().fill_null("none")}
+
+    def with_features(users):
+        rows = Dataset({"user": users, "name": [name] * len(users), "time": [9] * len(users)})
+        rows = rows.with_aggregates(columns, by, "time", window={"a": 5}, events=log)
+        return rows.join_asof(Dataset(log, columns=[*by, "time", "x"]), by, "time")
+
+    user, name = (log_of(3, 60)[one][0].as_py() for one in ("user", "name"))
+    request, table = {"user": [user, 12345], "name": name}, with_features([user])
+    trained = LoaderBase(with_features(request["user"]), 2).peek()[0].to_dict()
+    order, added = np.argsort(trained["user"] != user), list(trained)[3:]
+    join = by >> ops.JoinExternal(table, by, columns_ext=added, name="side")
+    Workflow(join).fit(log).save(tmp_path / "workflow")
+    for tables in {}, {"side": table.to_parquet(tmp_path / "side")}:
+        served = Workflow.load(tmp_path / "workflow", tables=tables).transform(request)
+        np.testing.assert_equal(
+            {one: served.to_dict()[one] for one in added},
+            {one: trained[one][order] for one in added},
+        )
+
+
+def test_a_side_table_makes_up_no_value_that_it_cannot_know():
+    log = Dataset({"user": [1], "shop": [5], "time": [0]})
+    table = log.with_aggregates({"n": count()}, "user", "time")
+    changed = Workflow(["user"] + (["n"] >> ops.Clip(1, 9))).fit_transform(table)
+    for side, key, ids, expected in [
+        (table, "user", [2, None], [True, False]),
+        (table, "shop", [5, 6], [True, False]),
+        (changed, "user", [1, 2], [True, False]),
+    ]:
+        join = [key] >> ops.JoinExternal(side, key, columns_ext="n")
+        assert join.transform({key: ids})["n"].valid.tolist() == expected
+
+
 def sums(values, window, function="sum"):
     log = Dataset({"key": [0] * len(values), "time": np.arange(len(values)), "x": values})
     found = log.with_aggregates({"y": getattr(col("x"), function)()}, "key", "time", window=window)
@@ -292,6 +330,13 @@ def test_a_days_events_are_seen_only_from_the_next_day():
     assert counts(noons, days, window=24 * HOUR) == [0, 1, 1]
     with pytest.raises(ValueError, match="whole days"):
         counts(noons, days, lag=6 * HOUR)
+
+
+def test_a_days_label_waits_for_the_end_of_its_last_day():
+    days, times = pa.array([0, 1], pa.date32()), np.array([30, 49], "M8[h]")
+    assert counts(days, times, "with_labels", within=24 * HOUR) == [1]
+    for until, expected in ("1970-01-03T23:00", [1]), ("1970-01-04", [1, 1]):
+        assert counts(days, times, "with_labels", within=24 * HOUR, until=until) == expected
 
 
 def test_windows_meet_floats_decimals_and_the_ends_of_integers():

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, Workflow, col, ops
+from merlin.loader import Dataset, Workflow, col, count, ops
 from tests.export.serving import FAILURES, Exported, onnx
 
 LOG = {
@@ -130,3 +130,13 @@ def test_like_columns_share_their_nodes(tmp_path):
         return len(onnx.load(tmp_path / "workflow.onnx").graph.node)
 
     assert nodes(12) - nodes(2) <= 2 * 10  # Each is measured and repeated by itself, and no more.
+
+
+def test_a_side_table_of_aggregates_has_a_key_of_two_columns(tmp_path):
+    log, by = Dataset(LOG, cache_dir=tmp_path), ["user", "item"]
+    present = Dataset({"user": [1, 1, 2], "item": [7, 3, 9], "time": [99] * 3}, cache_dir=tmp_path)
+    table = present.with_aggregates({"share": 1 / (count() + 1)}, by, "time", events=log)
+    graph = by >> ops.JoinExternal(table, by, columns_ext="share")
+    exported = Exported(Workflow(graph).fit(log), tmp_path)
+    answer = exported.answer({"user": [1], "item": [7, 3, 9, 8]})
+    assert answer["share"].tolist() == [1 / 3, 1 / 2, 1, 1]

@@ -55,6 +55,23 @@ def test_it_is_a_left_merge_over_a_table_of_many_groups():
     np.testing.assert_array_equal(result["age"].values, events.merge(users, how="left")["age"])
 
 
+def test_several_columns_make_one_key():
+    rng, on = np.random.default_rng(0), ["user", "genre", "is_new"]
+
+    def keys(size):
+        ids = rng.integers(9, size=size), rng.choice(["a", "bb", ""], size), rng.random(size) < 0.5
+        return pd.DataFrame(dict(zip(on, ids, strict=True)))
+
+    table, rows = keys(20).drop_duplicates().query("user > 0"), keys(200).astype({"user": "Int64"})
+    table["x"], rows.loc[::7, "user"] = rng.random(len(table)), None
+    join = ops.JoinExternal(table.rename(columns={"user": "id"}), on, on_ext=["id", *on[1:]])
+    result = load(Dataset(rows), [pickle.loads(pickle.dumps(join))])
+    np.testing.assert_array_equal(result["x"].values, rows.merge(table, how="left")["x"])
+    assert result["x"].valid.sum() > 20
+    with pytest.raises(TypeError, match="'user' has lists"):
+        load({"user": [[1]], "genre": ["a"], "is_new": [True]}, [join])
+
+
 def test_negatives_get_their_features_and_a_request_needs_none():
     graph = ["film"] >> ops.NegativeSampler([7], 2, "other")
     graph >>= ops.JoinExternal(FILMS, "film", columns_ext=["film", "year"])
@@ -105,7 +122,12 @@ def test_an_empty_table_knows_no_id():
         ({"id": [1], "taken": [0]}, "id", "Give prefix="),
         ({"key": [1], "x": [0]}, "id", "on_ext="),
         ({"id": [1]}, "id", "no column to add"),
-        ({"id": [1], "x": [0]}, ["id", "x"], "one column of ids"),
+        ({"id": [1], "x": [0]}, [], "as many columns of ids"),
+        (
+            {"id": [1, 2, 1], "taken": [5, 5, 5], "x": [0, 0, 0]},
+            ["id", "taken"],
+            "{'id': 1, 'taken': 5} twice, at rows 0 and 2",
+        ),
     ],
 )
 def test_a_table_that_does_not_suit_is_refused(table, on, message):

@@ -70,6 +70,7 @@ class Contents:
         chosen_by_file: The columns that a schema file chose, if the user chose none.
         splits: What its rows have been through.
         nan_is_null: Whether it came from pandas, which writes a null among floats as NaN.
+        earlier: What earlier schemas said of its columns. Those left out can still be named.
     """
 
     source: Source
@@ -86,6 +87,7 @@ class Contents:
     chosen_by_file: frozenset[str] | None = None
     splits: Splits = field(default_factory=Splits)
     nan_is_null: bool = False
+    earlier: Mapping[str, ColumnSchema] = field(default_factory=dict)
 
     @cached_property
     def fields(self) -> Mapping[str, Field]:
@@ -104,6 +106,12 @@ class Contents:
     def final_fields(self) -> dict[str, Field]:
         """The fields, in the types that the schema and `dtypes` declare."""
         return {name: spec.final for name, spec in self.specs.items()}
+
+    @cached_property
+    def known(self) -> Mapping[str, ColumnSchema]:
+        """The schema's columns, and those that it has left out, which can leak all the same."""
+        left_out = {name: one for name, one in self.earlier.items() if name in self.opened}
+        return left_out | {one.name: one for one in self.schema}
 
     def readable(self, columns: Iterable[ColumnSchema]) -> list[ColumnSpec]:
         """The specs of columns that are about to be read, with what they declare."""
@@ -160,7 +168,9 @@ class Contents:
         declared = Schema(columns)
         schema = complete_schema(opened, declared.column_names, declared)
         rows = self.with_rows(source)
-        return replace(rows, opened=opened, schema=schema, device=None, chosen_by_file=None)
+        return replace(
+            rows, opened=opened, schema=schema, device=None, chosen_by_file=None, earlier=self.known
+        )
 
     def read_as(self, specs: Mapping[str, ColumnSpec], schema: Schema) -> Self:
         """The same rows, with `specs` in place of those columns' own."""

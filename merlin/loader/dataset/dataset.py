@@ -700,7 +700,7 @@ class Dataset:
 
 def contents_of(data: Dataset) -> Contents:
     """What `data` holds now. Users may edit its schema in place, so that is copied at each use."""
-    return replace(data._contents, schema=Schema(data._schema))
+    return replace(data._contents, schema=Schema(data._schema), earlier=data._contents.known)
 
 
 def _other(argument: str, data: Dataset) -> Contents:

@@ -18,7 +18,7 @@ from merlin.loader.events.sequences import sequences as sequence_source
 from merlin.loader.expressions import Expr
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.facts import History
-from merlin.loader.schema.schema import Names, each_name
+from merlin.loader.schema.schema import Names, each_name, is_rider
 from merlin.loader.sources.source import Source
 from merlin.loader.sources.specs import ColumnSpec, comparable_kinds
 from merlin.loader.sources.views import sampling, subsets
@@ -141,6 +141,7 @@ def with_history(
     lists = {f"{column.name}{suffix}": column.name for column in listed}
     _refuse_taken(rows, lists, "suffix")
     keys, length = Keys.timed(log, by, order_by), check_integer("length", length, 1)
+    _refuse_labels_as_keys(rows, keys)
     conditions = Filters.parse(where)
     used = [*listed.column_names, *(conditions.names if conditions else ())]
     _refuse_unknown(owner, used, 0, "Use with_aggregates or join_asof, with a lag=")
@@ -224,21 +225,32 @@ def _chosen_by(rows: Contents, names: Iterable[str]) -> Contents:
 
 def _known_after(rows: Contents, names: Iterable[str]) -> float:
     """How long after a row's time these columns of it are known."""
-    columns = (rows.schema[name] for name in names if name in rows.schema)
+    columns = (rows.known[name] for name in names if name in rows.known)
     return max([rows.splits.looks_ahead, *(one.facts.looks_ahead or 0 for one in columns)])
 
 
 def _refuse_unknown(events: Contents, names: Sequence[str], lag: float, remedy: str) -> None:
     """An earlier row's label may come from what happened after the row that would see it."""
     if (needed := _known_after(events, names)) > lag:
-        labels = [name for name in names if name in events.schema]
-        labels = [name for name in labels if events.schema[name].facts.looks_ahead == needed]
+        labels = [name for name in names if name in events.known]
+        labels = [name for name in labels if events.known[name].facts.looks_ahead == needed]
         what = f"Column {labels[0]!r} is a label" if labels else "The events were chosen by a label"
         raise ValueError(
             f"{what} from with_labels, which is not known until its window is over, so a row "
             f"would see its own future. {remedy} at least as long as that call's within=, or use "
             "the events that the label was made from."
         )
+
+
+def _refuse_labels_as_keys(rows: Contents, keys: Keys) -> None:
+    """Which events a row sees would tell what its label is."""
+    for column in (rows.known[name] for name in keys.names if name in rows.known):
+        if column.facts.looks_ahead or (column.name in keys.by and is_rider(column)):
+            raise ValueError(
+                f"Column {column.name!r} is a target or a weight, so features that are looked up "
+                "by it would give it away. To choose events by it, use where=. If it is an item "
+                "whose own features are meant, make it a target after this call."
+            )
 
 
 def _refuse_redraws(rows: Contents, method: str) -> None:
@@ -276,4 +288,5 @@ def _as_list(column: ColumnSchema, history: History) -> ColumnSchema:
     properties = {key: value for key, value in column.properties.items() if key != "value_count"}
     tags = column.tags | {Tags.LIST, Tags.SEQUENCE}
     lists = ColumnSchema(column.name, tags, properties, column.dtype, (None, *column.shape))
+    lists = lists.with_facts(looked_up_by=(), without_events=None)
     return lists.with_facts(history=history, summed_up=None, is_padded=False, fixed_sizes=())

@@ -99,6 +99,7 @@ def open_contents(data: Any, options: Options) -> Contents:
         chosen_by_file=by_file,
         splits=Splits.joined([one.splits for one in notes]),
         nan_is_null=_is_from_pandas(given, rows),
+        earlier={one.name: one for one in declared or ()},
     )
 
 
@@ -120,6 +121,7 @@ def open_joined(parts: Sequence[Contents], options: Options) -> Contents:
         places=[place for part in parts for place in part.places],
         splits=Splits.joined([part.splits for part in parts]),
         nan_is_null=rows.nan_is_null or any(part.nan_is_null for part in parts),
+        earlier={name: one for part in (*parts, rows) for name, one in part.known.items()},
     )
 
 

@@ -12,6 +12,7 @@ from merlin.loader.dataset.contents import Contents
 from merlin.loader.dataset.deriving import (
     _as_feature,
     _known_after,
+    _refuse_labels_as_keys,
     _refuse_redraws,
     _refuse_taken,
     _refuse_unknown,
@@ -20,13 +21,13 @@ from merlin.loader.dataset.deriving import (
 from merlin.loader.events.aggregates import Aggregates, Latest, Outputs, outer_names
 from merlin.loader.events.engine import EventEngine
 from merlin.loader.events.lengths import Length, Moment, Window, exact_moment
-from merlin.loader.events.pairs import common_keys, sorted_pair
+from merlin.loader.events.pairs import common_keys, sorted_pair, unfinished_day
 from merlin.loader.events.subsets import without_open_windows
 from merlin.loader.events.windows import Windowed, last_time, windowed
 from merlin.loader.expressions import Expr, Term, term_of
 from merlin.loader.expressions.terms import aggregates, column_names
 from merlin.loader.schema import ColumnSchema, Tags
-from merlin.loader.schema.facts import History
+from merlin.loader.schema.facts import Fill, History
 from merlin.loader.schema.merging import common_history
 from merlin.loader.schema.schema import Names, is_rider
 from merlin.loader.sources.source import Source
@@ -99,13 +100,18 @@ class Merge:
     ) -> ColumnSchema:
         """With what it holds of other rows, so that a split which would leak that is refused."""
         found = _own_rows(self.rows, outer)
-        if self.events.source is self.rows.source:
+        if _first_source(self.events) is _first_source(self.rows):
             order_by = None if ahead else self.keys.order_by
             found += [History(by=self.keys.by, order_by=order_by, of_own_rows=True)]
-            found += _own_rows(self.rows, self.used(inner))
+            found += _own_rows(self.events, self.used(inner))
         history = column.facts.history and replace(column.facts.history, of_own_rows=False)
         summed_up = reduce(common_history, found) if found else None
-        return column.with_facts(history=history, summed_up=summed_up, looks_ahead=None)
+        column = column.with_facts(looks_ahead=None, looked_up_by=(), without_events=None)
+        return column.with_facts(history=history, summed_up=summed_up)
+
+    def servable(self, column: ColumnSchema, without_events: Fill | None) -> ColumnSchema:
+        """With what a side table gives a key that it lacks, as training did for a new key."""
+        return column.with_facts(looked_up_by=self.keys.by, without_events=without_events)
 
 
 def with_aggregates(
@@ -117,16 +123,20 @@ def with_aggregates(
     }
     outputs, delay = merge.aggregates(terms, ahead=False), next(iter(windows.values())).lag
     _refuse_unknown(merge.events, merge.used(outputs.event_names), float(delay), "Give a lag=")
-    schema = merge.rows.schema
+    _refuse_labels_as_keys(merge.rows, merge.keys)
+    known = merge.rows.known
     for name, term in terms.items():
-        for own in (schema[one] for one in outer_names(term) if one in schema):
+        for own in (known[one] for one in outer_names(term) if one in known):
             if is_rider(own) or own.facts.looks_ahead:
                 raise ValueError(
                     f"{name!r} uses the row's own {own.name!r}, which is a target or a weight and "
                     f"would leak. For its earlier values, write such as col({own.name!r}).sum()."
                 )
+    made = [_described(merge, name, term, ahead=False) for name, term in terms.items()]
+    values = outputs.without_events()
+    made = [merge.servable(one, values[one.name]) if one.name in values else one for one in made]
+    added = [one.with_name(one.name + suffix) for suffix in windows for one in made]
     terms = {name + suffix: term for suffix in windows for name, term in terms.items()}
-    added = [_described(merge, name, term, ahead=False) for name, term in terms.items()]
     return merge.result(merge.source(windows, outputs), added, _copied(terms))
 
 
@@ -136,7 +146,8 @@ def with_labels(
     terms, keys = _terms(columns), merge.keys
     window = Window.within(within, keys)
     outputs = merge.aggregates(terms, ahead=True)
-    given = None if until is None else exact_moment("until", until, keys)
+    unfinished = unfinished_day(merge.event_log, keys)
+    given = None if until is None else exact_moment("until", until, keys) - unfinished
 
     @cache
     def last() -> Fraction:
@@ -146,9 +157,9 @@ def with_labels(
             raise ValueError(
                 "There are no events, so nothing says up to when they are complete. Give until=."
             )
-        return found or Fraction(0)
+        return (found or 0) - unfinished
 
-    was_cut = any(one.facts.looks_ahead for one in merge.events.schema)
+    was_cut = any(one.facts.looks_ahead for one in merge.events.known.values())
     if was_cut and given is not None and given > last():
         raise ValueError(
             "An earlier with_labels dropped the latest of these events, so they are not complete "
@@ -157,7 +168,8 @@ def with_labels(
     added = []
     for name, term in terms.items():
         inner = _known_after(merge.events, merge.used(_inner_names(term)))
-        ahead = max(float(window.length or 0) + inner, _known_after(merge.rows, outer_names(term)))
+        own = _known_after(merge.rows, [*outer_names(term), *keys.names])
+        ahead = max(float(window.length or 0) + inner, own)
         column = _described(merge, name, term, ahead=True).with_facts(looks_ahead=ahead)
         added.append(replace(column, tags=column.tags | {Tags.TARGET}))
     source = without_open_windows(
@@ -180,8 +192,9 @@ def join_asof(merge: Merge, tolerance: Length | None, lag: Length, suffix: str) 
     names = {f"{name}{suffix}": name for name in given}
     _refuse_taken(merge.rows, names, "suffix")
     _refuse_unknown(merge.events, merge.used(given), float(window.lag), "Give a lag=")
+    _refuse_labels_as_keys(merge.rows, merge.keys)
     added = [
-        merge.marked(_as_feature(column).with_name(name), [], [column.name])
+        merge.servable(merge.marked(_as_feature(column).with_name(name), [], [column.name]), None)
         for name, column in zip(names, merge.events.columns(given), strict=True)
     ]
     source = merge.source({"": window}, Latest(names, merge.event_log.stored_schema))
@@ -232,6 +245,10 @@ def _described(merge: Merge, name: str, term: Term, ahead: bool) -> ColumnSchema
     return merge.marked(column, outer_names(term), _inner_names(term), ahead)
 
 
+def _first_source(rows: Contents) -> Source:
+    return rows.source if rows.unsorted is None else rows.unsorted
+
+
 def _own_rows(rows: Contents, names: Iterable[str]) -> list[History]:
-    columns = (rows.schema[name] for name in names if name in rows.schema)
+    columns = (rows.known[name] for name in names if name in rows.known)
     return [history for column in columns if (history := column.facts.own_rows)]

@@ -1,6 +1,7 @@
 """The columns that are made from each row's window of events: aggregates, or the latest event's."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -82,6 +83,21 @@ class Aggregates(Outputs):
     def over(self, events: Source, windows: int) -> list[Summarize]:
         values = {term: _values(events, one) for term, one in self._inputs.items()}
         return [self._summarizer(values) for _ in range(windows)]
+
+    def without_events(self) -> dict[str, Any]:
+        """What an empty window gives those columns that do not depend on their row."""
+        made = {
+            repr(one): pa.array([0 if one.function in ("count", "sum") else None], kind)
+            for one, kind in self._kinds.items()
+        }
+        values = {}
+        for name, outer in zip(self.schema.names, self._outer, strict=True):
+            if set(outer.names) <= made.keys():
+                # It may be an error, such as 0 / 0 as an integer, which no row needs to meet.
+                with suppress(ValueError, ArithmeticError):
+                    value = outer.arrow(pa.table(made))[0]
+                    values[name] = getattr(value, "value", value.as_py())  # A time is its number.
+        return values
 
     def _summarizer(self, values: Mapping[Term, Values]) -> Summarize:
         summed = {one.operands[0] for one in self._users if _is_summed(one)}

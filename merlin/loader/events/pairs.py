@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 import pyarrow as pa
 
 from merlin.loader.arrow.fields import Field
 from merlin.loader.arrow.widen import merge_fields
 from merlin.loader.events.engine import EventEngine
+from merlin.loader.events.lengths import tick
 from merlin.loader.events.sorting import sorted_log
 from merlin.loader.sources.source import Source
 from merlin.loader.sources.specs import comparable_kinds
@@ -62,6 +64,13 @@ def common_keys(log: Typed, other: Typed | None, ours: Keys) -> Keys:
             )
         kinds.append(field.arrow_type)
     return replace(ours, kinds=tuple(kinds)).scaled_for(log, other)
+
+
+def unfinished_day(events: Typed, keys: Keys) -> Fraction:
+    """Times that are compared by day are complete only up to the day before their last one."""
+    own = events.fields[keys.names[-1]].arrow_type
+    is_by_day = pa.types.is_date(keys.kinds[-1]) and pa.types.is_timestamp(own)
+    return tick(keys) if is_by_day else Fraction(0)
 
 
 def _is_day_and_time(*kinds: pa.DataType) -> bool:

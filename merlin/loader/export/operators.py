@@ -37,6 +37,7 @@ from merlin.loader.export.tensor import (
     where,
 )
 from merlin.loader.export.translation import Translation, translate
+from merlin.loader.kernels.lookup import ABSENT
 from merlin.loader.ops import (
     CountEncoding,
     HashedCross,
@@ -158,11 +159,19 @@ def _target(
 
 
 @translate.register
-def _join(operator: JoinExternal, step: Step, graph: Translation, x: Column) -> list[Column]:
+def _join(operator: JoinExternal, step: Step, graph: Translation, *given: Column) -> list[Column]:
     index, table = operator.lookup
-    ids = as_ids(as_lists(x, len(step.reads[0].schema.shape) - 1), step.reads[0].name, graph)
-    places = _places(graph.find(index, ids.operand), ids)
-    places = where(places < 0, len(index), places)
+    keys = [
+        as_ids(as_lists(x, len(value.schema.shape) - 1), value.name, graph)
+        for value, x in zip(step.reads, graph.together(given), strict=True)
+    ]
+    digits = [graph.find(part, x.operand) for part, x in zip(index.parts, keys, strict=True)]
+    ids, places = keys[0], reduce(xp.minimum, digits)
+    if index.whole is not None:
+        places = where(places < 0, places, graph.find(index.whole, index.codes(digits)))
+    if (valid := reduce(both, (x.valid for x in keys))) is not None:
+        places = where(valid, places, ABSENT)
+    places = where(places < 0, places + len(table[0]), places)
     joined = []
     for value, column in zip(step.makes, table, strict=True):
         rows = take_rows(_constant_column(column), places)

@@ -18,6 +18,8 @@ from merlin.loader.columns.rows import concatenate, pad_rows
 from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.graph import BoundSelector, BuiltinOperator, OperatorTraits
 from merlin.loader.graph.samples import typed_schema
+from merlin.loader.kernels.lookup import ABSENT, UNKNOWN
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.schemas import blank_value, check_free, check_name
 from merlin.loader.program import Emit, Nulls, Step, Value
 from merlin.loader.program.values import by_name
@@ -28,7 +30,7 @@ from merlin.loader.schema.schema import Names, each_name, rider_names
 from merlin.loader.schema.shapes import held_shape
 from merlin.loader.sources.frames import from_mapping
 from merlin.loader.tables.ids import as_ids, described_as_ids, refuse_codes
-from merlin.loader.tables.index import IdIndex
+from merlin.loader.tables.key_index import KeyIndex
 
 _NOTES = b"merlin-loader.join"
 """The key, in a stored table's metadata, of its schema as JSON, and in version 1 its fills."""
@@ -37,13 +39,14 @@ _NOTES = b"merlin-loader.join"
 class JoinExternal(BuiltinOperator, builtin=True):
     """Adds a side table's columns by id. An id that the table lacks gives nulls and empty lists.
 
-    The table is read once and held in memory. It is saved with a workflow, and in a pickle.
+    The table is read once and held in memory. It is saved with a workflow, and in a pickle. In a
+    column from `with_aggregates`, an id that it lacks gets what a key with no events has.
 
     Args:
         table: a `Dataset`, or anything that `Dataset` takes. It has one row for each id.
         on: the column of ids to look up: integers or strings. For lists of ids, or a `(rows, k)`
-            column, each id gets its own values.
-        on_ext: the table's column of ids; by default the one that is also named `on`.
+            column, each id gets its own values. Several columns of single ids make one key.
+        on_ext: the table's columns of ids; by default those that are also named `on`.
         columns_ext: the table's columns to add; by default all but its ids, targets and weights.
         prefix: text to put before the names of the added columns.
         unknown_value: what the nulls of an unknown id hold in columns of integers, booleans and
@@ -89,33 +92,36 @@ class JoinExternal(BuiltinOperator, builtin=True):
         )
         if not (name is None or (name and isinstance(name, str))):
             raise TypeError(f"name is the name of the table, such as 'items'; got {name!r}.")
-        self._on, self._prefix = _one_name("on", on), check_name(prefix)
-        self._key = self._on if on_ext is None else _one_name("on_ext", on_ext)
-        self.dependencies = [self._on]
+        self._on, self._prefix = list(map(check_name, each_name(on))), check_name(prefix)
+        self._keys = keys = self._on if on_ext is None else list(map(check_name, each_name(on_ext)))
+        if not len(keys) == len(self._on) > 0:
+            raise ValueError(
+                f"on and on_ext must name as many columns of ids, got {on!r} and {on_ext!r}."
+            )
+        self.dependencies = list(self._on)
         dataset = _as_dataset(table)
-        names = each_name([self._key, *(_features(dataset.schema) if wanted is None else wanted)])
+        names = each_name([*keys, *(_features(dataset.schema) if wanted is None else wanted)])
         try:
             reader = contents_of(dataset).reader(dataset.schema.select_by_name(names))
         except KeyError as error:
             error.add_note("In the table of JoinExternal. See on_ext= and columns_ext=.")
             raise
-        if len(names) == 1:
-            raise ValueError(f"The table has no column to add, only its ids {self._key!r}.")
+        if not (added := names[len(keys) :]):
+            raise ValueError(f"The table has no column to add, only its ids {keys}.")
         rows = concatenate([reader.empty(), *map(reader.read, range(len(reader.group_rows)))])
         rows = rows.with_columns({name: column.cpu() for name, column in rows.items()})
         self._schema = typed_schema(dataset, reader.schema)
-        self._takes_codes = takes_codes or self._schema[self._key].facts.is_coded
-        self._fills = {
-            each.name: _fill_for(each, unknown_value)
-            for each in self._schema
-            if each.name != self._key
-        }
-        self._index = IdIndex(rows[self._key], f"the table's column {self._key!r}")
-        self._rows = pad_rows(rows, rows.num_rows + 1)  # The last is that of unknown ids.
-        self._rows = self._rows.with_columns(
-            {n: _filled(c, self._schema[n], self._fills.get(n)) for n, c in self._rows.items()}
-        )
-        self._parts = {name: Parts([self._rows[name]]) for name in names[1:]}
+        self._takes_codes = [takes_codes or self._schema[key].facts.is_coded for key in keys]
+        self._fills = {name: _fill_for(self._schema[name], unknown_value) for name in added}
+        self._index = KeyIndex({key: rows[key] for key in keys})
+        # Counted from the end, `ABSENT` and `UNKNOWN` are the places of two more rows.
+        rows = pad_rows(rows, rows.num_rows + 2)
+        columns = dict(rows.items())
+        for name in added:
+            filled = _filled(rows[name], self._schema[name], self._fills[name])
+            columns[name] = _for_new_keys(filled, self._schema[name], keys)
+        self._rows = rows.with_columns(columns)
+        self._parts = {name: Parts([self._rows[name]]) for name in added}
 
     @property
     def table_name(self) -> str | None:
@@ -128,12 +134,12 @@ class JoinExternal(BuiltinOperator, builtin=True):
         return Schema(self._schema)
 
     @property
-    def lookup(self) -> tuple[IdIndex, list[Column]]:
-        """The ids, and the columns that it adds, which have a last row for all other ids."""
+    def lookup(self) -> tuple[KeyIndex, list[Column]]:
+        """The keys, and the columns that it adds, which end in rows for nulls and unknown keys."""
         return self._index, [self._rows[name] for name in self._parts]
 
     def portable_config(self) -> dict[str, Any]:
-        columns = {name: column[:-1] for name, column in self._rows.items()}
+        columns = {name: column[:ABSENT] for name, column in self._rows.items()}
         notes = {"schema": encode_columns(self._schema)}
         table = from_mapping(columns)[0].replace_schema_metadata({_NOTES: json.dumps(notes)})
         return super().portable_config() | {"table": table}
@@ -141,31 +147,29 @@ class JoinExternal(BuiltinOperator, builtin=True):
     def lower(
         self, selector: BoundSelector, columns: Mapping[str, Value], emit: Emit
     ) -> Mapping[str, Value]:
-        self._index.check(described_as_ids(key := selector.schema[self._on]))
-        if not self._takes_codes:
-            refuse_codes(key, "this JoinExternal", "Put it before Categorify.")
+        for name, index, takes in zip(self._on, self._index.parts, self._takes_codes, strict=True):
+            index.check(described_as_ids(key := selector.schema[name]))
+            if not takes:
+                refuse_codes(key, "this JoinExternal", "Put it before Categorify.")
+            if len(self._on) > 1 and len(key.shape) > 1:
+                raise TypeError(f"A key of several columns has single ids, but {name!r} has lists.")
         added = []
         for name in self._parts:
             remedy = "Give prefix=, or leave it out of columns_ext=."
             check_free(self._prefix + name, columns, remedy)
             joined = _joined(key, self._schema[name].with_facts(fill=self._fills[name]))
             added.append(joined.with_name(self._prefix + name))
-        return {**columns, **by_name(*emit.step(self, [columns[self._on]], added))}
+        return {**columns, **by_name(*emit.step(self, [columns[name] for name in self._on], added))}
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
-        ids = HOST.as_lists(columns[0].cpu(), len(step.reads[0].schema.shape) - 1)
-        places = self._index.find(as_ids(leaf(ids), self._on))
-        places[places < 0] = len(self._index)
+        keys = [HOST.as_lists(one.cpu(), len(step.reads[0].schema.shape) - 1) for one in columns]
+        places = self._index.find(list(map(as_ids, map(leaf, keys), self._on)))
+        places[places < 0] += self._rows.num_rows
+        offsets = all_offsets(keys[0])
         return [
-            reshape(nest(_without_full_mask(parts.take(places)), all_offsets(ids)), x.schema.shape)
+            reshape(nest(_without_full_mask(parts.take(places)), offsets), x.schema.shape)
             for x, parts in zip(step.makes, self._parts.values(), strict=True)
         ]
-
-
-def _one_name(argument: str, names: str | Sequence[str]) -> str:
-    if len(listed := each_name(names)) != 1:
-        raise ValueError(f"{argument} must name one column of ids, got {names!r}.")
-    return check_name(listed[0])
 
 
 def _as_dataset(table: Any) -> Dataset:
@@ -195,21 +199,34 @@ def _fill_for(column: ColumnSchema, unknown_value: Any) -> Any:
 
 
 def _filled(column: Column, described: ColumnSchema, fill: Any) -> Column:
-    """With `fill` in the last row, and in any other null that the table has left without one."""
+    """With `fill` in the last two rows, and in the nulls that the table has left without one."""
     values, valid = leaf(column), HOST.valid_values(column).copy()
     if described.facts.fill is not None:
-        valid[: -1 if column.offsets is None else None] = True
+        valid[: ABSENT if column.offsets is None else None] = True
     if values.dtype.kind == "f":
         fill = np.nan
     if fill is None:
         return column
-    data = values.stored
-    data = (
-        data.where(valid, fill)
-        if isinstance(data, Strings)
-        else np.where(valid, data, values.dtype.type(fill))
-    )
-    return nest(ScalarColumn.unchecked(data, values.valid), all_offsets(column))
+    filled = ScalarColumn.unchecked(_kept_or(values, valid, fill), values.valid)
+    return nest(filled, all_offsets(column))
+
+
+def _for_new_keys(column: Column, described: ColumnSchema, keys: Sequence[str]) -> Column:
+    """With what training gave a key that had no events yet, in the row of unknown keys."""
+    facts, values = described.facts, leaf(column)
+    value = facts.fill if facts.without_events is None else facts.without_events
+    is_per_key = {*facts.looked_up_by} == {*keys} and len(described.shape) == 1
+    if value is None or not (is_per_key and holds(values.dtype, value)):
+        return column
+    valid, others = HOST.valid_values(values).copy(), np.ones(len(values), bool)
+    valid[UNKNOWN], others[UNKNOWN] = facts.without_events is not None, False
+    return ScalarColumn.unchecked(_kept_or(values, others, value), valid)
+
+
+def _kept_or(values: ScalarColumn, kept: HostArray, other: Any) -> HostArray | Strings:
+    if isinstance(data := values.stored, Strings):
+        return data.where(kept, other)
+    return np.where(kept, data, values.dtype.type(other))
 
 
 def _without_full_mask(column: Column) -> Column:

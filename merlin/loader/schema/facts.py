@@ -40,6 +40,10 @@ class Facts:
     """It was computed from such lists, as a pooled vector is, and a split can leak it like them."""
     looks_ahead: float | None = None
     """It is known only this long after its row's time: in seconds, or in plain times' unit."""
+    looked_up_by: tuple[str, ...] = ()
+    """It depends only on the earlier events of this key."""
+    without_events: Fill | None = None
+    """What it then holds for a key that has none, unless that is null."""
     is_weight: bool = False
     """It weighs each row in the loss. As a feature it would give the label away."""
     is_coded: bool = False
@@ -85,7 +89,7 @@ class Facts:
             if history := stated.get(name):
                 stated[name] = History(**history | {"by": tuple(history["by"])})
         stated |= {name: tuple(one) for name, one in stated.items() if isinstance(one, list)}
-        for name in "fill", "padding":
+        for name in "fill", "padding", "without_events":
             if isinstance(one := stated.get(name), Mapping):
                 stated[name] = bytes.fromhex(one["hex"]) if "hex" in one else float(one["float"])
         return cls(**stated)
@@ -103,6 +107,8 @@ _KEYS = {
     "history": "event_list",
     "summed_up": "from_event_lists",
     "looks_ahead": "known_after",
+    "looked_up_by": "from_events_of",
+    "without_events": "without_events",
     "is_weight": "sample_weight",
     "is_coded": "categorified",
     "reserved": "reserved_codes",

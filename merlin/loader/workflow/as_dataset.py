@@ -118,6 +118,9 @@ class TransformedSource(Computed):
         for column in schema if labels else ():
             if ahead := [one for name, one in labels.items() if name in self._inputs[column.name]]:
                 schema[column.name] = column.with_facts(looks_ahead=max(ahead))
+        for column in schema:
+            if column.facts.looked_up_by:  # An operator may have changed what a new key gets.
+                schema[column.name] = column.with_facts(looked_up_by=(), without_events=None)
         return schema
 
     def _long_inputs(self, names: Sequence[str]) -> list[str]:
