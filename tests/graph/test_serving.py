@@ -108,7 +108,24 @@ def test_a_chain_deeper_than_pythons_stack_prints_and_serves():
 def test_a_graph_that_has_served_is_freed():
     graph = ["a"] >> ops.Clip(1, 5)
     graph.transform({"a": [9]}, Dataset({"a": [1]}).schema)
+    graph.transform({"a": [9]})
     alive = weakref.ref(graph)
     del graph
     gc.collect()
     assert alive() is None
+
+
+def test_a_graph_is_bound_again_only_for_other_types(monkeypatch):
+    bound, lower = [], ops.Clip.lower
+    monkeypatch.setattr(ops.Clip, "lower", lambda *all: bound.append(1) or lower(*all))
+    graph = ["a"] >> ops.Clip(1, 5)
+    for values, expected in ([9], [5]), ([0, 3], [1, 3]), ([1.5], [1.5]), ([[9.0]], [[5]]):
+        assert graph.transform({"a": values})["a"].to_list() == expected
+    assert len(bound) == 3
+
+
+def test_every_call_has_the_error_of_a_dropped_column():
+    graph = (["a", "b"] >> ops.LogOp())["a"]
+    for _ in range(2):
+        with pytest.raises(ValueError, match="'b' has the value -2"):
+            graph.transform({"a": [1.0], "b": [-2]})

@@ -1,7 +1,8 @@
 """`node.transform`: binds a graph to one request, without a loader or a workflow."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,9 @@ from merlin.loader.graph.node import Apply, ColumnSelector, Node, all_nodes, as_
 from merlin.loader.graph.operator import Operator, as_operator
 from merlin.loader.graph.repeating import check_added, padded_bytes, padded_in, repeated
 from merlin.loader.graph.server import Server, lack_of
+from merlin.loader.graph.trial import Trial
+from merlin.loader.program import Program, Step
+from merlin.loader.program.fusion import fuse
 from merlin.loader.request import Input, Request
 from merlin.loader.request.forms import refuse_tracing
 from merlin.loader.request.values import as_column
@@ -31,6 +35,8 @@ from merlin.loader.schema.schema import rider_names
 
 _SERVERS: WeakKeyDictionary[Node, tuple[list[ColumnSchema], Server]] = WeakKeyDictionary()
 """The last binding of each graph of our own operators, which depends on the schema alone."""
+_PROGRAMS: WeakKeyDictionary[Node, "_Known"] = WeakKeyDictionary()
+"""Likewise, for requests that come without a schema."""
 
 
 def transform(node: Node, request: Any, schema: Schema | None, training: bool | None) -> Batch:
@@ -56,6 +62,20 @@ class _Limited(Bindings):
         return super().operator_for(node, applied)
 
 
+@dataclass
+class _Known:
+    columns: list[ColumnSchema]
+    program: Program
+
+    @cached_property
+    def fused(self) -> tuple[Step, ...]:
+        """Even dropped results are computed, so that each call has the errors of the first."""
+        program = self.program
+        read = {value for step in program.steps for value in step.operands}
+        ends = [*program.outputs.values(), *(program.makers.keys() - read)]
+        return fuse(replace(program, outputs={str(at): one for at, one in enumerate(ends)})).steps
+
+
 def _run_as_given(node: Node, request: Mapping[str, Any]) -> Batch:
     """The batch is its own trial, so each operator runs exactly once."""
     batch = Batch(request)
@@ -65,11 +85,18 @@ def _run_as_given(node: Node, request: Mapping[str, Any]) -> Batch:
         return [batch.with_columns({name: batch[name] for name in names})]
 
     schema = Schema(_describe(name, column, request.get(name)) for name, column in batch.items())
-    binder = Binder(node, schema, sample, sample, _Limited(rows=batch.num_rows))
-    outputs = binder.output(node)
-    check_added(padded_in(binder.steps), batch.num_rows, "Padding")
-    (evaluation,) = binder.trial.run(binder.steps, outputs.values())
-    result = evaluation.batch(outputs)
+    if (last := _PROGRAMS.get(node)) and last.columns == list(schema):
+        program, steps, trial = last.program, last.fused, Trial(sample, last.program.inputs)
+    else:
+        binder = Binder(node, schema, sample, sample, _Limited(rows=batch.num_rows))
+        outputs = binder.output(node)
+        program = Program(binder.inputs, steps := tuple(binder.steps), outputs)
+        trial = binder.trial  # It may have run some of them already.
+        if all(map(is_builtin, _operators(node))):
+            _PROGRAMS[node] = _Known(list(schema), program)
+    check_added(padded_in(program.steps), batch.num_rows, "Padding")
+    (evaluation,) = trial.run(steps, program.outputs.values())
+    result = evaluation.batch(program.outputs)
     return result.with_columns(
         {name: map_arrays(owned(each), resolved) for name, each in result.items()}
     )

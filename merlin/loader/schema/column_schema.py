@@ -223,7 +223,8 @@ class ColumnSchema:
         return domain if holds_floats == floats else None
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.name, self.tags, str(self.dtype), self.shape  # To NumPy, None is float64.
+        dtype = None if self.dtype is None else self.dtype.str  # To NumPy, None is float64.
+        return self.name, self.tags, dtype, self.shape
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ColumnSchema):
