@@ -81,6 +81,20 @@ def test_functions_of_one_number(name):
         assert_same(evaluated(found, table), in_polars(expected, table))
 
 
+@pytest.mark.parametrize("name", ["Float32", "Float64", "Int8", "Int64", "Boolean", "String"])
+def test_a_cast_to_a_type_of_polars(name):
+    table = generated.table(1)
+    found, expected = (library.col("i4").cast(getattr(pl, name)) for library in (ours, pl))
+    assert_same(evaluated(found, table), in_polars(expected, table))
+
+
+@pytest.mark.parametrize("closed", ["both", "left", "right", "none"])
+def test_is_between(closed):
+    table = generated.table(1)
+    found, expected = (library.col("i4").is_between("i8", 2, closed) for library in (ours, pl))
+    assert_same(evaluated(found, table), in_polars(expected, table))
+
+
 HOUR, NOON = datetime.timedelta(hours=1), datetime.datetime(2024, 3, 1, 12)
 
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import pickle
 from datetime import UTC, datetime, timedelta
@@ -165,6 +166,58 @@ def test_a_computed_time_is_a_time():
     data = {"at": pa.array([datetime(2024, 3, 1, 23)], pa.timestamp("s", "Asia/Tokyo"))}
     graph = ["at"] >> ops.Compute(due=col("at") + timedelta(hours=2)) >> ops.TimeParts("hour")
     assert batch(graph, data)[0]["due_hour"].to_list() == [10]
+
+
+NOON, HOUR = datetime(2024, 3, 1, 12), timedelta(hours=1)
+TIMES = {"at": [NOON], "zoned": [NOON.replace(tzinfo=UTC)], "took": [HOUR], "clock": [NOON.time()]}
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        col("zoned") - col("at"),
+        col("at") + col("at"),
+        col("at") * 2,
+        col("at") > HOUR,
+        col("took") > NOON,
+        col("clock") > col("took"),
+    ],
+    ids=repr,
+)
+def test_a_graph_tells_moments_from_durations(expression):
+    graph = "*" >> ops.Compute(z=expression)
+    with pytest.raises(TypeError, match="cannot be computed"):
+        batch(graph, TIMES)
+    with pytest.raises(TypeError, match="cannot be computed"):
+        graph.transform(TIMES)
+
+
+def test_a_duration_stays_one_from_operator_to_operator_and_in_a_request():
+    span = ops.Compute(span=col("at") + col("took") - NOON + (col("clock") - NOON.time()))
+    graph = "*" >> span >> ops.Compute(hours=col("span") / HOUR)
+    for schema in None, Dataset(TIMES).schema:
+        assert graph.transform(TIMES, schema)["hours"].to_list() == [1]
+
+
+def test_the_deepest_expression_is_saved_and_a_deeper_one_is_refused(tmp_path):
+    cases = lit(0)
+    for number in range(1, 127):
+        cases = when(col("a") == number).then(number).otherwise(cases)
+    Workflow(["a"] >> ops.Compute(z=cases)).fit(Dataset(DATA)).save(tmp_path)
+    assert Workflow.load(tmp_path).transform({"a": 4})["z"].to_list() == [4]
+    with pytest.raises(ValueError, match="128 operations deep"):
+        cases.abs()
+
+
+def test_what_a_condition_and_its_case_share_is_computed_once():
+    def filled(times):
+        return functools.reduce(lambda x, _: (x + 1.0).fill_nan(0), range(times), col("a"))
+
+    loader = LoaderBase(Dataset(DATA), 3, transforms=[ops.Compute(z=filled(8))])
+    assert loader.peek()[0]["z"].to_list() == [9, 12, 17]
+    assert len(loader._runtime.config.program.steps) < 50
+    with pytest.raises(ValueError, match="50,000 terms"):
+        filled(40)
 
 
 @pytest.mark.parametrize("seed", range(2))

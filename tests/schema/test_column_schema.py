@@ -55,6 +55,12 @@ def test_every_kind_of_string_is_object(dtype):
     assert ColumnSchema("a", dtype=dtype).dtype == np.dtype(object)
 
 
+@pytest.mark.parametrize("dtype", [list, dict, ColumnSchema])
+def test_another_class_is_not_taken_for_strings(dtype):
+    with pytest.raises(TypeError, match="NumPy has no type"):
+        ColumnSchema("a", dtype=dtype)
+
+
 def test_the_dtype_can_be_left_to_the_data_again():
     assert ColumnSchema("a", dtype="int8").with_dtype(None).dtype is None
 

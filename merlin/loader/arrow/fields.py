@@ -14,6 +14,7 @@ from merlin.loader.arrays.strings import LARGE_TEXT
 from merlin.loader.arrow.packed_vectors import is_spark_vector, ray_shape
 from merlin.loader.columns.arrow import NUMBERS
 from merlin.loader.columns.nesting import MAX_NESTING
+from merlin.loader.schema.column_schema import TIME_KIND, TIME_UNIT, TIME_ZONE, ColumnSchema
 from merlin.loader.schema.shapes import Shape, held_shape
 
 MAX_COLUMNS = 20_000
@@ -130,6 +131,30 @@ def time_unit(kind: pa.DataType) -> str | None:
     if pa.types.is_date(kind):
         return "D" if kind == pa.date32() else "ms"
     return getattr(kind, "unit", None)
+
+
+def with_times_of(column: ColumnSchema, kind: pa.DataType) -> ColumnSchema:
+    """If `kind` is a time, `column` with the properties that say what its integers stand for."""
+    if not (unit := time_unit(kind)):
+        return column
+    is_duration, is_clock = pa.types.is_duration(kind), pa.types.is_time(kind)
+    stated = {
+        TIME_UNIT: unit,
+        TIME_ZONE: getattr(kind, "tz", None),
+        TIME_KIND: "duration" if is_duration else "time of day" if is_clock else None,
+    }
+    others = {key: value for key, value in column.properties.items() if key not in stated}
+    return replace(column, properties=others | {k: v for k, v in stated.items() if v})
+
+
+def time_type(column: ColumnSchema) -> pa.DataType | None:
+    """The type that `with_times_of` has stated."""
+    unit, kind = column.properties.get(TIME_UNIT), column.properties.get(TIME_KIND)
+    if unit not in ("s", "ms", "us", "ns"):
+        return pa.date32() if unit == "D" else None
+    if kind == "time of day":
+        return pa.time32(unit) if unit in ("s", "ms") else pa.time64(unit)
+    return pa.duration(unit) if kind else pa.timestamp(unit, column.properties.get(TIME_ZONE))
 
 
 def innermost_type(kind: pa.DataType) -> pa.DataType:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from merlin.loader.expressions.literals import literal
-from merlin.loader.expressions.terms import Term, from_json, to_json
+from merlin.loader.expressions.terms import Term, from_json, joined, to_json
 from merlin.loader.schema.column_schema import value_dtype
 
 
@@ -117,7 +117,7 @@ class Expr:
         """The value in another type, as `ops.Cast` gives it. One that does not fit is an error.
 
         Args:
-            dtype: a type such as `"float32"`, `int`, `bool` or `str`.
+            dtype: a type such as `"float32"`, `int`, `bool` or `str`, or one of Polars'.
         """
         return Expr(Term("cast", (self.term,), value_dtype(dtype).name))
 
@@ -164,6 +164,20 @@ class Expr:
         # A set's order differs between processes, and the expression is a key of caches.
         ordered = sorted(members, key=lambda one: (type(one).__name__, one != one, one))
         return Expr(Term("is_in", (self.term,), tuple(ordered)))
+
+    def is_between(self, lower_bound: Any, upper_bound: Any, closed: str = "both") -> "Expr":
+        """Whether the value lies within bounds.
+
+        Args:
+            lower_bound: a constant, an expression or a column's name.
+            upper_bound: likewise.
+            closed: the ends that belong to it: `"both"`, `"left"`, `"right"` or `"none"`.
+        """
+        if closed not in ("both", "left", "right", "none"):
+            raise ValueError(f"closed is 'both', 'left', 'right' or 'none', got {closed!r}.")
+        above = _call(">=" if closed in ("both", "left") else ">", self, _named(lower_bound))
+        below = _call("<=" if closed in ("both", "right") else "<", self, _named(upper_bound))
+        return above & below
 
     @property
     def list(self) -> "Lists":
@@ -327,11 +341,11 @@ def term_of(expression: object, name: str) -> Term:
 
 
 def _call(function: str, *operands: Any) -> Expr:
-    terms = (
-        term_of(each, "The expression") if isinstance(each, Expr | When) else lit(each).term
+    terms = tuple(
+        term_of(each, "An operand") if isinstance(each, Expr | When) else lit(each).term
         for each in operands
     )
-    return Expr(Term(function, tuple(terms)))
+    return Expr(joined(function, *terms) if function in ("&", "|") else Term(function, terms))
 
 
 def _named(value: Any) -> Any:

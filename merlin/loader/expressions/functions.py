@@ -91,7 +91,7 @@ def transform(write: Writer, function: str, x: Operand) -> Operand:
     """A function of one number. A duration is the number of its units."""
     if x.type.time is None:
         taking(write, _NUMBERS, x)
-    elif Time.SPAN not in x.type.time:
+    elif x.type.time is not Time.SPAN:
         raise refusal(write, [x], "Subtract another time first.")
     if function in _OF_FLOATS or x.type.is_null:
         x = write.to(x, x.type if x.type.kind == "f" else FLOAT64)
@@ -252,5 +252,6 @@ def cast(write: Writer, x: Operand, name: str) -> Operand:
     if x.type.time and dtype.kind == "O":
         raise refusal(write, [x], "For the number that a time holds, cast to 'int64' first.")
     kind = x.type if x.type.kind == dtype.kind == "O" else Type(dtype)
-    remedy = "Choose another type, or first replace such values with clip() or fill_nan()."
+    helpers = "when()" if x.type.kind == "O" else "clip() or fill_nan()"
+    remedy = f"Choose another type, or first replace such values with {helpers}."
     return write.to(write.to(x, x.type), kind, remedy)

@@ -79,6 +79,6 @@ def _of_single_values(write: Writer, x: Operand) -> Operand:
 
 
 def _numbers(write: Writer, x: Operand) -> Operand:
-    if Time.SPAN not in (_of_single_values(write, x).type.time or ()):
+    if _of_single_values(write, x).type.time is not Time.SPAN:
         functions.taking(write, "nbiuf", x)
     return x

@@ -50,7 +50,8 @@ class Lowering:
     def operand(self, term: Term, taken: Operand | None = None) -> Operand:
         if term.function == "lit":
             return Operand.written(term.value)
-        key = term, None if term.function == "col" else taken
+        is_shared = term.function == "col" or (term, None) in self._done  # No case guards it.
+        key = term, None if is_shared else taken
         if (done := self._done.get(key)) is None:
             done = self._done[key] = self._lowered(term, Writer(self._emit, _brief(term), taken))
         return done

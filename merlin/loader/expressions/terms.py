@@ -21,6 +21,11 @@ _OPERANDS = {
     "count": (0, 1),
 }
 """How many each function takes. Saved workflows hold these names."""
+_DEEPEST = 128
+"""A tree is read by recursion, and Python's stack is small."""
+_LARGEST = 50_000
+"""One that reads its own result twice in a loop would double without end."""
+_LONGEST_RUN = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,13 +39,32 @@ class Term:
     function: str
     operands: tuple["Term", ...] = ()
     value: Any = field(default=None, compare=False)
+    depth: int = field(init=False, compare=False)
+    _size: int = field(init=False, compare=False)
     _written: str = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_written", repr(self.value))
+        depth = 1 + max((each.depth for each in self.operands), default=0)
+        size = 1 + sum(each._size for each in self.operands)
+        if depth > _DEEPEST or size > _LARGEST:
+            raise ValueError(
+                f"An expression can be {_DEEPEST} operations deep, and have {_LARGEST:,} terms "
+                "when written out. Compute a part of it as a column first. To add up many "
+                "columns, use Stack and list.sum(); for many cases, use a side table."
+            )
+        vars(self).update(depth=depth, _size=size, _written=repr(self.value))
 
     def __repr__(self) -> str:
         return _text(self)
+
+
+def joined(function: str, left: Term, right: Term) -> Term:
+    """`left & right` or `left | right`. A long run of either is regrouped, to keep it shallow."""
+    if left.function == function and left.depth > _LONGEST_RUN:
+        first, second = left.operands
+        if second.depth < first.depth:
+            return Term(function, (first, joined(function, second, right)))
+    return Term(function, (left, right))
 
 
 def walk(term: Term) -> Iterator[Term]:

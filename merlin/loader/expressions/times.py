@@ -4,8 +4,6 @@ import datetime
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import reduce
-from operator import and_, or_
 from typing import Any
 
 import pyarrow as pa
@@ -30,8 +28,7 @@ def alike(write: Writer, operands: Sequence[Operand]) -> list[Operand]:
     """Times that are to be compared or chosen among, in one unit."""
     operands = _read_as_times(operands)
     typed = [each.type for each in operands if not each.type.is_null]
-    time = reduce(and_, (each.time or Time(0) for each in typed))
-    if not time or len({each.zone is None for each in typed}) > 1:
+    if not (time := typed[0].time) or len({(each.time, not each.zone) for each in typed}) > 1:
         raise _refusal(write, typed)
     kind = Type.of_times(time, _unit(operands), typed[0].zone)
     return [write.in_unit(each, kind) for each in operands]
@@ -41,7 +38,7 @@ def count(write: Writer, x: Operand, constant: Any) -> Fraction:
     """A constant that the times `x` are compared with, in their unit."""
     _, other = _read_as_times([x, Operand.written(constant)])
     kind, own = other.type, x.type
-    if not (kind.time and own.time and kind.time & own.time) or bool(kind.zone) != bool(own.zone):
+    if kind.time is not own.time or bool(kind.zone) != bool(own.zone):
         raise _refusal(write, [own, kind])
     return Fraction(nanoseconds(other.constant), NANOSECONDS[str(own.unit)])
 
@@ -53,15 +50,12 @@ def calculated(
     x, y = _read_as_times([x, y])
     if not (x.type.time and y.type.time):
         return _scaled(write, symbol, x, y)
-    results = [
-        result
-        for (left, right), result in _RESULTS.get(symbol, {}).items()
-        if left in x.type.time and right in y.type.time
-        if not (left is right is _MOMENT and bool(x.type.zone) != bool(y.type.zone))
-    ]
-    if not results:
+    results, pair = _RESULTS.get(symbol, {}), (x.type.time, y.type.time)
+    if pair not in results or (
+        pair == (_MOMENT, _MOMENT) and bool(x.type.zone) != bool(y.type.zone)
+    ):
         raise _refusal(write, [x.type, y.type])
-    time, unit = reduce(or_, (each or Time(0) for each in results)), _unit([x, y])
+    time, unit = results[pair], _unit([x, y])
     unit = "us" if unit == "D" and time is not _MOMENT else unit  # No duration counts days.
     kind = Type.of_times(time or _SPAN, unit, x.type.zone or y.type.zone)
     x, y = (replace(write.in_unit(each, kind), type=INT64) for each in (x, y))
@@ -76,7 +70,7 @@ def _scaled(
     if other.type.is_null:
         kind = FLOAT64 if symbol == "/" else None if symbol == "//" else time.type
     elif (
-        _SPAN in (time.type.time or ())
+        time.type.time is _SPAN
         and other.type.kind in "biu"
         and (symbol == "*" or (symbol == "//" and time is x))
     ):
@@ -120,7 +114,7 @@ def _refusal(write: Writer, kinds: Sequence[Type]) -> TypeError:
         "Give the constant as a datetime or a timedelta. For a plain number, divide the difference "
         "of two times by a timedelta."
     )
-    if all(each.time and _MOMENT in each.time for each in kinds) and any(k.zone for k in kinds):
+    if all(each.time is _MOMENT for each in kinds):
         remedy = "Times meet only if both have a zone or neither has, and cannot be added."
     return TypeError(
         f"{write.text} cannot be computed for {' and '.join(map(str, kinds))}. {remedy}"

@@ -2,26 +2,23 @@
 
 import datetime
 from collections.abc import Iterable
-from dataclasses import dataclass
-from enum import Flag, auto
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from merlin.loader.arrow.fields import numpy_dtype, time_unit
+from merlin.loader.arrow.fields import numpy_dtype, time_type, time_unit
 from merlin.loader.columns.convert import DType, holds
 from merlin.loader.expressions.literals import TIMES, nanoseconds
 from merlin.loader.schema import ColumnSchema
-from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 
 NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 """Those in each unit of time."""
 
 
-class Time(Flag):
-    """What a time is. A batch's schema gives only the unit, so there it may be several of these."""
-
+class Time(Enum):
     MOMENT = auto()
     SPAN = auto()
     CLOCK = auto()
@@ -60,10 +57,9 @@ class Type:
     def of_column(cls, column: ColumnSchema) -> "Type":
         if column.dtype is None:
             return NULL
-        unit, zone = column.properties.get(TIME_UNIT), column.properties.get(TIME_ZONE)
-        if unit not in NANOSECONDS or column.dtype.kind not in "iu":
-            return cls(column.dtype)
-        return cls(column.dtype, Time.MOMENT if zone or unit == "D" else ~Time(0), unit, zone)
+        if column.dtype.kind in "iu" and (times := time_type(column)):
+            return replace(cls.of_arrow(times), dtype=column.dtype)
+        return cls(column.dtype)
 
     @classmethod
     def of_constant(cls, value: Any) -> "Type":

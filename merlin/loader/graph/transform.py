@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from merlin.loader.arrays import library_of
 from merlin.loader.arrays.deferred import resolved
-from merlin.loader.arrow.fields import innermost_type, time_unit
+from merlin.loader.arrow.fields import innermost_type, with_times_of
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.convert import describe_given
 from merlin.loader.columns.flat import unflatten
@@ -30,7 +30,6 @@ from merlin.loader.request import Input, Request
 from merlin.loader.request.forms import refuse_tracing
 from merlin.loader.request.values import as_column
 from merlin.loader.schema import ColumnSchema, Schema
-from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import rider_names
 
 _SERVERS: WeakKeyDictionary[Node, tuple[list[ColumnSchema], Server]] = WeakKeyDictionary()
@@ -168,9 +167,7 @@ def _describe(name: str, column: Column, given: Any) -> ColumnSchema:
         array = pa.array(given.ravel() if isinstance(given, np.ndarray) else given)
     except (pa.ArrowException, TypeError, OverflowError):
         return found
-    kind = innermost_type(array.type)
-    times = {TIME_UNIT: time_unit(kind), TIME_ZONE: getattr(kind, "tz", None)}
-    return found.with_properties({key: value for key, value in times.items() if value})
+    return with_times_of(found, innermost_type(array.type))
 
 
 def _refuse_tags(root: Node) -> None:

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from merlin.loader.arrow.fields import with_times_of
 from merlin.loader.expressions import Expr, Term, term_of
 from merlin.loader.expressions.lowering import Lowering
 from merlin.loader.expressions.operands import Operand
@@ -15,7 +16,6 @@ from merlin.loader.ops.schemas import blank_value, check_free, derived
 from merlin.loader.program import Emit, Program, Value
 from merlin.loader.program.passes import prune
 from merlin.loader.schema import ColumnSchema, Tags
-from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import UnknownColumnError, is_rider
 
 
@@ -76,7 +76,8 @@ def _source(name: str, result: str, columns: Mapping[str, Value]) -> ColumnSchem
         error = UnknownColumnError(name, columns)
         error.add_note(
             f"{result!r} can read only the columns that are selected before the >>. To read a "
-            "column that this Compute makes, add another Compute."
+            "column that this Compute makes, add another Compute. In then(), otherwise() and "
+            "as a bound, a string names a column, so text needs lit()."
         )
         raise error
     if (ignored := (column := columns[name].schema).facts.ignored) is not None:
@@ -94,8 +95,7 @@ def _described(name: str, result: Operand) -> ColumnSchema:
         column = derived(lists, name, kind.dtype).with_tags(lists.tags & {Tags.SEQUENCE})
     if result.items is not None:
         column = column.with_facts(is_padded=True, padding=blank_value(kind.dtype))
-    times = {TIME_UNIT: kind.unit, TIME_ZONE: kind.zone}
-    return column.with_properties({key: value for key, value in times.items() if value})
+    return with_times_of(column, kind.arrow)
 
 
 def _with_role(column: ColumnSchema, sources: Sequence[ColumnSchema]) -> ColumnSchema:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from merlin.loader.columns.convert import DType, holds
 from merlin.loader.schema import ColumnSchema, Tags
-from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE, value_dtype
+from merlin.loader.schema.column_schema import TIME_KIND, TIME_UNIT, TIME_ZONE, value_dtype
 
 IGNORED = -100
 """What a target holds where there is no label. PyTorch's cross-entropy ignores it by default."""
@@ -62,7 +62,7 @@ def with_new_values(column: ColumnSchema, dtype: DType | None) -> ColumnSchema:
     """`column` without the properties that described its old values."""
     stale = ["domain", "domains", "embedding_sizes"]
     if dtype is None or dtype.kind not in "iu":
-        stale += [TIME_UNIT, TIME_ZONE]
+        stale += [TIME_UNIT, TIME_ZONE, TIME_KIND]
     properties = {key: value for key, value in column.properties.items() if key not in stale}
     column, facts = replace(column, dtype=dtype, properties=properties), column.facts
     if dtype is None:

@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin.loader.arrow.fields import Field, time_unit
+from merlin.loader.arrow.fields import Field, numpy_dtype, time_type, time_unit
 from merlin.loader.columns.convert import holds, integer_range
 from merlin.loader.dataset.contents import Contents
 from merlin.loader.schema import ColumnSchema
-from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.sources.specs import ColumnSpec
 from merlin.loader.sources.text import CellRules
 
@@ -164,7 +163,6 @@ def named_type(name: str) -> pa.DataType:
 
 
 def _declared_type(column: ColumnSchema) -> pa.DataType:
-    unit = column.properties.get(TIME_UNIT)
-    if unit and column.dtype == (np.int32 if unit == "D" else np.int64):
-        return pa.date32() if unit == "D" else pa.timestamp(unit, column.properties.get(TIME_ZONE))
+    if (times := time_type(column)) and column.dtype == numpy_dtype(times):
+        return times
     return pa.large_string() if column.dtype == object else pa.from_numpy_dtype(column.dtype)

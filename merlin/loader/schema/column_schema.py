@@ -17,9 +17,11 @@ TIME_UNIT = "time_unit"
 """The property of a column of times that says what its integers count: D, s, ms, us or ns."""
 TIME_ZONE = "time_zone"
 """That which names the zone of timestamps that have one. Their integers still count from UTC."""
+TIME_KIND = "time_kind"
+"""That which says "duration" or "time of day" of times that are no moments."""
 
 _NO_FACTS = Facts()
-_PANDAS_NAMES = {"boolean": "bool", "string": "object"} | {
+_FRAME_NAMES = {"boolean": "bool", "Boolean": "bool", "string": "object", "String": "object"} | {
     f"{kind}{bits}": f"{kind.lower()}{bits}"
     for kind in ("Int", "UInt", "Float")
     for bits in (8, 16, 32, 64)
@@ -244,18 +246,21 @@ class ColumnSchema:
 
 
 def value_dtype(dtype: Any) -> np.dtype[Any]:
-    """A type as NumPy, pandas, Arrow or merlin-core names it, as columns report it.
+    """A type as NumPy, pandas, Polars, Arrow or merlin-core names it, as columns report it.
 
     Every kind of string is `object`. This is the one parser of arguments that name a type.
     """
     if isinstance(dtype, pa.DataType):
         dtype = _from_arrow(dtype)
     dtype = getattr(dtype, "to_numpy", dtype)  # merlin-core's DType.
-    if isinstance(dtype, str) or type(dtype).__module__.startswith("pandas"):
-        dtype = _PANDAS_NAMES.get(str(dtype), str(dtype))
+    if isinstance(dtype, str) or type(dtype).__module__.startswith(("pandas", "polars")):
+        dtype = _FRAME_NAMES.get(str(dtype), str(dtype))
     if dtype is None:
         raise TypeError("None names no type.")  # NumPy would take it for float64.
     resolved: np.dtype[Any] = np.dtype(dtype)
+    if resolved.kind == "O" and isinstance(dtype, type) and dtype not in (object, np.object_):
+        # NumPy takes any class for `object`, which here would mean strings.
+        raise TypeError(f"NumPy has no type for {dtype.__name__}. Name one such as 'float32'.")
     return np.dtype(object) if resolved.kind in "UST" else resolved
 
 

@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader.arrow.cast import declared_kind
-from merlin.loader.arrow.fields import Field, is_text, numpy_dtype, time_unit
+from merlin.loader.arrow.fields import Field, is_text, numpy_dtype, with_times_of
 from merlin.loader.columns.convert import holds
 from merlin.loader.schema import ColumnSchema
-from merlin.loader.schema.column_schema import TIME_UNIT, TIME_ZONE
 from merlin.loader.schema.schema import UnknownColumnError
 from merlin.loader.schema.shapes import Shape, held_shape
 from merlin.loader.sources.text.cells import CellRules
@@ -124,11 +123,7 @@ class ColumnSpec:
         shape = held_shape(self.shape)
         if column.dtype is None or column.dtype != self.dtype or column.shape != shape:
             column = replace(column, dtype=self.dtype, shape=shape)
-        if not (unit := time_unit(self.kind)):
-            return column
-        others = {key: value for key, value in column.properties.items() if key != TIME_ZONE}
-        zone = {TIME_ZONE: self.kind.tz} if getattr(self.kind, "tz", None) else {}
-        return replace(column, properties=others | {TIME_UNIT: unit} | zone)
+        return with_times_of(column, self.kind)
 
     def check_fill(self) -> None:
         if self.fill is not None and not holds(self.dtype, self.fill):

@@ -1,5 +1,7 @@
 """Filters that are written as expressions."""
 
+import functools
+import operator
 import pickle
 import random
 
@@ -29,6 +31,7 @@ def condition(pick, depth):
             number.is_in(pick([[1, 2], [], [np.nan, 0]])),
             number.is_null(),
             col("p") == 1,
+            col("p"),
             generated.Writer(pick(range(1000))).condition(1),
         ]
     )
@@ -59,14 +62,23 @@ def test_a_filter_keeps_the_rows_for_which_its_expression_is_true(seed, tmp_path
         (col("id").is_in([3, 4]) | col("id").is_null(), 2, [0]),
         ((col("id") < 10) & (col("id") % 2 == 0), 5, [0]),
         ((col("id") < 30) & ((col("id") < 10) | (col("id") >= 20)), 20, []),
+        (col("id").is_between(10, 30, "left"), 20, []),
+        (col("late"), 15, [2]),
+        (~col("late"), 25, [2]),
     ],
     ids=str,
 )
 def test_groups_are_skipped_by_their_statistics(wanted, kept, read, tmp_path, monkeypatch):
-    path = write(tmp_path / "a.parquet", {"id": range(40), "x": np.arange(40.0)}, row_group_size=10)
+    columns = {"id": range(40), "x": np.arange(40.0), "late": np.arange(40) >= 25}
+    path = write(tmp_path / "a.parquet", columns, row_group_size=10)
     counted, masks = [], Filtered._masks
     monkeypatch.setattr(Filtered, "_masks", lambda self, at: counted.append(at) or masks(self, at))
     assert (Dataset(path, filters=wanted).num_rows, counted) == (kept, read)
+
+
+def test_a_run_of_conditions_may_be_longer_than_pythons_stack():
+    wanted = functools.reduce(operator.or_, [col("id") == 3 * at for at in range(1100)])
+    assert ids(Dataset({"id": range(4000)}).filter(wanted)) == list(range(0, 3300, 3))
 
 
 def test_partitions_are_skipped_by_any_expression(tmp_path):

@@ -66,7 +66,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Calculated:
-    """Any other condition. The bounds of its columns say nothing of it."""
+    """Any other condition. Bounds decide it only if it is a column of booleans, or its `~`."""
 
     term: Term
     _evaluators: dict[pa.Schema, Evaluator] = field(default_factory=dict, compare=False)
@@ -77,6 +77,17 @@ class Calculated:
     def mask(self, columns: Columns) -> HostArray:
         table = pa.table({name: columns[name] for name in terms.column_names(self.term) or columns})
         return self.evaluator(table.schema).mask(table)
+
+    def judge(
+        self, bounds: Bounds, kinds: Mapping[str, pa.DataType]
+    ) -> tuple[HostArray, HostArray]:
+        self.evaluator(pa.schema({name: kinds[name] for name in _names(self)}))  # It checks.
+        flags = self.term.operands[0] if self.term.function == "not" else self.term
+        if flags.function == "col":
+            name = flags.value
+            return Condition(name, "==", flags is self.term).judge(bounds[name], kinds[name])
+        groups = len(next(iter(bounds.values())))
+        return np.ones(groups, bool), np.zeros(groups, bool)
 
     def evaluator(self, schema: pa.Schema) -> Evaluator:
         if schema not in self._evaluators:
@@ -156,10 +167,9 @@ class Filters:
         """From their bounds alone: the groups where some row could pass, and where all must."""
 
         def verdicts(test: Test) -> HostArray:
-            if not isinstance(test, Calculated):
-                return np.stack(test.judge(bounds[test.name], kinds[test.name]))
-            test.evaluator(pa.schema({name: kinds[name] for name in _names(test)}))  # It checks.
-            return np.repeat([[True], [False]], len(next(iter(bounds.values()))), axis=1)
+            if isinstance(test, Calculated):
+                return np.stack(test.judge(bounds, kinds))
+            return np.stack(test.judge(bounds[test.name], kinds[test.name]))
 
         some, every = self.combine(verdicts)
         return some, every
