@@ -1,19 +1,22 @@
-"""Expressions of ten terms over one batch, beside the same work in NumPy.
+"""Expressions of ten terms, beside the same work in NumPy. Times are the least CPU time of a batch.
 
-Both sides run on one thread, on arrays that are in memory. Times are the least CPU time of a call.
+One call has a fixed cost, which a loader shares among many small batches. So each is timed both as
+one call on one thread, and in a loader, where NumPy's is a function among the `transforms`.
 """
 
 import time
 import timeit
+from collections import deque
 from functools import partial
 
 import numpy as np
 
-from merlin.loader import Batch, Dataset, col, ops, when
+from merlin.loader import Batch, ColumnSelector, Dataset, LoaderBase, col, ops, when
+from merlin.loader.expressions.terms import column_names
 from merlin.loader.graph.binder import bind
 from merlin.loader.program.runner import Runner
 
-SIZES = 4096, 65_536, 1_048_576
+ROWS = 2**20
 
 
 def columns(rows):
@@ -43,26 +46,44 @@ CASES = {
 }
 
 
-def seconds(function, rows):
-    calls = max(3, 2**21 // rows)
+def seconds(function, calls):
     return min(timeit.repeat(function, timer=time.process_time, number=calls, repeat=9)) / calls
 
 
-def compare(write, rows):
+def one_call(write, rows):
     """Our seconds, for the call that a loader's thread makes, and NumPy's."""
     data, graph = columns(rows), "*" >> ops.Compute(result=write(col, chosen))
     program = bind(graph, Dataset(data).schema, lambda names: [], lambda names: []).program
     ours, numpy = partial(Runner(program).run, Batch(data)), partial(write, data.get, np.where)
     np.testing.assert_array_equal(ours()["result"].values, numpy(), strict=True)
-    return seconds(ours, rows), seconds(numpy, rows)
+    return [seconds(each, 2 * ROWS // rows) for each in (ours, numpy)]
+
+
+def in_a_loader(write, rows):
+    """All of the loader's own work is counted on both sides."""
+
+    def numpy(batch):
+        return {"result": write(lambda name: batch[name].values, np.where)}
+
+    expression = write(col, chosen)
+    dataset, names = Dataset(columns(ROWS)), column_names(expression.term)
+    graphs = names >> ops.Compute(result=expression), ColumnSelector(names) >> numpy
+    loaders = [LoaderBase(dataset, rows, transforms=graph) for graph in graphs]
+    return [seconds(partial(deque, each, 0), 1) / len(each) for each in loaders]
+
+
+WAYS = {"One call": (one_call, [4096, 65_536, ROWS]), "In a loader": (in_a_loader, [1024, 8192])}
 
 
 def main():
-    print("| Expression | Rows | merlin-loader | NumPy | Ratio |\n|---|--:|--:|--:|--:|")
+    print("| Expression | Run as | Rows | merlin-loader | NumPy | Ratio |")
+    print("|---|---|--:|--:|--:|--:|")
     for name, write in CASES.items():
-        for rows in SIZES:
-            ours, numpy = (each * 1e6 for each in compare(write, rows))
-            print(f"| {name} | {rows:,} | {ours:,.0f} µs | {numpy:,.0f} µs | {numpy / ours:.1f}x |")
+        for way, (compare, sizes) in WAYS.items():
+            for rows in sizes:
+                ours, numpy = (each * 1e6 for each in compare(write, rows))
+                times = f"{ours:,.0f} µs | {numpy:,.0f} µs | {numpy / ours:.1f}x"
+                print(f"| {name} | {way} | {rows:,} | {times} |")
 
 
 if __name__ == "__main__":
