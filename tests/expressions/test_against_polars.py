@@ -88,6 +88,12 @@ def test_a_cast_to_a_type_of_polars(name):
     assert_same(evaluated(found, table), in_polars(expected, table))
 
 
+def test_another_type_of_polars_is_refused():
+    for kind in pl.Date, pl.Datetime("ms"), pl.List(pl.Int8):
+        with pytest.raises(TypeError, match="NumPy has no type"):
+            ours.col("a").cast(kind)
+
+
 @pytest.mark.parametrize("closed", ["both", "left", "right", "none"])
 def test_is_between(closed):
     table = generated.table(1)

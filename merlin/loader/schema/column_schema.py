@@ -253,7 +253,10 @@ def value_dtype(dtype: Any) -> np.dtype[Any]:
     if isinstance(dtype, pa.DataType):
         dtype = _from_arrow(dtype)
     dtype = getattr(dtype, "to_numpy", dtype)  # merlin-core's DType.
-    if isinstance(dtype, str) or type(dtype).__module__.startswith(("pandas", "polars")):
+    library = type(dtype).__module__.partition(".")[0]
+    if library == "polars" and str(dtype) not in _FRAME_NAMES:
+        raise TypeError(f"NumPy has no type for {dtype}. Name one such as 'float32'.")
+    if isinstance(dtype, str) or library in ("pandas", "polars"):
         dtype = _FRAME_NAMES.get(str(dtype), str(dtype))
     if dtype is None:
         raise TypeError("None names no type.")  # NumPy would take it for float64.
