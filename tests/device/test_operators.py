@@ -150,6 +150,20 @@ def test_a_long_list_is_pooled_and_its_infinity_spoils_no_other(device):
     assert features["embeddings"].to_list() == [[5000], [np.inf], [0], [2]]
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "u8", "?"])
+def test_a_table_of_any_type_and_layout_is_pooled(device, dtype):
+    if dtype == "f2" and device.library != "cupy":
+        pytest.skip("the array API has no float16")
+
+    def batches(put):
+        table = put(np.abs(VECTORS * 9).astype(dtype).T).T[:, ::2]
+        operator = lookup(table, "ids", IDS, combiner="mean", unknown_value=1)
+        ids = Dataset({"ids": [[IDS[0], 99, None, IDS[7]], [], [IDS[3]], [], []]})
+        return list(LoaderBase(ids, 3, transforms=[operator]))
+
+    assert_same(batches(device.put), batches(np.asarray))
+
+
 def test_a_negative_id_is_not_taken_for_a_huge_one(device):
     operator = lookup(device.put(VECTORS), "id", np.array([2**64 - 1, 4], np.uint64))
     loader = LoaderBase(Dataset({"id": [4, -1]}), 2, transforms=[operator]).epochs(2)
