@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from merlin.loader.arrays.device import DEVICE_FINDERS
 from tests.device.strict import StrictDevice
+from tests.xla import compile_quickly
 
 # Set before any framework is imported: no test may look for a TPU or a cloud's credentials.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -26,6 +27,7 @@ os.environ.update(
 # The models are tiny, so compiling takes longer than running, and idle threads would spin.
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+compile_quickly()
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The tests run the kernels, unless they ask for the stand-ins.
 os.environ["MERLIN_LOADER_COMPILE"] = "wait"

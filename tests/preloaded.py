@@ -6,8 +6,11 @@ import gc
 import os
 from contextlib import suppress
 
+from tests.xla import compile_quickly
+
 os.environ.update(OMP_NUM_THREADS="1")  # Libraries read this on import.
 gc.set_threshold(50_000)
+compile_quickly()
 with suppress(ModuleNotFoundError):
     import dask.dataframe
     import distributed

@@ -21,6 +21,7 @@ from tests.sharded.cases import VIDEO, assert_close, one_feature, state, with_id
 from tests.sharded.click_model import TABLES, click_features
 from tests.sharded.graph_cases import mixed
 from tests.sharded.test_daily import RATE, START, DenseById
+from tests.xla import as_users_compile
 
 
 class Model(keras.Model):
@@ -97,7 +98,7 @@ def test_a_step_makes_nothing_the_size_of_a_shard(ahead):
     model.built = True
     groups = model.trainable_variables, [], model.optimizer.variables, model.metrics_variables
     values = tuple([each.value for each in group] for group in groups)
-    compiled = jax.jit(model.train_step, donate_argnums=0).lower(values, batch).compile()
+    compiled = as_users_compile(jax.jit(model.train_step, donate_argnums=0).lower(values, batch))
     shard = math.ceil(80_021 / 8) * 16
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * shard / 4
     results = re.findall(r"= f32\[([\d,]+)\]\S* ([\w-]+)\(", compiled.as_text())

@@ -33,6 +33,7 @@ from tests.sharded.cases import (
     with_ids,
 )
 from tests.sharded.click_model import DIM, TABLES, click_features, clicks
+from tests.xla import as_users_compile
 
 pytestmark = pytest.mark.heavy
 LARGE = 80_021
@@ -139,7 +140,7 @@ def test_a_step_writes_to_the_buffers_that_it_is_given(jax, large):
 
 def test_a_compiled_step_holds_nothing_the_size_of_a_shard(large):
     ours, step, routed = large
-    compiled, shard = step.lower(ours.state, routed).compile(), math.ceil(LARGE / 8) * 16
+    compiled, shard = as_users_compile(step.lower(ours.state, routed)), math.ceil(LARGE / 8) * 16
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * shard / 10
     text = compiled.as_text()
     assert set(re.findall(r" (all-[a-z-]+|reduce-scatter)\(", text)) == {"all-to-all"}

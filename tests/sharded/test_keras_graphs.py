@@ -17,7 +17,7 @@ pytestmark = pytest.mark.heavy
 
 SERVE = """
 import json, sys
-sys.modules["merlin"] = None
+sys.modules.update(dict.fromkeys(["merlin", "keras", "jax", "pandas", "scipy"]))
 import tensorflow as tf
 folder, request = sys.argv[1], json.loads(sys.argv[2])
 serve = tf.saved_model.load(folder).signatures["serving_default"]
