@@ -77,7 +77,9 @@ def filled(
         values = np.array(kept[shard]) if kept else np.zeros(shape, np.float32)
         table.fill(values, array_name, shard, source)
         # A CPU device may alias the host's memory, which a step could then not reuse.
-        return jax.device_put(values, device).copy().block_until_ready()
+        # `copy()` would be compiled for each shape on each device.
+        placed = jax.device_put(values, device)
+        return jax.device_put(placed, device, may_alias=False).block_until_ready()
 
     blocks = [block(*each) for each in hosts.local_devices(mesh).items()]
     return jax.make_array_from_single_device_arrays(
