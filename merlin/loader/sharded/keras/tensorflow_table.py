@@ -43,7 +43,7 @@ class TableVariables:
     def look_up(self, lookup: LookupMatrix, bags: Sequence[Array]) -> list[Array]:
         """The activations of the features whose bags have the shapes of these empty tensors."""
         dim, rows, widths = self.table.dim, tf.shape(bags[0])[0], list(map(bags_per_sample, bags))
-        vectors = self._read(WEIGHTS, self._by_shard(lookup.rows, lookup))
+        vectors = self._read(WEIGHTS, self._by_shard(lookup.rows, lookup.sizes))
         pooled = tf.sparse.sparse_dense_matmul(_sparse(lookup, rows * sum(widths)), vectors)
         parts = tf.split(tf.reshape(pooled, [rows, sum(widths), dim]), widths, axis=1)
         return [
@@ -68,20 +68,21 @@ class TableVariables:
     def update(self, lookup: LookupMatrix, by_bag: Array, step: Array, applies: Array) -> list[Any]:
         """Update the rows that `look_up` read, if `applies`. Returns the operations that do so."""
         assert self.table.optimizer
-        rows, stop = self._by_shard(lookup.rows, lookup), tf.where(applies, tf.size(lookup.rows), 0)
+        rows = self._by_shard(lookup.rows, lookup.sizes)
         matrix = _sparse(lookup, tf.shape(by_bag)[0])
         sums = tf.sparse.sparse_dense_matmul(matrix, by_bag, adjoint_a=True)
         weight, *slots = (self._read(name, rows) for name in self.arrays)
         rule, constants = _formula(self.table.optimizer, step)
         updated = rule(weight, sums, *slots, *constants, xp=keras.ops)
+        sizes = lookup.sizes * tf.cast(applies, tf.int64)  # A skipped step writes to no row.
+        stop = tf.reduce_sum(sizes)
+        written = self._by_shard(lookup.rows[:stop], sizes)
         return [
             tf.raw_ops.ResourceScatterUpdate(
-                resource=shards[shard].value.handle,
-                indices=rows[shard][:stop],
-                updates=values[:stop],
+                resource=shards[shard].value.handle, indices=written[shard], updates=values
             )
             for shards, new in zip(self.arrays.values(), updated, strict=True)
-            for shard, values in self._by_shard(new, lookup).items()
+            for shard, values in self._by_shard(new[:stop], sizes).items()
         ]
 
     def _initializer(self, array_name: str, shard: int, shape: Any, dtype: Any = None) -> HostArray:
@@ -89,9 +90,9 @@ class TableVariables:
         self.table.fill(values, array_name, shard, initial_values)
         return values
 
-    def _by_shard(self, tensor: Array, lookup: LookupMatrix) -> dict[int, Array]:
+    def _by_shard(self, tensor: Array, sizes: Array) -> dict[int, Array]:
         layout = self.table.layout
-        parts = tf.split(tensor, lookup.sizes, num=layout.shards)
+        parts = tf.split(tensor, sizes, num=layout.shards)
         return {shard: parts[shard] for shard in layout.owners}
 
     def _read(self, array_name: str, rows: dict[int, Array]) -> Array:
