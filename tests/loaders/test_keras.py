@@ -295,14 +295,10 @@ def test_a_live_table_is_not_read_ahead(keras, model, tf_loader, dense):
     assert model.log.weights["train"] == [[row // 4 for row in ALL]]
 
 
-def run_script(name, path, **environment):
-    """Logical devices and Keras' backend can be chosen only in a new process."""
-    printed, _ = run("-m", f"tests.loaders.{name}", path, **environment)
-    return json.loads(printed.splitlines()[-1])
-
-
 def test_mirrored_strategy(keras, path, dense):
-    results = run_script("mirrored", path)
+    """Logical devices can be chosen only in a new process."""
+    printed, _ = run("-m", "tests.loaders.mirrored", path)
+    results = json.loads(printed.splitlines()[-1])
     assert results["rows"] == [[row, [row] * (row % 4)] for row in ALL]
     assert results["first_sizes"] == [2, 2]
     assert [sorted(rows) for rows in results["fit_data_set"]] == [ALL] * 2
@@ -311,14 +307,3 @@ def test_mirrored_strategy(keras, path, dense):
     assert results["real_rows"] == ROWS
     assert "'history'" in results["flat"]
     assert results["device"].endswith("CPU:1")
-
-
-def test_keras_on_another_backend(keras, path):
-    pytest.importorskip("jax")
-    results = run_script("keras_on_jax", path, KERAS_BACKEND="jax")
-    wide = results.pop("wide")
-    assert results == {"epoch": 2, "rows": 2 * ROWS, "predicted": ALL, "steps": [1, 2, 3, 4, 5]}
-    assert [message.partition(" holds 4294967301")[0] for message in wide] == [
-        "Column 'id'",
-        "Column 'label'",
-    ]

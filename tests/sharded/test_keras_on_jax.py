@@ -1,4 +1,4 @@
-"""Keras has one backend to a process, so the tests on JAX run in another."""
+"""Keras has one backend to a process, so all folders' tests on JAX run in another."""
 
 from pathlib import Path
 
@@ -17,8 +17,9 @@ def test_the_layer_on_jax_and_its_files_on_tensorflow(tmp_path):
     pytest.importorskip("jax")
     tf, keras = pytest.importorskip("tensorflow"), pytest.importorskip("keras")
     pytest.importorskip("merlin.loader.sharded.keras")
-    tests = Path(__file__).with_name("keras_on_jax.py")
-    run("-m", "pytest", "-q", tests, KERAS_BACKEND="jax", SAVED_ON_JAX=str(tmp_path))
+    tests = sorted(Path(__file__).parents[1].glob("*/keras_on_jax.py"))
+    assert len(tests) >= 3
+    run("-m", "pytest", "-q", *tests, KERAS_BACKEND="jax", SAVED_ON_JAX=str(tmp_path))
     reference = ShardedEmbedding(click_features())
     reference.load(tmp_path / "tables", weights_only=True)
     model = keras.saving.load_model(tmp_path / "model.keras")

@@ -3,7 +3,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from merlin.loader.ops import EmbeddingOperator
-from tests.processes import run
 from tests.tables import kinds
 from tests.tables.reference import apply, dataset
 
@@ -77,18 +76,3 @@ def test_tables_of_other_types(dtype):
     assert_array_equal(
         apply(EmbeddingOperator(table, combiner="sum"), id=[[7] * 9]), TABLE[[7]] * 9
     )
-
-
-def test_a_keras_layer_on_another_backend(tf):
-    script = """
-import keras
-from merlin.loader.ops import EmbeddingOperator
-layer = keras.layers.Embedding(3, 1)
-layer.build()
-layer.set_weights([keras.ops.array([[1.0], [2.0], [4.0]])])
-for table in (layer, layer.embeddings):
-    graph = ["id"] >> EmbeddingOperator(table, combiner="sum")
-    print(graph.transform({"id": [[2, -1, 0, 2], []]})["embeddings"].to_list())
-"""
-    printed, _ = run("-c", script, KERAS_BACKEND="jax")
-    assert printed.splitlines() == ["[[9.0], [0.0]]"] * 2
