@@ -1,11 +1,10 @@
 """Memory on data whose rows differ in size. Each epoch runs in a process of its own."""
 
 import gc
-import subprocess
+import shutil
 import sys
 import tracemalloc
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,7 @@ from merlin.loader import Dataset, LoaderBase, Workflow, limits, ops
 from merlin.loader.errors import PerformanceWarning
 from merlin.loader.ops import Categorify, EmbeddingOperator
 from tests.dataset.reading import write
+from tests.processes import run
 
 EPOCH = """
 import sys
@@ -34,17 +34,21 @@ def histories(lengths, **others):
 
 
 def epoch(path, kind, shuffle):
-    command = [sys.executable, "-c", EPOCH, path, kind, str(shuffle)]
-    root = Path(__file__).parents[2]
-    return map(int, subprocess.check_output(command, cwd=root, text=True).split())
+    return map(int, run("-c", EPOCH, path, kind, shuffle)[0].split())
+
+
+def write_copies(folder, columns):
+    first = write(folder / "0.parquet", columns)
+    for number in range(1, 60):
+        shutil.copy(first, first.with_stem(str(number)))
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_one_heavy_partition_does_not_overfill_the_buffer(tmp_path, shuffle):
-    for day, number in np.ndindex(5, 60):
+    for day in range(5):
         columns = histories([500 if day == 1 else 2] * 1000, kind=[0] * 1000)
-        write(tmp_path / f"day={day}" / f"{number}.parquet", columns)
+        write_copies(tmp_path / f"day={day}", columns)
     rows, peak = epoch(tmp_path, "any", shuffle)
     assert rows == 300_000
     assert peak < 4 * 8e6 + 8 * 4e6  # Of 240 MB, in groups of 4 MB.
@@ -53,8 +57,7 @@ def test_one_heavy_partition_does_not_overfill_the_buffer(tmp_path, shuffle):
 @pytest.mark.heavy
 def test_a_filter_that_keeps_the_long_rows_does_not_overfill_the_buffer(tmp_path):
     kind = (np.arange(10_000) % 50 == 0).astype(int)
-    for number in range(60):
-        write(tmp_path / f"{number}.parquet", histories(np.where(kind, 2000, 2), kind=kind))
+    write_copies(tmp_path, histories(np.where(kind, 2000, 2), kind=kind))
     rows, peak = epoch(tmp_path, "long", True)
     assert rows == 12_000
     assert peak < 4 * 8e6 + 8 * 3.5e6  # Of 192 MB.
