@@ -1,5 +1,7 @@
 import gc
+import logging
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -32,6 +34,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # The tests run the kernels, unless they ask for the stand-ins.
 os.environ["MERLIN_LOADER_COMPILE"] = "wait"
 gc.set_threshold(50_000)
+# For the report of a failure, and past `capsys`, which is for what we print ourselves.
+logging.basicConfig(stream=sys.__stderr__)
 # No test cuts the power, so only the programs that tests start wait for the disk.
 os.fsync = os.fstat
 

@@ -1,3 +1,5 @@
+import io
+import logging
 import tracemalloc
 
 import numpy as np
@@ -13,18 +15,20 @@ pytestmark = pytest.mark.heavy
 
 @pytest.mark.parametrize("make", [kinds.jax_array, kinds.jax_row_sharded, kinds.jax_blocks])
 @pytest.mark.parametrize("combiner", [None, "mean"])
-def test_ragged_batches_do_not_compile_anew(make, combiner, caplog):
+def test_ragged_batches_do_not_compile_anew(make, combiner, monkeypatch):
     jax = pytest.importorskip("jax")
     operator = EmbeddingOperator(make(np.ones((8, 2), np.float32)), combiner=combiner)
     data = dataset(id=[[row % 8] * row for row in range(40)])
     steps = iter(kinds.loader_class("jax")(data, 1, transforms=[operator, lambda batch: batch]))
     next(steps)
+    log = io.StringIO()
+    monkeypatch.setattr(logging.getLogger("jax"), "handlers", [logging.StreamHandler(log)])
     jax.config.update("jax_log_compiles", True)  # For worker threads too.
     try:
         assert len(list(steps)) == 39
-        assert "Compiling" not in caplog.text
+        assert "Compiling" not in log.getvalue()
         jax.jit(lambda value: value + 1)(0)
-        assert "Compiling" in caplog.text
+        assert "Compiling" in log.getvalue()
     finally:
         jax.config.update("jax_log_compiles", False)
 
