@@ -153,6 +153,8 @@ def _as_stored(each: Input, values: pa.Array) -> pa.Array:
         return cast(_without_nan(wide) if each.nan_is_null else wide, stored)
     if pa.types.is_integer(kind):
         each.check_unit(values)
+        if pa.types.is_temporal(stored):  # Arrow takes only integers of the same width.
+            return cast(values, pa.int32() if stored.bit_width == 32 else pa.int64())
     elif is_number and kind != pa.float16():
         largest = pc.max(pc.abs(values)).as_py() or 0
         if pa.types.is_integer(stored) and largest >= 2 ** (53 if kind == pa.float64() else 24):
