@@ -304,6 +304,8 @@ def test_tracing_is_refused():
 
     with pytest.raises(RuntimeError, match=r"to_onnx\(path, model=\)"):
         torch.export.export(Model(), (torch.tensor([6]),), strict=False)
+    with pytest.raises(RuntimeError, match="outside the traced model"):
+        torch.fx.experimental.proxy_tensor.make_fx(lambda ids: codes(ids))(torch.tensor([6]))
 
 
 def test_a_float_does_not_pass_for_the_text_of_an_id(tmp_path):

@@ -150,7 +150,9 @@ class Request:
 def refuse_tracing() -> None:
     if not (torch := sys.modules.get("torch")):
         return
-    if torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    is_recorded = getattr(proxies, "get_proxy_mode", bool)()  # By `make_fx`, as in `torch.export`.
+    if is_recorded or torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():
         raise RuntimeError(
             "PyTorch cannot trace a workflow or a graph, and would keep this example's result for "
             "every later input. Call it outside the traced model. To serve both from one file, "
