@@ -45,15 +45,15 @@ def as_arrays(part):
 
 
 def latencies(answer, table, form):
-    """The median milliseconds in each case."""
+    """The median milliseconds of CPU time in each case."""
     medians = []
     for rows, differ in CASES.values():
         requests = [form(table[n * rows :][:rows]) for n in range(REQUESTS if differ else 1)]
         seconds = []
         for request in requests * (REQUESTS // len(requests)):
-            started = time.perf_counter()
+            started = time.process_time()
             answer(request)
-            seconds.append(time.perf_counter() - started)
+            seconds.append(time.process_time() - started)
         medians.append(1e3 * statistics.median(seconds))
     return medians
 

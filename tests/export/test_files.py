@@ -1,5 +1,6 @@
 """The file: its operators, tables beside it, and a model behind the workflow."""
 
+import shutil
 import sys
 
 import numpy as np
@@ -72,9 +73,12 @@ def scorer(name="embeddings", kind=FLOAT, shape=("rows", 4), opset=21):
 
 
 @pytest.mark.parametrize("opset", [13, 21])
-def test_a_model_is_joined_to_the_columns_that_it_takes(workflow, opset, tmp_path):
-    onnx.save(scorer(opset=opset), tmp_path / "model.onnx")
-    workflow.to_onnx(tmp_path / "both.onnx", model=tmp_path / "model.onnx")
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_model_is_joined_to_the_columns_that_it_takes(workflow, opset, is_external, tmp_path):
+    (path := tmp_path / "trained" / "model.onnx").parent.mkdir()
+    onnx.save(scorer(opset=opset), path, save_as_external_data=is_external, size_threshold=0)
+    workflow.to_onnx(tmp_path / "both.onnx", model=path)
+    shutil.rmtree(path.parent)
     (scores,) = session_of(tmp_path / "both.onnx").run(["score"], {"item": IDS[:3]})
     np.testing.assert_allclose(scores, VECTORS[1:4] @ [1, 2, 3, 4], 1e-6)
 

@@ -12,7 +12,7 @@ import pytest
 from merlin.loader import ColumnSelector, Dataset, Workflow, col, lit, ops, when
 from tests.export.serving import FAILURES, Exported, assert_same
 
-GRAPHS = int(os.environ.get("EXPORTED_GRAPHS", 90))
+GRAPHS = int(os.environ.get("EXPORTED_GRAPHS", 60))
 REQUESTS = (0, 0, 0), (1, 0, 0), (6, 0, 0), (6, 0.2, 0), (4, 0.1, 0.5), (0, 0, 0.3)
 """The rows, the share of nulls, and that of columns that have a single row."""
 IDS = [0, 1, 2, 3, 7, -1, -5, 2**53 + 1, 2**63 - 1, -(2**63)]

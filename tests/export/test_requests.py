@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset, Workflow, col, count, ops
-from tests.export.serving import FAILURES, Exported, onnx
+from tests.export.serving import FAILURES, Exported, onnx, session_of
 
 LOG = {
     "user": [1, 1, 1, 2, 2, 2],
@@ -54,6 +54,8 @@ def test_one_user_goes_with_many_candidates(ranking):
         ({"item_history__offsets": np.empty(0, np.int64)}, "Non-zero status"),
         ({"item_history__valid": [True, False]}, "Non-zero status"),
         ({"item__valid": [True, False, True]}, "Non-zero status"),
+        ({"item": [3], "price": [0.0], "item__valid": [True, False]}, "as long as its column"),
+        ({"item": [3], "price": [0.0], "item__valid": np.ones(0, bool)}, "as long as its column"),
         ({"price": [1.0, -1.0]}, r"Column 'price' .* needs x > -1. Put Clip"),
         ({"user__valid": [False]}, "Column 'user' has nulls, which would pass for data in 'who'"),
     ],
@@ -61,6 +63,15 @@ def test_one_user_goes_with_many_candidates(ranking):
 def test_a_bad_request_fails_and_says_why(ranking, changes, message):
     with pytest.raises(FAILURES, match=message):
         ranking.session.run(["item__out"], request(**changes))
+
+
+def test_masks_can_be_inputs_like_any_other(ranking, tmp_path):
+    """Java's client refuses a name that is not among these."""
+    ranking.workflow.to_onnx(path := tmp_path / "x.onnx", columns="item", require_valid=True)
+    session = session_of(path)
+    assert [each.name for each in session.get_inputs()] == ["item", "item__valid"]
+    feeds = {"item": np.array([3, 3]), "item__valid": np.array([True, False])}
+    assert session.run(None, feeds)[0].tolist() == [2, 0]
 
 
 def test_only_the_inputs_of_the_chosen_columns_are_needed(ranking, tmp_path):
@@ -99,6 +110,11 @@ def test_a_time_in_another_unit_fails(tmp_path):
     assert exported.answer({"at": [1_714_564_800_000]})["at_hour"].tolist() == [21]
     with pytest.raises(FAILURES, match="'at' counts 'ms'"):
         exported.answer({"at": [1_714_564_800]})
+
+
+def test_a_date_is_its_days_since_1970(tmp_path):
+    workflow = Workflow(["on"] >> ops.TimeParts("day")).fit({"on": [datetime.date(2024, 5, 9)]})
+    assert Exported(workflow, tmp_path).check({"on": [19_852]})["on_day"].tolist() == [9]
 
 
 def test_what_a_text_file_spelled_as_null_is_null(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.export import embeddings, expressions, instructions, operators, times  # noqa: F401
 from merlin.loader.export.inputs import declared, read
-from merlin.loader.export.joining import feed, inputs_of, load_model, read_by
+from merlin.loader.export.joining import Model
 from merlin.loader.export.tensor import Tensor, UnexportableError, given_out
 from merlin.loader.export.translation import Translation, after, translate
 from merlin.loader.export.writing import Draft, hashed_sizes
@@ -25,25 +25,27 @@ MOST_HASHED = 2**26
 """The integer ids that all hash tables may have together, at 16 bytes each."""
 
 
-def export(server: Server, path: str | os.PathLike[str], columns: Wanted, model: Any) -> None:
+def export(
+    server: Server, path: str | os.PathLike[str], columns: Wanted, given: Any, require_valid: bool
+) -> None:
     target = local_path(path, "An ONNX file")
-    if model is not None:
-        model = load_model(model)
-        if columns is None:
-            columns = read_by(model, server.narrowed(None, "serving", set(), "request"))
+    model = None if given is None else Model(given)
+    if model and columns is None:
+        columns = model.takes(server.narrowed(None, "serving", set(), "request"))
     program = _program(server, columns)
     inputs = [each for name, each in server.inputs.items() if name in program.inputs]
     outputs, checks = _translated(program, inputs, MOST_HASHED)
     while sum(sizes := hashed_sizes([*outputs.values(), *checks])) > MOST_HASHED:
         outputs, checks = _translated(program, inputs, max(sizes) // 2)
-    first = next(iter(outputs)) if model is None else inputs_of(model)[0].name
+    first = model.inputs[0].name if model else next(iter(outputs))
     if first in outputs:
         outputs[first] = after(outputs[first], checks)
-    draft = Draft([tensor for each in inputs for tensor in declared(each)])
-    if model is None:
-        draft.give(outputs)
+    tensors = [tensor for each in inputs for tensor in declared(each)]
+    draft = Draft(tensors, has_defaults=not require_valid)
+    if model:
+        model.follow(draft, outputs)
     else:
-        feed(draft, outputs, model)
+        draft.give(outputs)
     draft.save(target)
 
 

@@ -10,7 +10,16 @@ from merlin.loader.columns.convert import holds
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.export import array_api as xp
 from merlin.loader.export.columns import Column, lengths_of, sliced
-from merlin.loader.export.shaping import concat, fixed, integers, length, reshape, sizes_of, take
+from merlin.loader.export.shaping import (
+    concat,
+    expand,
+    fixed,
+    integers,
+    length,
+    reshape,
+    sizes_of,
+    take,
+)
 from merlin.loader.export.tensor import (
     BOOL,
     INT64,
@@ -50,11 +59,13 @@ def read(each: Input, graph: Translation) -> Column:
     values = taken_in(given)
     valid = ~xp.isnan(values) if spec.dtype.kind == "f" else levels.pop()
     graph.row_counts[name] = length(levels[0]) - 1 if levels else length(given)
+    if valid.op == "Input" and (levels or given.ndim > 1):  # A longer one would lengthen them.
+        valid = reshape(expand(valid, *sizes_of(given)), *sizes_of(given))
+    elif valid.op == "Input":
+        graph.masks.append(valid)
     for null in _spelled_nulls(each):
         valid = valid & (values != null)
     column = Column(values, valid, _checked(levels, given, name), frozenset([name]))
-    if levels:  # A mask that is longer than the values would lengthen them.
-        column = column.holding(values, reshape(column.all_valid, *sizes_of(given)))
     if spec.fill is not None and not holds(spec.dtype, spec.fill):
         message = f"Column {{}} has nulls, and cannot hold the fill_null {spec.fill!r}."
         graph.refuse(~valid, column.holding(values, None), name, message)

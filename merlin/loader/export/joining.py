@@ -2,92 +2,110 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper, version_converter
+from onnx import external_data_helper, helper, numpy_helper, version_converter
 from onnx.compose import add_prefix
 
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.export.tensor import Tensor, onnx_type
 from merlin.loader.export.writing import OPSET, Draft
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.program import Program
 from merlin.loader.schema.shapes import held_shape
 
 _PREFIX = "model/"
+_WEIGHTS = {onnx_type(np.dtype(code)) for code in "efdbBhHiIqQ"}
 
 
-def load_model(model: Any) -> onnx.ModelProto:
-    """In a version of the standard that has our operators."""
-    if isinstance(model, str | os.PathLike):
-        try:
-            model = onnx.load(path := os.fspath(model))
-        except DecodeError:
-            raise ValueError(f"{path} is not an ONNX model.") from None
-    model = getattr(model, "model_proto", model)  # What `torch.onnx.export` returns.
-    if not isinstance(model, onnx.ModelProto):
-        raise TypeError(
-            f"model is an ONNX model or its path, got a {type(model).__name__}. Export it first, "
-            "as with torch.onnx.export."
-        )
-    if not inputs_of(model):
-        raise ValueError("The model has no inputs, so it cannot follow the workflow.")
-    if any(one.domain in ("", "ai.onnx") and one.version < OPSET for one in model.opset_import):
-        try:
-            return version_converter.convert_version(model, OPSET)
-        except (RuntimeError, version_converter.ConvertError) as error:
-            raise ValueError(f"Export the model with an opset of {OPSET} or later.") from error
-    return model
+class Model:
+    """Weights in files of their own stay there until they are copied to the new one."""
+
+    def __init__(self, given: Any) -> None:
+        self._folder = Path()
+        if isinstance(given, str | os.PathLike):
+            self._folder = (path := Path(given).expanduser()).parent
+            try:
+                given = onnx.load(path, load_external_data=False)
+            except DecodeError:
+                raise ValueError(f"{path} is not an ONNX model.") from None
+        proto = getattr(given, "model_proto", given)  # What `torch.onnx.export` returns.
+        if not isinstance(proto, onnx.ModelProto):
+            raise TypeError(
+                f"model is an ONNX model or its path, got a {type(given).__name__}. Export it "
+                "first, as with torch.onnx.export."
+            )
+        weights = {each.name for each in proto.graph.initializer}
+        self.inputs = [each for each in proto.graph.input if each.name not in weights]
+        if not self.inputs:
+            raise ValueError("The model has no inputs, so it cannot follow the workflow.")
+        self._proto = _with_our_operators(proto)
+
+    def takes(self, program: Program) -> tuple[str, ...]:
+        """The outputs of `program` that it reads."""
+        columns = {
+            flat: column.name
+            for column in program.output_schema
+            for flat in flat_names(column.name, held_shape(column.shape).count(None) - 1)
+        }
+        self._check_names(columns)
+        return tuple(dict.fromkeys(columns[each.name] for each in self.inputs))
+
+    def follow(self, draft: Draft, outputs: Mapping[str, Tensor]) -> None:
+        """Add it to `draft`, with `outputs` as its inputs."""
+        self._check_names(outputs)
+        for each in self.inputs:
+            _check_type(each, outputs[each.name])
+            draft.assign(_PREFIX + each.name, outputs[each.name])
+        # Its names may be those of the request's columns.
+        model = add_prefix(self._proto, _PREFIX, rename_functions=False)
+        graph = model.graph
+        for at in reversed(range(len(graph.initializer))):
+            if graph.initializer[at].data_type in _WEIGHTS:  # These may go beside the file.
+                weights = graph.initializer.pop(at)
+                draft.add_array(weights.name, self._array(weights))
+        onnx.load_external_data_for_model(model, str(self._folder))
+        draft.graph.node.extend(graph.node)
+        draft.graph.initializer.extend(graph.initializer)
+        draft.graph.sparse_initializer.extend(graph.sparse_initializer)
+        for inner in graph.output:
+            name = draft.output_name(inner.name.removeprefix(_PREFIX))
+            draft.graph.node.append(helper.make_node("Identity", [inner.name], [name]))
+            draft.graph.output.add(name=name, type=inner.type)
+        draft.model.functions.extend(model.functions)
+        draft.model.ir_version = max(draft.model.ir_version, model.ir_version)
+        for opset in model.opset_import:
+            draft.use_opset("" if opset.domain == "ai.onnx" else opset.domain, opset.version)
+
+    def _array(self, weights: onnx.TensorProto) -> HostArray:
+        if external_data_helper.uses_external_data(weights) and weights.dims and all(weights.dims):
+            place = external_data_helper.ExternalDataInfo(weights)
+            file = (self._folder / place.location).resolve()
+            if file.is_relative_to(self._folder.resolve()):  # onnx judges any other.
+                dtype = helper.tensor_dtype_to_np_dtype(weights.data_type)
+                return np.memmap(file, dtype, "r", place.offset or 0, tuple(weights.dims))
+        return np.asarray(numpy_helper.to_array(weights, str(self._folder)))
+
+    def _check_names(self, outputs: Mapping[str, object]) -> None:
+        if lacking := [each.name for each in self.inputs if each.name not in outputs]:
+            raise ValueError(
+                f"The model takes {lacking}, but the workflow gives {list(outputs)}. Name its "
+                "inputs after those, as with torch.onnx.export(input_names=)."
+            )
 
 
-def read_by(model: onnx.ModelProto, program: Program) -> tuple[str, ...]:
-    """The outputs of `program` that `model` takes."""
-    columns = {
-        flat: column.name
-        for column in program.output_schema
-        for flat in flat_names(column.name, held_shape(column.shape).count(None) - 1)
-    }
-    _check_names(model, columns)
-    return tuple(dict.fromkeys(columns[each.name] for each in inputs_of(model)))
-
-
-def feed(draft: Draft, outputs: Mapping[str, Tensor], model: onnx.ModelProto) -> None:
-    """Add `model` to `draft`, with `outputs` as its inputs."""
-    _check_names(model, outputs)
-    for each in inputs_of(model):
-        _check_type(each, outputs[each.name])
-        draft.assign(_PREFIX + each.name, outputs[each.name])
-    # Its names may be those of the request's columns.
-    graph = add_prefix(model, _PREFIX, rename_functions=False).graph
-    draft.graph.node.extend(graph.node)
-    draft.graph.sparse_initializer.extend(graph.sparse_initializer)
-    for proto in graph.initializer:
-        if proto.data_type in (proto.FLOAT, proto.FLOAT16, proto.DOUBLE, proto.INT8, proto.UINT8):
-            draft.add_array(proto.name, numpy_helper.to_array(proto))  # Weights may go beside it.
-        else:
-            draft.graph.initializer.append(proto)
-    for inner in graph.output:
-        name = draft.output_name(inner.name.removeprefix(_PREFIX))
-        draft.graph.node.append(helper.make_node("Identity", [inner.name], [name]))
-        draft.graph.output.add(name=name, type=inner.type)
-    draft.model.functions.extend(model.functions)
-    draft.model.ir_version = max(draft.model.ir_version, model.ir_version)
-    for opset in model.opset_import:
-        draft.use_opset("" if opset.domain == "ai.onnx" else opset.domain, opset.version)
-
-
-def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    weights = {each.name for each in model.graph.initializer}
-    return [each for each in model.graph.input if each.name not in weights]
-
-
-def _check_names(model: onnx.ModelProto, outputs: Mapping[str, object]) -> None:
-    if lacking := [each.name for each in inputs_of(model) if each.name not in outputs]:
-        raise ValueError(
-            f"The model takes {lacking}, but the workflow gives {list(outputs)}. Name its inputs "
-            "after those, as with torch.onnx.export(input_names=)."
-        )
+def _with_our_operators(model: onnx.ModelProto) -> onnx.ModelProto:
+    """In a version of the standard that has them."""
+    if all(one.domain not in ("", "ai.onnx") or one.version >= OPSET for one in model.opset_import):
+        return model
+    try:
+        return version_converter.convert_version(model, OPSET)
+    except Exception as error:  # Its kinds differ from one release to the next.
+        raise ValueError(f"Export the model with an opset of {OPSET} or later.") from error
 
 
 def _check_type(taken: onnx.ValueInfoProto, given: Tensor) -> None:

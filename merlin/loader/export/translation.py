@@ -9,7 +9,7 @@ import numpy as np
 from merlin.loader.export.array_api import abs
 from merlin.loader.export.columns import Column, repeated
 from merlin.loader.export.lookup import look_up
-from merlin.loader.export.shaping import concat, integers, reduced, with_axes
+from merlin.loader.export.shaping import concat, integers, length, reduced, with_axes
 from merlin.loader.export.side_by_side import SideBySide
 from merlin.loader.export.tensor import INT64, Tensor, UnexportableError, where
 from merlin.loader.kernels.lookup import UNKNOWN
@@ -25,6 +25,7 @@ class Translation:
         self.program, self._most_hashed = program, most_hashed
         self.columns: dict[Value, Column] = {}
         self.row_counts: dict[str, Tensor] = {}  # By input.
+        self.masks: list[Tensor] = []  # The inputs `name__valid` of columns of single values.
         self._faults: dict[tuple[str, bool], list[tuple[str, Tensor]]] = {}
 
     @cached_property
@@ -83,6 +84,9 @@ class Translation:
             self._faults.setdefault((message, by_row), []).append((name, wrong))
 
     def checks(self) -> Iterable[Tensor]:
+        if self.masks:  # With any other number of rows, a wrong one cannot be broadcast.
+            is_wrong = (self.rows == 1) & (length(concat(self.masks)) != len(self.masks))
+            yield check(is_wrong, "An input name__valid must be as long as its column.")
         for (message, by_row), faults in self._faults.items():
             masks = [wrong for _, wrong in faults]
             groups = self.side_by_side.like(masks) if by_row else [[n] for n in range(len(masks))]

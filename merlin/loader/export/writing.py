@@ -27,7 +27,7 @@ _PAGE = 2**16  # A runtime maps an array that begins at a multiple of this.
 class Draft:
     """A model that is being put together. Its large arrays are not copied until it is saved."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], *, has_defaults: bool) -> None:
         self.model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="merlin-loader")
         self.model.opset_import.append(helper.make_opsetid("", OPSET))
         self.graph = self.model.graph
@@ -38,7 +38,7 @@ class Draft:
         for each in inputs:
             name = self._claim(each.attributes["name"])
             self.graph.input.append(_described(name, each))
-            if "default" in each.attributes:  # An input that has a value may be left out.
+            if has_defaults and "default" in each.attributes:  # It may then be left out.
                 self.add_array(name, each.attributes["default"])
 
     def give(self, outputs: Mapping[str, Tensor]) -> None:

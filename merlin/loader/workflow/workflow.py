@@ -184,7 +184,12 @@ class Workflow:
         saving.save(self._fitted(), path)
 
     def to_onnx(
-        self, path: str | os.PathLike[str], *, columns: Names | None = None, model: Any = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        columns: Names | None = None,
+        model: Any = None,
+        require_valid: bool = False,
     ) -> None:
         """Write an ONNX graph that answers as `transform` does, and needs no code of ours.
 
@@ -196,6 +201,8 @@ class Workflow:
             columns: the outputs to compute; by default all but targets and weights.
             model: an ONNX model or its path, whose inputs are named as the workflow's outputs.
                 The graph then ends in that model, and has its outputs.
+            require_valid: make the inputs `name__valid` required, for a client that cannot send
+                optional ones, such as Java's.
 
         Raises:
             TypeError: the graph has a step for which ONNX has no form, such as a function.
@@ -203,7 +210,7 @@ class Workflow:
         from merlin.loader.export.exporting import export
 
         wanted = None if columns is None else tuple(each_name(columns))
-        export(self._fitted().server, path, wanted, model)
+        export(self._fitted().server, path, wanted, model, require_valid)
 
     @classmethod
     def load(
