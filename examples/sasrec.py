@@ -4,27 +4,26 @@ python examples/sasrec.py FOLDER     a MovieLens folder; without one, a log is m
 """
 
 import torch
-from movielens import arguments, report_hit_rates
+from movielens import arguments
 from torch import nn
 
 from merlin.loader import Dataset, Workflow, ops
 from merlin.loader.torch import Loader
 
-LENGTH, DIM = 30, 64
+LENGTH, DIM = 200, 64
+BATCHES = {"batch_size": 64, "max_tokens": {"movieId": 512}, "lists": "columns"}
 
 
 def prepare(folder):
-    """One sequence a user to train on. Each user's last movie is held out, with all before it."""
+    """One sequence a user. Those to train on lack the last movie."""
     log = Dataset(folder / "ratings.csv", columns=["userId", "movieId", "timestamp"])
     events = log.k_core(["userId", "movieId"], 5)
-    train, _ = events.split_last(1, by="userId", order_by="timestamp")
-    rows = events.with_history("movieId", "userId", "timestamp", 10_000, strict=False)
-    _, test = rows.split_last(1, by="userId", order_by="timestamp")
-
-    sequences = train.sequences("userId", "timestamp", min_length=2)
-    examples = ["movieId"] >> ops.Categorify() >> ops.RandomCrop(LENGTH + 1) >> ops.NextItem("next")
-    workflow = Workflow(examples >> ops.Padding(LENGTH, side="left"))
-    return sequences, test, workflow.fit(sequences)
+    earlier, _ = events.split_last(1, by="userId", order_by="timestamp")
+    train, test = (rows.sequences("userId", "timestamp") for rows in (earlier, events))
+    unseen = ops.NegativeSampler(k=100, name="unseen", power=0, replace=False, fixed_by="userId")
+    codes = ["movieId"] >> ops.Categorify()
+    examples = codes >> ops.RandomCrop(LENGTH + 1) >> ops.NextItem("next") >> ops.ListSlice(-LENGTH)
+    return train, test, Workflow(examples + (codes >> unseen)["unseen"]).fit(train)
 
 
 class SasRec(nn.Module):
@@ -33,48 +32,43 @@ class SasRec(nn.Module):
         self.movies, self.places = nn.Embedding(codes, DIM, 0), nn.Embedding(LENGTH, DIM)
         for table in self.movies, self.places:
             nn.init.normal_(table.weight, std=0.02)
-        layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.2, batch_first=True, norm_first=True)
+        layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.2, norm_first=True)
         self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(DIM), enable_nested_tensor=False)
-        self.drop = nn.Dropout(0.2)
 
-    def forward(self, codes):
-        """After each place, a vector to compare with every movie's."""
-        vectors = self.drop(self.movies(codes) * DIM**0.5 + self.places.weight)
-        earlier = nn.Transformer.generate_square_subsequent_mask(LENGTH)
-        return self.layers(vectors, earlier, is_causal=True)
-
-    def scores(self, vectors):
-        return vectors @ self.movies.weight.T
+    def forward(self, lists):
+        """After each movie of the lists, which lie end to end, a score for every movie."""
+        codes, offsets = torch.as_tensor(lists.values), torch.as_tensor(lists.offsets)
+        at, user = torch.arange(len(codes)), torch.repeat_interleave(offsets.diff())
+        vectors = self.movies(codes) * DIM**0.5 + self.places(at - offsets[user])
+        hidden = (at[:, None] < at) | (user[:, None] != user)
+        return self.layers(vectors, hidden) @ self.movies.weight.T
 
 
 def main(folder, epochs, out):
     train, test, workflow = prepare(folder)
     model = SasRec(workflow.output_schema["movieId"].int_domain.max + 1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
-    loader = Loader(train, 64, shuffle=True, transforms=workflow)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.002)
+    loader = Loader(train, shuffle=True, transforms=workflow, **BATCHES)
     for features, following in loader.epochs(epochs):
-        real = following > 0
-        scores = model.scores(model(features["movieId"])[real])
-        loss = nn.functional.cross_entropy(scores, following[real])
         optimizer.zero_grad()
-        loss.backward()
+        nn.functional.cross_entropy(model(features["movieId"]), following.values).backward()
         optimizer.step()
     workflow.save(out / "features")
-    torch.save(model.eval().state_dict(), out / "model.pt")
+    torch.save(model.eval().requires_grad_(False).state_dict(), out / "model.pt")
 
-    # In serving, the same graph keeps each history's latest movies and makes no target.
-    served = Workflow.load(out / "features")
-
-    def score(histories):
-        codes = torch.from_numpy(served.transform({"movieId": histories})["movieId"].values)
-        return model.scores(model(codes)[:, -1])
-
-    report_hit_rates(score, test, served.vocabulary("movieId"))
+    # In evaluation and serving, the same graph keeps the latest movies and makes no target.
+    served, hits = Workflow.load(out / "features"), 0
+    for features, _ in Loader(test, training=False, transforms=served, **BATCHES):
+        movies, last = features["movieId"], features["movieId"].offsets[1:] - 1
+        scores = model(movies)[last - 1]
+        beaten = scores.gather(1, features["unseen"]) < scores.gather(1, movies.values[last, None])
+        hits += int((beaten.sum(1) > 90).sum())
+    print(f"HR@10, among 100 unseen movies: {hits / test.num_rows:.4f}")
     history = served.vocabulary("movieId").ids[:3].tolist()
-    best = score([history])[0].topk(5).indices
+    best = model(served.transform({"movieId": [history]})["movieId"])[-1].topk(5).indices
     print(f"after {history}: {served.decode('movieId', best.tolist())}")
 
 
 if __name__ == "__main__":
-    with arguments(__doc__, epochs=100) as given:
+    with arguments(__doc__, epochs=20) as given:
         main(*given)

@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
 from merlin.loader.frameworks.jax import pytrees
 from merlin.loader.frameworks.jax.keras import JaxElements, KerasAdapter, raw_id_columns
 from merlin.loader.frameworks.jax.tensors import JaxTensors, check_sharding, device_holding
+from merlin.loader.loader_base import has_one_size
 from merlin.loader.pipeline.transfer import StepByStepTransfer
 from merlin.loader.program import Program
 
@@ -39,6 +40,8 @@ class Loader(KerasAdapter):
         device: A `jax.Device`, a name such as `"cuda:1"` or a `Sharding`. By default JAX's
             default device, or the data's GPU.
         seed: Decides the order of every epoch, and the draws of random operators.
+        max_tokens: A column of lists and the most items of it in a batch, as `{"item": 16384}`.
+            `batch_size` is then the most rows.
         training: If False, the graph runs as it does in serving, and still gives the targets.
         pad_last: Fill short batches, and add the feature `__mask__`, true for real rows.
         lists: `"flat"` gives a ragged column as `name__values` and `name__offsets`, `"columns"` as
@@ -64,7 +67,7 @@ class Loader(KerasAdapter):
     def _tensor_factory(self, program: Program) -> JaxTensors:
         if isinstance(self.device, jax.sharding.Sharding):
             ranks = 1 if self.device.is_fully_addressable else self.global_size
-            rows, whole_batches = ranks * self.batch_size, self.pad_last or self.drop_last
+            rows, whole_batches = ranks * self.batch_size, has_one_size(self)
             check_sharding(self.device, program.output_schema, rows, whole_batches)
         device = device_holding(self._target) if self._follows_data else self.device
         return replace(JaxTensors.on(device), raw_ids=raw_id_columns(program))

@@ -12,12 +12,20 @@ from merlin.loader.graph.purposes import Purpose
 from merlin.loader.pipeline import transfer
 from merlin.loader.pipeline.agreement import Agreement
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle, NumpyTensors, TensorFactory
-from merlin.loader.pipeline.config import LoaderConfig, bind, check_deal, check_groups, window_rows
+from merlin.loader.pipeline.config import (
+    LoaderConfig,
+    bind,
+    check_groups,
+    check_steps,
+    window_rows,
+    with_budget,
+)
 from merlin.loader.pipeline.environment import RankArgument, RankChoice, default_threads
 from merlin.loader.pipeline.passes import END, Maps, Pass
 from merlin.loader.pipeline.position import Cursor, restore_state, save_state
 from merlin.loader.pipeline.runtime import LoaderRuntime, Shared
-from merlin.loader.plan import Deal, Plan
+from merlin.loader.pipeline.tokens import TokenBudget
+from merlin.loader.plan import Plan
 from merlin.loader.program import Program
 from merlin.loader.program.nulls import with_null_checks
 from merlin.loader.request import Input
@@ -46,6 +54,8 @@ class LoaderBase:
         transforms: A list of operators, a graph, or a fitted `Workflow`.
         device: For the framework loaders. This one takes only None or `"cpu"`.
         seed: Decides the order of every epoch, and the draws of random operators.
+        max_tokens: A column of lists and the most items of it in a batch, as `{"item": 16384}`.
+            `batch_size` is then the most rows.
         training: If False, the graph runs as it does in serving, and still gives the targets.
         pad_last: Fill short batches, and add the feature `__mask__`, true for real rows.
         lists: For the framework loaders. This one always gives `ListColumn`s.
@@ -77,6 +87,7 @@ class LoaderBase:
         device: Any = None,
         *,
         seed: int = 0,
+        max_tokens: Mapping[str, int] | None = None,
         training: bool = True,
         pad_last: bool = False,
         lists: Literal["flat", "columns", "native"] = "flat",
@@ -101,12 +112,13 @@ class LoaderBase:
         self._buffer_bytes = parse_bytes("buffer_size", buffer_size)
         threads = default_threads() if num_threads is None else num_threads
         self._num_threads = check_integer("num_threads", threads, 1, 4096)
+        self.max_tokens = copy.copy(max_tokens)
         self._maps: Maps = []
         self._epochs, self._is_view = 1, False
-        if not pad_last:
-            check_deal(self._deal)
         cursor = Cursor(check_integer("seed", seed, -(2**63)), seed_fn)
         config = self._configure(self.dataset.schema)
+        if not pad_last:
+            check_steps(config.plan, self.global_size, self.batch_size)
         fingerprint = contents_of(self.dataset).fingerprint
         agreement = Agreement.of(self.global_size, self.global_rank, fingerprint)
         self._runtime = LoaderRuntime(config, Shared(cursor, config.plan, agreement=agreement))
@@ -116,7 +128,7 @@ class LoaderBase:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, wherever the loader stands."""
-        return self._deal.steps * self._epochs
+        return self._runtime.shared.plan.steps(self.global_size, self.batch_size) * self._epochs
 
     def __iter__(self) -> Iterator[Any]:
         """Begin where the loader was placed, or else at the next epoch.
@@ -301,9 +313,11 @@ class LoaderBase:
         return self._runtime.shared.stats.to_dict()
 
     def __repr__(self) -> str:
+        size = f"{self.batch_size:,}"
+        size = size if self.max_tokens is None else f"up to {size}, max_tokens={self.max_tokens}"
         return (
             f"{type(self).__name__}({self.dataset.num_rows:,} rows, {len(self):,} steps of "
-            f"{self.batch_size:,}, shuffle={self.shuffle}, epoch={self.epoch})"
+            f"{size}, shuffle={self.shuffle}, epoch={self.epoch})"
         )
 
     # For the framework loaders
@@ -339,13 +353,10 @@ class LoaderBase:
 
     # Private
 
-    @property
-    def _deal(self) -> Deal:
-        return Deal(self.dataset.num_rows, self.global_size, self.batch_size, self.drop_last)
-
     def _configure(self, schema: Schema) -> LoaderConfig:
         purpose: Purpose = "training" if self.training else "evaluation"
-        program, reader = bind(self.dataset, Schema(schema), self._transforms, purpose)
+        program, contents = bind(self.dataset, Schema(schema), self._transforms, purpose)
+        reader = contents.reader(program.input_schema)
         if self.pad_last and ROW_MASK in program.output_schema:
             raise ValueError(f"pad_last adds {ROW_MASK!r}, which is already a column; rename that.")
         tensors = self._tensor_factory(program)
@@ -355,6 +366,10 @@ class LoaderBase:
         program = with_null_checks(program, batch_format.loses_valid)
         rows = window_rows(reader, self._buffer_bytes, self.shuffle)
         plan = Plan(reader.group_rows, self.shuffle, self.drop_last, rows, self._parts_per_chunk)
+        if self.max_tokens is not None:
+            budget = TokenBudget(self.max_tokens, contents, program, self.shuffle)
+            spare_rows = budget.spare_rows(program, self.batch_size) if self.pad_last else 0
+            plan = with_budget(plan, budget, reader, self.batch_size, spare_rows)
         if self.shuffle:
             check_groups(reader, plan, self._buffer_bytes)
         return LoaderConfig(
@@ -389,3 +404,8 @@ class LoaderBase:
 
     def _begin(self, *, go_on: bool = False) -> Pass:
         return self._runtime.begin(self._maps, self._epochs, self._worker(), go_on=go_on)
+
+
+def has_one_size(loader: LoaderBase) -> bool:
+    """Whether every batch has `batch_size` rows."""
+    return loader.pad_last or (loader.drop_last and loader.max_tokens is None)

@@ -5,11 +5,11 @@ A saved state is a position in this plan. Any change to a result here is a new s
 
 import hashlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,6 +20,8 @@ MAX_WINDOW_PIECES = 4096
 """Beyond this, more pieces cost more to track than they add to a shuffle."""
 WINDOW_RUNS = 16
 """A window of sorted data mixes well if it draws on this many places in it."""
+UNUSED = 2**32 - 1
+"""The place of a row that is read with a window's, and is not one of them."""
 _ENOUGH_GROUPS = 14
 _PAGE_ROWS = 20_000
 """Where the common writers of Parquet end a page."""
@@ -141,10 +143,6 @@ class Deal:
         per_step = self.world_size * self.batch_size
         return self.rows // per_step if self.drop_last else -(-self.rows // per_step)
 
-    @property
-    def has_empty_batch(self) -> bool:
-        return self.quota(self.world_size - 1) < self.steps
-
     def first_row(self, rank: int) -> int:
         """Where a rank's contiguous share starts. That of `world_size` starts the dropped rows."""
         dealt = self.steps * self.world_size * self.batch_size if self.drop_last else self.rows
@@ -169,20 +167,61 @@ class Stage(NamedTuple):
     world_size: int
     batch_size: int
     steps: int
+    tokens: int = 0  # The budget of a batch, if it had one.
+
+
+class Mix(NamedTuple):
+    """A window of so many `rows`. `places` gives where in it each row of the pieces goes."""
+
+    rows: int
+    pieces: Sequence[Piece]
+    places: Callable[[], HostArray]
+
+
+class Share(Protocol):
+    """What one rank gives in the rest of an epoch."""
+
+    @property
+    def steps(self) -> int: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def key(self) -> int:
+        """The epoch's, from which all its random choices are derived."""
+
+    @property
+    def stage(self) -> int:
+        """Steps count from 0 in each stage, so random draws need this to differ."""
+
+    @property
+    def pieces(self) -> list[Piece]: ...
+
+    def given(self, step: int) -> int:
+        """The rows that it has given after `step` steps."""
+
+    def whole_steps(self, step: int, stop: int) -> int:
+        """How many steps from `step` on can be cut as one from the rows before `stop`."""
 
 
 @dataclass(frozen=True)
 class RankShare:
-    """One rank's pieces, in order, and the deal that they come from."""
+    """The `Share` of a loader with batches of one size, and the deal that it comes from."""
 
     deal: Deal
     rank: int
     pieces: list[Piece]
-    key: int  # The epoch's, from which all its random choices are derived.
-    stage: int  # Steps count from 0 in each stage, so random draws need this to differ.
+    key: int
+    stage: int
+
+    @property
+    def steps(self) -> int:
+        return self.deal.steps
 
     def given(self, step: int) -> int:
         return self.deal.given(self.rank, step)
+
+    def whole_steps(self, step: int, stop: int) -> int:
+        return (min(stop, self.given(self.steps - 1)) - self.given(step)) // self.deal.batch_size
 
 
 def _cuts(rows: int, run_rows: int) -> list[int]:
@@ -224,7 +263,11 @@ class Plan:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """All the rows in their order. The runs of one group are about equal."""
+        """All the rows in their order."""
+        return self.runs_by_rows()
+
+    def runs_by_rows(self) -> list[Run]:
+        """The runs of one group are about equal."""
         runs = []
         for group, rows in enumerate(self.group_rows):
             if self.run_rows is None or rows <= self.run_rows:
@@ -237,9 +280,16 @@ class Plan:
     def is_cut(self, run: Run) -> bool:
         return run.rows < self.group_rows[run.group]
 
+    def steps(self, world_size: int, batch_size: int) -> int:
+        """Those of a whole epoch."""
+        return Deal(sum(self.group_rows), world_size, batch_size, self.drop_last).steps
+
+    def stage(self, world_size: int, batch_size: int, steps: int) -> Stage:
+        return Stage(world_size, batch_size, steps)
+
     def share(
         self, key: int, earlier: Sequence[Stage], world_size: int, batch_size: int, rank: int
-    ) -> RankShare:
+    ) -> Share:
         """A rank's part of the rows that the `earlier` stages of the epoch `key` have left."""
         pieces = self._whole_epoch(key)
         for stage in earlier:

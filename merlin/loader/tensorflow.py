@@ -41,6 +41,8 @@ class Loader(KerasAdapter):
         device: A name such as `"GPU:0"`, a GPU's number or a logical device. By default the
             CPU, or the data's GPU.
         seed: Decides the order of every epoch, and the draws of random operators.
+        max_tokens: A column of lists and the most items of it in a batch, as `{"item": 16384}`.
+            `batch_size` is then the most rows.
         training: If False, the graph runs as it does in serving, and still gives the targets.
         pad_last: Fill short batches, and add the feature `__mask__`, true for real rows.
         lists: `"flat"` gives a ragged column as `name__values` and `name__offsets`, `"columns"` as

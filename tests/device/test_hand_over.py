@@ -33,6 +33,13 @@ def make(framework, device):
     return loader_class(framework)
 
 
+@pytest.mark.parametrize("pad_last", [False, True])
+def test_a_budget_of_tokens_gives_the_batches_of_the_host(make, device, host, pad_last):
+    options = {"transforms": ["id", "history"], "max_tokens": {"history": 50}, "pad_last": pad_last}
+    found, expected = (make(data, 30, True, **options) for data in (read_onto(device, host), host))
+    assert_same(list(found), list(expected))
+
+
 @pytest.mark.parametrize("lists", ["flat", "columns"])
 @pytest.mark.parametrize("target", [None, "cpu"])
 def test_tensors_equal_those_made_on_the_host(make, device, host, lists, target):

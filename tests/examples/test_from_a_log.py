@@ -10,12 +10,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.heavy
 
 
-@pytest.mark.parametrize(("name", "epochs"), [("sasrec", 4), ("two_tower", 1)])
-def test_the_served_model_beats_the_most_popular_movies(name, epochs, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "epochs"), [("sasrec", 1), ("two_tower", 1)])
+def test_the_served_model_beats_a_baseline(name, epochs, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     printed, _ = run(EXAMPLES / f"{name}.py", f"--epochs={epochs}", "--out", tmp_path)
-    model, popular = map(float, re.findall(r"\d+\.\d+", printed))
-    assert model > 5 * popular > 0
+    model, *popular = map(float, re.findall(r"\d+\.\d+", printed))
+    assert model > 5 * (popular[0] if popular else 10 / 101) > 0  # Or chance, among 101 movies.
     assert re.search(r"after \[.*\]: \[(\d+, ){4}\d+\]", printed)
     assert Workflow.load(tmp_path / "features").output_schema["movieId"].int_domain.max == 400
 

@@ -37,6 +37,22 @@ def test_shuffling_keeps_rows_together(make, data):
         assert host(label).tolist() == [row % 2 for row in rows]
 
 
+@pytest.mark.parametrize("lists", ["flat", "columns", "native"])
+@pytest.mark.parametrize("pad_last", [False, True])
+def test_a_budget_of_tokens_gives_batches_of_their_own_sizes(make, data, lists, pad_last):
+    options = {"shuffle": True, "max_tokens": {"history": 7}, "pad_last": pad_last}
+    loader, seen = make(data, 8, lists=lists, **options), []
+    for features, label in loader:
+        real = sum(column_rows(features, "__mask__")) if pad_last else len(label)
+        seen += (rows := column_rows(features, "id")[:real])
+        histories = column_rows(features, "history")
+        assert histories[:real] == [[row] * (row % 4) for row in rows]
+        assert host(label).tolist()[:real] == [row % 2 for row in rows]
+        if pad_last:
+            assert (len(histories), sum(map(len, histories))) == (8, 7)
+    assert (sorted(seen), len(loader)) == (ALL, 5)
+
+
 def test_the_order_depends_on_the_seed_but_not_on_framework_or_threads(make, data):
     expected = ids(LoaderBase(data, 4, shuffle=True, seed=5, num_threads=1))
     assert ids(make(data, 4, shuffle=True, seed=5, num_threads=3)) == expected

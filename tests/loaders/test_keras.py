@@ -34,6 +34,16 @@ def orders(dataset, epochs, **options):
     return [ids(loader) for _ in range(epochs)]
 
 
+def test_a_budget_of_tokens_trains_and_predicts_on_every_row(model, tf_loader, data):
+    budget = {"max_tokens": {"history": 5}}
+    loader = tf_loader(data, 4, shuffle=True, **budget)
+    model.fit(loader, epochs=2)
+    assert model.log.rows["train"] == orders(data, 2, **budget)
+    assert len(model.predict(tf_loader(data, 4, **budget))) == ROWS
+    with pytest.raises(Exception, match="shuffle=False"):  # tf.data wraps it.
+        model.predict(loader)
+
+
 def test_fit_shows_the_loaders_own_epochs(model, tf_loader, data):
     loader = tf_loader(data, 4, shuffle=True)
     model.fit(loader, epochs=3, validation_data=tf_loader(data, 5))

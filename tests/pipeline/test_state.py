@@ -113,8 +113,8 @@ def test_no_data_set_takes_the_state_of_another(tmp_path):
 
 
 def test_a_newer_state_asks_for_an_upgrade(loader):
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade merlin-loader"):
-        loader.load_state_dict({"version": 3, "anything": "else"})
+    with pytest.raises(ValueError, match=r"format version 4.*upgrade merlin-loader"):
+        loader.load_state_dict({"version": 4, "anything": "else"})
 
 
 def test_a_damaged_state_is_refused_and_changes_nothing(loader):

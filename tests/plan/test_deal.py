@@ -25,7 +25,7 @@ def test_every_row_is_dealt_and_only_the_last_two_batches_are_short(rows, ranks,
         assert set(each[: -1 if ranks == 1 else -2]) <= {batch}
         assert all(0 <= size <= batch for size in each)
     unavoidable = rows < ranks * deal.steps
-    assert any(0 in each for each in sizes) == deal.has_empty_batch == unavoidable
+    assert any(0 in each for each in sizes) == (rows < deal.steps * ranks) == unavoidable
 
 
 @given(st.integers(0, 200), st.integers(1, 9), st.integers(1, 9))
@@ -34,4 +34,4 @@ def test_drop_last_gives_full_batches_and_drops_less_than_one_step(rows, ranks, 
     for rank in range(ranks):
         assert batch_sizes(deal, rank) == [batch] * deal.steps
     assert 0 <= rows - deal.steps * ranks * batch < ranks * batch
-    assert not deal.has_empty_batch
+    assert rows >= deal.steps * ranks

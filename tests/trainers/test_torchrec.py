@@ -63,6 +63,14 @@ def test_batches_hold_the_loaders_rows(torch, make, padding):
         assert batch.labels.tolist() == [user % 2 for user in users]
 
 
+def test_a_budget_of_tokens_gives_the_same_steps(make):
+    options = {"shuffle": True, "max_tokens": {"items": 9}}
+    batches = make(**options).as_torchrec(["items"], ["user"])
+    for batch, (rows, _) in zip(batches, LoaderBase(TABLE, 8, **options), strict=True):
+        assert batch.sparse_features.values().tolist() == rows["items"].values.tolist()
+        assert batch.dense_features.ravel().tolist() == rows["user"].to_list()
+
+
 def test_ids_are_joined_on_the_worker_threads(make, monkeypatch):
     import torchrec
 

@@ -105,6 +105,12 @@ class Lists(Computed):
             for name, column in zip(lists, pool.columns, strict=True)
         }
 
+    def list_lengths(self, group: int, name: str) -> HostArray | None:
+        if name not in self._lists:
+            return None
+        firsts, stops = self._spans_of(group, np.arange(*self._pieces[group][2:]))
+        return np.asarray(np.minimum(stops - firsts, self._length))
+
     def files(self) -> Sequence[FileSource]:
         return self._spans.files()
 

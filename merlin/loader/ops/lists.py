@@ -195,12 +195,18 @@ class SliceLists(Instruction):
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         lists = ragged(columns[0])
-        lengths = np.diff(lists.offsets)
+        return [_cut(lists, *self._ends(np.diff(lists.offsets)), step.makes[0])]
+
+    def kept_items(self, step: Step, lengths: HostArray) -> HostArray:
+        starts, stops = self._ends(lengths)
+        return stops - starts
+
+    def _ends(self, lengths: HostArray) -> tuple[HostArray, HostArray]:
         starts, stops = (
             np.maximum(lengths + at, 0) if at < 0 else np.minimum(lengths, min(at, _LONGEST))
             for at in (self.start, self.end)
         )
-        return [_cut(lists, starts, np.maximum(starts, stops), step.makes[0])]
+        return starts, np.maximum(starts, stops)
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,6 +217,9 @@ class _Crop(Instruction):
         lists, starts = ragged(columns[0]), columns[1].values
         stops = starts + np.minimum(np.diff(lists.offsets), self.length)
         return [_cut(lists, starts, stops, step.makes[0])]
+
+    def kept_items(self, step: Step, lengths: HostArray) -> HostArray:
+        return np.minimum(lengths, self.length)
 
 
 class CommonLengths(Instruction):

@@ -13,11 +13,12 @@ from merlin.loader.columns.convert import convert, fit_for, holds
 from merlin.loader.columns.leaves import all_offsets, leaf, map_arrays, nest, owned
 from merlin.loader.columns.rows import without_padding
 from merlin.loader.graph import BoundSelector, Columns
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.ops.base import ColumnOperator, host_values
-from merlin.loader.ops.schemas import IGNORED, check_free, is_sequence, keeps_last
+from merlin.loader.ops.schemas import IGNORED, check_free, is_sequence, keeps_last, padding_of
 from merlin.loader.program import Emit, Instruction, Step, Value
-from merlin.loader.schema import ColumnSchema, Tags
+from merlin.loader.schema import ColumnSchema
 
 
 class Padding(ColumnOperator, builtin=True):
@@ -97,6 +98,9 @@ class Padding(ColumnOperator, builtin=True):
         described = step.reads[0].schema
         return [self._pad(columns[0], described, self.sizes(described))]
 
+    def kept_items(self, step: Step, lengths: HostArray) -> HostArray:
+        return np.minimum(lengths, self.sizes(step.reads[0].schema)[0])
+
     def _default_names(self, selector: BoundSelector) -> list[str]:
         return list(selector.chosen)
 
@@ -124,15 +128,8 @@ class Padding(ColumnOperator, builtin=True):
         return fixed + (self.padding_size,) * max(1, column.shape[1:].count(None) - len(fixed))
 
     def _fill(self, column: ColumnSchema) -> Any:
-        facts = column.facts
-        if facts.ignored is not None:
-            return facts.ignored
-        if self.padding_value is not None:
-            return self.padding_value
-        if Tags.TARGET not in column.tags or column.dtype == object:
-            return facts.padding or 0
-        is_zero_free = facts.padding == 0 or (facts.is_coded and facts.padding is None)
-        return 0 if is_zero_free else IGNORED
+        is_chosen = self.padding_value is not None and column.facts.ignored is None
+        return self.padding_value if is_chosen else padding_of(column)
 
     def pad_for(self, column: ColumnSchema) -> Pad:
         # Where the events' axis is fixed, what is cut is each event's own list.

@@ -27,6 +27,17 @@ def keeps_last(column: ColumnSchema, keep: str | None) -> bool:
     return column.facts.history is not None or Tags.SEQUENCE in column.tags
 
 
+def padding_of(column: ColumnSchema) -> Any:
+    """What pads its lists by default. In a target, that must not pass for a label."""
+    facts = column.facts
+    if facts.ignored is not None:
+        return facts.ignored
+    if Tags.TARGET not in column.tags or column.dtype == object:
+        return facts.padding or 0
+    is_zero_free = facts.padding == 0 or (facts.is_coded and facts.padding is None)
+    return 0 if is_zero_free else IGNORED
+
+
 def check_numbers(column: ColumnSchema) -> None:
     if column.dtype is not None and column.dtype.kind not in "biuf":
         kind = "strings" if column.dtype.kind == "O" else column.dtype

@@ -72,7 +72,7 @@ class Agreement:
 
     def _describe(self, config: LoaderConfig, cursor: Cursor) -> dict[str, Any]:
         """All that decides a rank's share."""
-        shuffle = config.plan.shuffle
+        shuffle, budget = config.plan.shuffle, config.budget
         seed = cursor.drawn_seed if cursor.seed_fn else cursor.seed
         return {
             "data": self._data,
@@ -80,6 +80,9 @@ class Agreement:
             "shuffle": shuffle,
             "drop_last": config.plan.drop_last,
             "the length of runs": config.plan.run_rows,
+            "max_tokens": budget and [budget.tokens, budget.checksum],
+            # Ranks with a budget divide the same windows among them.
+            "buffer_size": budget and shuffle and config.plan.window_rows,
             "epoch": cursor.epoch if shuffle else None,
             "seed": seed if shuffle else None,
         }

@@ -7,7 +7,7 @@ a bundle, and a step only advances some built-in iterators.
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, repeat, tee
+from itertools import accumulate, pairwise, repeat, starmap, tee
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -39,7 +39,7 @@ class Transferred(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """The batches of consecutive `steps`, of equal size, as one."""
+    """The batches of consecutive `steps`, as one. They are of equal size, unless `uneven`."""
 
     batch: Batch
     steps: range
@@ -48,15 +48,28 @@ class Bundle(NamedTuple):
     extras: Sequence[dict[str, Any]]  # Those of each step.
     transferred: Transferred | None = None
     finished: Iterable[Any] = ()  # The steps themselves, if a worker has made them already.
+    uneven: Sequence[int] = ()  # The row at which each step starts, and then the end.
+
+    @property
+    def sizes(self) -> list[int]:
+        """The rows of each step, with any filler."""
+        even = [self.batch.num_rows // len(self.steps)] * len(self.steps)
+        return [stop - start for start, stop in pairwise(self.uneven)] or even
+
+    def rows_of(self, step: int) -> int:
+        """Not counting filler."""
+        if not self.uneven:
+            return self.rows_per_step
+        return self.uneven[step - self.steps.start + 1] - self.uneven[step - self.steps.start]
 
     def copy_of(self, step: int) -> "Bundle":
         batch, index = self.batch, self.steps.index(step)
         if len(self.steps) > 1:
-            size = self.rows_per_step
-            batch = slice_batch(batch, index * size, (index + 1) * size)
+            start = sum(self.sizes[:index])
+            batch = slice_batch(batch, start, start + self.rows_of(step))
         columns = {name: owned(column) for name, column in batch.items()}
         copy, extras = Batch.unchecked(columns, batch.num_rows), [dict(self.extras[index])]
-        return Bundle(copy, range(step, step + 1), self.rows_per_step, self.seed, extras)
+        return Bundle(copy, range(step, step + 1), self.rows_of(step), self.seed, extras)
 
 
 class TensorFactory(Protocol):
@@ -121,16 +134,15 @@ class BatchFormat:
             yield next(steps)
 
     def _steps(self, bundle: Bundle, ready: dict[str, ColumnTensors]) -> Iterator[tuple[Any, Any]]:
-        size = bundle.batch.num_rows // len(bundle.steps)
-        slices = [slice(index * size, (index + 1) * size) for index in range(len(bundle.steps))]
+        slices = list(starmap(slice, pairwise(accumulate(bundle.sizes, initial=0))))
         features: dict[str, Iterable[Any]] = {}
         targets: dict[str, Iterable[Any]] = {}
-        sent = ready
+        sent, even = ready, not bundle.uneven
         if self.lists == "native":
             ready = ready | self._native_lists(bundle.batch, slices, ready)
         for name, column in bundle.batch.by_name.items():
             if name in self.targets:
-                targets[name] = self._whole(name, column, slices, ready.get(name))
+                targets[name] = self._whole(name, column, slices, even, ready.get(name))
             elif self.lists is None:
                 features[name] = _host_columns(column, slices)
             elif self.lists == "flat" and isinstance(column, ListColumn):
@@ -138,26 +150,31 @@ class BatchFormat:
                 values = self._marked(column, slices, values, name in sent)
                 features.update(zip(flat_names(name, len(levels)), [values, *levels], strict=True))
             else:
-                features[name] = self._whole(name, column, slices, ready.get(name))
+                features[name] = self._whole(name, column, slices, even, ready.get(name))
                 if column.offsets is None:
                     features[name] = self._marked(column, slices, features[name], name in sent)
         labels = _dicts(targets) if len(targets) > 1 else next(iter(targets.values()), repeat(None))
         if self.lists is None:
-            return zip(_batches(bundle, size, _dicts(features)), labels, strict=False)
+            return zip(_batches(bundle, _dicts(features)), labels, strict=False)
         steps = _dicts(features)
         if any(bundle.extras):
             steps = map(operator.or_, steps, bundle.extras)
         return zip(steps, labels, strict=False)
 
     def _whole(
-        self, name: str, column: Column, slices: list[slice], ready: ColumnTensors | None
+        self,
+        name: str,
+        column: Column,
+        slices: list[slice],
+        even: bool,
+        ready: ColumnTensors | None,
     ) -> Iterable[Any]:
         """One object for each step: a tensor, a list column, or the framework's ragged type."""
         data = column.stored
         if not isinstance(column, ListColumn):
             if ready:
                 return ready.values
-            if isinstance(data, np.ndarray):  # Iterating makes views faster than slicing does.
+            if even and isinstance(data, np.ndarray):  # Iterating makes views faster than slicing.
                 steps = data.reshape(len(slices), slices[0].stop, *data.shape[1:])
                 return map(self.tensors.converter(name, data), steps)
             return self._cut(name, data, slices)
@@ -233,8 +250,8 @@ def _checked_columns(column: Column, slices: list[slice]) -> Iterator[Column]:
     yield from map(column.__getitem__, slices)
 
 
-def _batches(bundle: Bundle, size: int, columns: Iterator[dict[str, Any]]) -> Iterator[Batch]:
-    for step, extras in zip(bundle.steps, bundle.extras, strict=True):
+def _batches(bundle: Bundle, columns: Iterator[dict[str, Any]]) -> Iterator[Batch]:
+    for step, size, extras in zip(bundle.steps, bundle.sizes, bundle.extras, strict=True):
         # The last word keeps the caller's draws apart from the operators'.
         randomness = Randomness((*bundle.seed, step, 1))
         yield Batch.unchecked(next(columns), size, randomness, dict(extras))

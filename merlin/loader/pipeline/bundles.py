@@ -3,10 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -19,16 +19,17 @@ from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.feed import Feed, PendingWindow
 from merlin.loader.pipeline.lookahead import Lookahead
+from merlin.loader.pipeline.packed_plan import PackedShare
 from merlin.loader.pipeline.reporting import Stats
 from merlin.loader.pipeline.workers import Task, Workers, close
-from merlin.loader.plan import RankShare
+from merlin.loader.plan import Share
 from merlin.loader.program.evaluation import UnevenBatchesError
 
 _APART_SECONDS = 0.02
 
 
 def produce(
-    config: LoaderConfig, share: RankShare, steps: range, stats: Stats
+    config: LoaderConfig, share: Share, steps: range, stats: Stats
 ) -> Generator[Bundle, None, None]:
     """The bundles for `steps` of a rank's share. Closing the generator ends its threads."""
     # Two pools, so that the next batch never queues behind the next window.
@@ -63,15 +64,14 @@ def produce(
 def _divide(
     maker: "_BundleMaker", steps: range, feed: Feed
 ) -> Iterator[tuple[range, list[PendingWindow]]]:
-    """Bundles of full batches that lie in one window. Any other batch is one by itself."""
+    """Bundles of whole batches that lie in one window. Any other batch is one by itself."""
     config, share = maker.config, maker.share
     while steps:
         start, stop = share.given(steps[0]), share.given(steps[0] + 1)
         windows = feed.covering(start, stop) if stop > start else []
         count = 1
-        if len(windows) == 1 and steps.step == 1:
-            end = min(windows[0].stop, share.given(share.deal.steps - 1))
-            count = max(1, min(maker.steps_at_once(), (end - start) // config.batch_size))
+        if len(windows) == 1 and steps.step == 1 and not (config.budget and config.pad_last):
+            count = max(1, min(maker.steps_at_once(), share.whole_steps(steps[0], windows[0].stop)))
         yield steps[:count], windows
         steps = steps[count:]
 
@@ -79,7 +79,7 @@ def _divide(
 @dataclass
 class _BundleMaker:
     config: LoaderConfig
-    share: RankShare
+    share: Share
     stats: Stats
     lookahead: Lookahead
     can_join: bool = True  # Until an operator shows that its batches cannot be.
@@ -106,7 +106,7 @@ class _BundleMaker:
         parts = [window.cut(start, stop, pads) for window in windows]
         batch = concatenate(parts or [config.pushdown.like()] * 2)  # Twice, so that it copies.
         # A loop still holds an epoch's last batch while the next epoch's windows fill.
-        is_last = len(parts) == 1 and steps[-1] == self.share.deal.steps - 1
+        is_last = len(parts) == 1 and steps[-1] == self.share.steps - 1
         if is_last and 2 * batch.num_rows < windows[0].stop - windows[0].start:
             batch = batch.with_columns({name: owned(column) for name, column in batch.items()})
         if is_short:
@@ -115,19 +115,37 @@ class _BundleMaker:
         seed = (self.share.key, self.share.stage, self.share.rank)
         randomness = Randomness((*seed, steps[0]))
         batch = Batch.unchecked(batch.by_name, batch.num_rows, randomness, None, batch.filler_rows)
-        apart = [
-            Batch.unchecked({}, config.batch_size, Randomness((*seed, step)))
-            for step in (() if len(steps) == 1 or config.program.rowwise else steps)
-        ]
+        bounds = self._bounds(steps, batch.num_rows)
+        apart = (
+            [
+                Batch.unchecked({}, end - first, Randomness((*seed, step)))
+                for step, (first, end) in zip(steps, pairwise(bounds), strict=True)
+            ]
+            if len(steps) > 1 and not config.program.rowwise
+            else []
+        )
         started = time.perf_counter()
         batch = config.runner.run(batch, self.stats.add_operator, apart, padded=pads)
         self.step_seconds = max(time.perf_counter() - started, 1e-9) / len(steps)
+        if config.budget and is_short:
+            batch = config.budget.filled(batch, config.program.output_schema)
+        elif config.budget:
+            config.budget.check(batch, bounds)
         self.lookahead.measure(batch, len(steps))
         extras = [each.extras for each in apart] or [batch.extras] * len(steps)
         if config.add_mask:
             mask = ScalarColumn.unchecked(np.arange(batch.num_rows) < stop - start)
             batch = batch.with_columns(batch.by_name | {ROW_MASK: mask})
-        return config.transfer(Bundle(batch, steps, (stop - start) // len(steps), seed, extras))
+        rows, uneven = (stop - start) // len(steps), bounds if config.budget and steps[1:] else ()
+        return config.transfer(Bundle(batch, steps, rows, seed, extras, uneven=uneven))
+
+    def _bounds(self, steps: range, rows: int) -> Sequence[int]:
+        """Where each step starts among a bundle's `rows`, and then the end."""
+        if len(steps) == 1:
+            return [0, rows]
+        if isinstance(self.share, PackedShare):
+            return self.share.bounds(steps)
+        return range(0, rows + 1, self.config.batch_size)
 
     def collect(
         self, steps: range, windows: list[PendingWindow], task: Task[Bundle]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from merlin.loader.dataset.contents import Contents
 from merlin.loader.dataset.dataset import Dataset, contents_of
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import PerformanceWarning
@@ -17,8 +18,10 @@ from merlin.loader.graph.purposes import Purpose
 from merlin.loader.graph.samples import samplers, typed_schema
 from merlin.loader.graph.server import loader_program
 from merlin.loader.pipeline.batch_format import BatchFormat, Bundle
+from merlin.loader.pipeline.packed_plan import PackedPlan
 from merlin.loader.pipeline.pushdown import Pushdown
-from merlin.loader.plan import Deal, Plan
+from merlin.loader.pipeline.tokens import TokenBudget
+from merlin.loader.plan import Plan
 from merlin.loader.program import Program
 from merlin.loader.program.runner import Runner
 from merlin.loader.schema import Schema
@@ -29,6 +32,7 @@ _MAX_WINDOW_ROWS = 1 << 30
 _INDEX_BYTES = 4
 _LARGE_GROUP_BYTES = 1 << 25
 LEAST_STREAMED_ROWS = 1024
+_WINDOW_BATCHES, _SMALL_WINDOW_BYTES = 32, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,17 @@ class LoaderConfig:
     num_threads: int
     progress: bool
 
+    @property
+    def budget(self) -> TokenBudget | None:
+        return self.plan.budget if isinstance(self.plan, PackedPlan) else None
+
+    @property
+    def step_rows(self) -> int:
+        """About how many rows a batch has."""
+        if self.budget is None or self.pad_last:
+            return self.batch_size
+        return _rows_in_budget(self.budget, self.reader, self.batch_size)
+
     @cached_property
     def pushdown(self) -> Pushdown:
         return Pushdown(self.program, self.reader)
@@ -62,8 +77,8 @@ class LoaderConfig:
 
 def bind(
     dataset: Dataset, schema: Schema, transforms: Any, purpose: Purpose
-) -> tuple[Program, Reader]:
-    """The graph, bound to `schema`, and a reader of only the columns that it needs."""
+) -> tuple[Program, Contents]:
+    """The graph, bound to `schema`, and the data set as the graph reads it."""
     if isinstance(transforms, FittedTransforms):
         program, dataset = transforms.bind(dataset, schema, purpose)
     else:
@@ -71,8 +86,21 @@ def bind(
         program = loader_program(
             binder.bind(transforms, schema, *samplers(dataset, schema)), purpose
         )
-    reader = contents_of(dataset).reader(program.input_schema)
-    return program, reader
+    return program, contents_of(dataset)
+
+
+def with_budget(
+    plan: Plan, budget: TokenBudget, reader: Reader, batch_size: int, spare_rows: int
+) -> PackedPlan:
+    """No batch spans two windows, so those of a tiny buffer are made to hold several."""
+    batch = _rows_in_budget(budget, reader, batch_size)
+    least = max(batch, min(_WINDOW_BATCHES * batch, _SMALL_WINDOW_BYTES // reader.row_bytes))
+    settings = plan.shuffle, plan.drop_last, max(plan.window_rows, least), plan.parts_per_chunk
+    return PackedPlan(plan.group_rows, *settings, budget=budget, spare_rows=spare_rows)
+
+
+def _rows_in_budget(budget: TokenBudget, reader: Reader, batch_size: int) -> int:
+    return max(1, min(batch_size, budget.tokens * sum(reader.group_rows) // max(1, budget.total)))
 
 
 def window_rows(reader: Reader, buffer_bytes: int, shuffle: bool) -> int:
@@ -113,14 +141,15 @@ def check_groups(reader: Reader, plan: Plan, buffer_bytes: int) -> None:
         )
 
 
-def check_deal(deal: Deal) -> None:
-    if deal.has_empty_batch:
+def check_steps(plan: Plan, world_size: int, batch_size: int) -> None:
+    rows, steps = sum(plan.group_rows), plan.steps(world_size, batch_size)
+    if rows < steps * world_size:
         raise ValueError(
-            f"{deal.rows} rows on {deal.world_size} ranks in batches of {deal.batch_size} would "
+            f"{rows} rows on {world_size} ranks in batches of {batch_size} would "
             "leave a rank with an empty batch. Pass pad_last=True or drop_last=True."
         )
-    if deal.rows and not deal.steps:
+    if rows and not steps:
         raise ValueError(
-            f"drop_last would drop all {deal.rows} rows, which do not fill a batch of "
-            f"{deal.batch_size} on every rank. Use a smaller batch_size, or pad_last=True instead."
+            f"drop_last would drop all {rows} rows, which do not fill a batch of "
+            f"{batch_size} on every rank. Use a smaller batch_size, or pad_last=True instead."
         )

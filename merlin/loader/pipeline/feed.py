@@ -20,10 +20,11 @@ from merlin.loader.kernels.pad import Pad
 from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.kernels.scatter import mix_places
 from merlin.loader.pipeline.config import LEAST_STREAMED_ROWS, LoaderConfig
+from merlin.loader.pipeline.packed_plan import PackedShare
 from merlin.loader.pipeline.reporting import Stats
 from merlin.loader.pipeline.window import Window, new_window
 from merlin.loader.pipeline.workers import Task, Workers
-from merlin.loader.plan import Line, Piece, RankShare, row_order, split_windows
+from merlin.loader.plan import UNUSED, Line, Mix, Piece, Share, row_order, split_windows
 
 _ORDERED_WINDOWS = 8
 """Unshuffled rows need no mixing, so their windows are this much smaller and ready sooner."""
@@ -91,7 +92,7 @@ class Feed:
     """Gives out the windows for a rank's rows from `first_row` on. For the caller's thread."""
 
     def __init__(
-        self, config: LoaderConfig, share: RankShare, first_row: int, readers: Workers, stats: Stats
+        self, config: LoaderConfig, share: Share, first_row: int, readers: Workers, stats: Stats
     ) -> None:
         self._config, self._readers = config, readers
         config.reader.dictionaries.limit_to(_spare_bytes(config, share))
@@ -124,18 +125,17 @@ class Feed:
             pass
 
     def _start_next(self) -> bool:
-        start, pieces = next(self._planned, (0, ()))
-        if not pieces:
+        if (planned := next(self._planned, None)) is None:
             return False
-        sizes = [piece.rows for piece in pieces]
-        bounds = [0, *accumulate(sizes)]
-        window = new_window(self._like, self._read, start, bounds[-1])
-        places = self._readers.submit(partial(self._filler.places, sizes, start))
+        start, (rows, pieces, find_places) = planned
+        bounds = [0, *accumulate(piece.rows for piece in pieces)]
+        window = new_window(self._like, self._read, start, rows)
+        places = self._readers.submit(find_places)
         tasks = []
         for number, bunch in enumerate(_bunches(self._config, pieces)):
             slot = _Slot(window, number, places, [slice(*bounds[at : at + 2]) for at in bunch])
             tasks.append(self._submit([pieces[at] for at in bunch], slot))
-        self._started.append(PendingWindow(start, start + bounds[-1], window, tasks))
+        self._started.append(PendingWindow(start, start + rows, window, tasks))
         return True
 
     def _submit(self, bunch: list[Piece], slot: _Slot) -> Task[None]:
@@ -156,15 +156,9 @@ class _Filler:
     """The part of a feed that runs on the reading threads."""
 
     config: LoaderConfig
-    share: RankShare
+    share: Share
     stats: Stats
     turns: contextlib.AbstractContextManager[object]  # To decode a whole group for some runs.
-
-    def places(self, sizes: list[int], start: int) -> HostArray:
-        if not self.config.plan.shuffle:
-            return np.arange(sum(sizes), dtype=np.uint32)
-        deal = self.share.deal
-        return mix_places(sizes, start, deal.batch_size, self.share.given(deal.steps - 1))
 
     def read(self, bunch: list[Piece], slot: _Slot) -> None:
         reader, plan = self.config.reader, self.config.plan
@@ -196,6 +190,8 @@ class _Filler:
         """`firsts` say where the run of each piece begins among the rows that `read` gives."""
         started = time.perf_counter()
         rows, places = _joined(list(map(self._rows, bunch, firsts))), slot.places()
+        if self.config.budget and not (is_used := places != UNUSED).all():
+            rows, places = rows[is_used], places[is_used]
         # A small piece's places are far apart, but near its neighbours'.
         if len(bunch) > 1 and len(rows) <= _BUNCH_ROWS:
             order = np.argsort(places)
@@ -204,7 +200,7 @@ class _Filler:
 
     def _rows(self, piece: Piece, first: int) -> HostArray:
         plan, (run, start, stop) = self.config.plan, piece
-        if not plan.shuffle:
+        if not plan.shuffle or self.config.budget:  # With a budget, the places do all the mixing.
             return np.arange(first + start, first + stop, dtype=np.uint32)
         rows = row_order(plan.runs[run].rows, self.share.key, run)[start:stop]
         return rows + first if first else rows
@@ -219,21 +215,33 @@ class _Filler:
         self.stats.add("mix", time.perf_counter() - started)
 
 
-def _windows(
-    config: LoaderConfig, share: RankShare, first_row: int
-) -> Iterator[tuple[int, Sequence[Piece]]]:
+def _windows(config: LoaderConfig, share: Share, first_row: int) -> Iterator[tuple[int, Mix]]:
     """The windows from the one that holds `first_row` on, each with the row at which it starts."""
-    if config.plan.shuffle:
-        start, windows = 0, config.plan.windows(share.pieces)
+    if not config.plan.shuffle:
+        start, mixes = first_row, _in_order(config, Line(share.pieces), first_row)
     else:
-        line = Line(share.pieces)
-        pieces = [part for piece in line.cut(first_row, line.rows) for part in _chop(config, piece)]
-        start, windows = first_row, split_windows(pieces, _ordered_rows(config), 1)
-    for window in windows:
-        stop = start + sum(piece.rows for piece in window)
-        if stop > first_row:
-            yield start, window
-        start = stop
+        start, mixes = 0, share.mixes() if isinstance(share, PackedShare) else _mixes(config, share)
+    for mix in mixes:
+        if start + mix.rows > first_row:
+            yield start, mix
+        start += mix.rows
+
+
+def _in_order(config: LoaderConfig, line: Line, first_row: int) -> Iterator[Mix]:
+    pieces = [part for piece in line.cut(first_row, line.rows) for part in _chop(config, piece)]
+    for window in split_windows(pieces, _ordered_rows(config), 1):
+        rows = sum(piece.rows for piece in window)
+        yield Mix(rows, window, partial(np.arange, rows, dtype=np.uint32))
+
+
+def _mixes(config: LoaderConfig, share: Share) -> Iterator[Mix]:
+    start, last_batch = 0, share.given(share.steps - 1)
+    for window in config.plan.windows(share.pieces):
+        sizes = [piece.rows for piece in window]
+        yield Mix(
+            sum(sizes), window, partial(mix_places, sizes, start, config.batch_size, last_batch)
+        )
+        start += sum(sizes)
 
 
 def _bunches(config: LoaderConfig, pieces: Sequence[Piece]) -> Iterator[list[int]]:
@@ -266,9 +274,9 @@ def _turns(config: LoaderConfig) -> contextlib.AbstractContextManager[object]:
     return threading.Semaphore(2 * max(1, plan.held_rows // max(plan.group_rows)))
 
 
-def _spare_bytes(config: LoaderConfig, share: RankShare) -> int:
+def _spare_bytes(config: LoaderConfig, share: Share) -> int:
     """What two windows leave of their allowance. They are about equal, and so not full."""
-    rows, most = share.deal.quota(share.rank), config.plan.held_rows
+    rows, most = share.given(share.steps), config.plan.held_rows
     window = rows // max(1, -(-rows // most)) + (config.plan.run_rows or 0) // 2
     unused = max(0, config.plan.window_rows - window) * config.reader.row_bytes
     return min(2 * unused, config.buffer_bytes)

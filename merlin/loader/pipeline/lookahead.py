@@ -25,13 +25,13 @@ class Lookahead:
         self._threads, self._budget = config.num_threads, config.buffer_bytes // 4
         self._most_steps = _BUNDLE_STEPS
         if not program.rowwise:
-            apart = min(_APART_STEPS, _APART_ROWS // config.batch_size)
+            apart = min(_APART_STEPS, _APART_ROWS // config.step_rows)
             self._most_steps = 1 if program.defers else apart
         sizes = {column.name: _row_bytes(column) for column in program.output_schema}
         self._varying = [name for name, size in sizes.items() if size is None and program.steps]
-        self._fixed_bytes = config.batch_size * sum(filter(None, sizes.values()))
+        self._fixed_bytes = config.step_rows * sum(filter(None, sizes.values()))
         read = max(reader.row_bytes, 0 if config.plan.shuffle else heaviest_row(reader))
-        self._least_bytes = self._batch_bytes = max(config.batch_size * read, self._fixed_bytes)
+        self._least_bytes = self._batch_bytes = max(config.step_rows * read, self._fixed_bytes)
         self._is_known = not self._varying
         # Bundles that are only slices leave threads little to do but compete for the GIL.
         is_sliced = not program.steps and None not in sizes.values()

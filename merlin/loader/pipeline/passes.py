@@ -64,10 +64,10 @@ class Pass:
         assert step is not None
         self._cursor.step, self._cursor.placed, self.started = step + 1, False, True
         self._step = next(self._steps, None)
-        self._stats.rows += bundle.rows_per_step
+        self._stats.rows += (rows := bundle.rows_of(step))
         self._stats.batches += 1
         if self._progress:
-            self._progress.update(bundle.rows_per_step)
+            self._progress.update(rows)
         if step == self._last_step:
             self._finish_epoch()
         return item
@@ -142,16 +142,16 @@ class Pass:
         if self._agreement:
             self._agreement.check(config, cursor, finished=False)
         index, count = self._worker
-        steps = range(cursor.step + index, share.deal.steps, count)
-        self._next_worker = steps.start + len(steps) * count - share.deal.steps, count
+        steps = range(cursor.step + index, share.steps, count)
+        self._next_worker = steps.start + len(steps) * count - share.steps, count
         if steps:
             self._last_step = steps[-1]
             if config.plan.shuffle:
                 config = replace(config, reader=config.reader.in_epoch(cursor.epoch))
             self._bundles = produce(config, share, steps, self._stats)
             if config.progress and config.rank == index == 0:
-                self._progress = Progress(cursor.epoch, steps, share.deal.steps)
-        elif cursor.within_epoch or share.deal.steps:
+                self._progress = Progress(cursor.epoch, steps, share.steps)
+        elif cursor.within_epoch or share.steps:
             self._finish_epoch()
         else:  # No data: the epoch stays, as after any pass that handed over nothing.
             self.epochs_left = 0

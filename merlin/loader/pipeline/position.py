@@ -11,11 +11,12 @@ from merlin.loader.dataset.contents import Fingerprint
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.plan import Plan, Stage, derive_key
 
-VERSION = 2
+VERSION, _FIXED_VERSION = 3, 2
 """Version 2 cuts large groups into runs, and knows the data by its values too. A loader that was
-given a state of version 1 keeps to that.
+given a state of version 1 keeps to that. Only a loader with `max_tokens` saves version 3, which
+also knows the data by its lists' lengths.
 
-Both have the same keys, since `torch.distributed.checkpoint` wants all those of a new loader's.
+All have the same keys, since `torch.distributed.checkpoint` wants all those of a new loader's.
 """
 
 
@@ -51,19 +52,19 @@ class Cursor:
 
 
 def save_state(config: LoaderConfig, cursor: Cursor, fingerprint: Fingerprint) -> dict[str, Any]:
-    version = VERSION if config.plan.cuts_groups else 1
+    version = VERSION if config.budget else _FIXED_VERSION if config.plan.cuts_groups else 1
     stages = list(cursor.earlier)
     if cursor.step:
-        stages.append(Stage(config.world_size, config.batch_size, cursor.step))
+        stages.append(config.plan.stage(config.world_size, config.batch_size, cursor.step))
     state = {
         "version": version,
-        "fingerprint": _name_of_data(fingerprint, version),
+        "fingerprint": _name_of_data(fingerprint, version) + _name_of_lengths(config),
         **_must_match(config.plan, cursor),
         "window_rows": config.plan.window_rows,
         "parts_per_chunk": config.plan.parts_per_chunk,
         "epoch": cursor.epoch,
         "drawn_seed": cursor.drawn_seed,
-        "stages": [list(stage) for stage in stages],
+        "stages": [list(stage if stage.tokens else stage[:3]) for stage in stages],
     }
     return state | {"checksum": _checksum(state)}
 
@@ -78,15 +79,18 @@ def restore_state(
         if state[name] != ours:
             raise ValueError(_mismatch(name, state[name], ours))
     stages = [Stage(*stage) for stage in state["stages"]]
+    if stages:
+        _check_budget(state, stages, config)
     cursor.move_to(state["epoch"])
-    if stages and stages[-1][:2] == (config.world_size, config.batch_size):
+    now = config.plan.stage(config.world_size, config.batch_size, 0)
+    if stages and stages[-1]._replace(steps=0) == now:
         cursor.step = stages.pop().steps
     cursor.earlier, cursor.drawn_seed = tuple(stages), state["drawn_seed"]
     return replace(
         config.plan,
         window_rows=state["window_rows"],
         parts_per_chunk=state["parts_per_chunk"],
-        cuts_groups=state["version"] > 1,
+        cuts_groups=state["version"] > 1 or bool(config.budget),
     )
 
 
@@ -94,8 +98,25 @@ def _name_of_data(fingerprint: Fingerprint, version: int) -> str:
     return fingerprint() if version == 1 else f"{fingerprint()}-{fingerprint.of_values}"
 
 
+def _name_of_lengths(config: LoaderConfig) -> str:
+    return f"+{config.budget.checksum:08x}" if config.budget else ""
+
+
+def _check_budget(state: dict[str, Any], stages: list[Stage], config: LoaderConfig) -> None:
+    """Within an epoch, the lengths say which rows have been seen. The budget itself may change."""
+    if "".join(state["fingerprint"].partition("+")[1:]) == _name_of_lengths(config):
+        return
+    problem = "with max_tokens for lists of other lengths: another column, or one cut otherwise"
+    if not (config.budget and stages[0].tokens):
+        problem = "without max_tokens" if config.budget else "with max_tokens"
+    raise ValueError(
+        f"This state was saved within an epoch, {problem}. Build the loader the same way, or "
+        "start an epoch afresh with set_epoch()."
+    )
+
+
 def _check_data(state: dict[str, Any], fingerprint: Fingerprint) -> None:
-    saved, version = state["fingerprint"], state["version"]
+    saved, version = state["fingerprint"].partition("+")[0], state["version"]
     if saved == _name_of_data(fingerprint, version) or (
         version == 1 and saved == fingerprint.former()
     ):

@@ -68,7 +68,7 @@ class LoaderRuntime:
         """The steps from the cursor to the end of its epoch."""
         config, cursor = self.config, self.cursor
         topology = config.world_size, config.batch_size, config.rank
-        return config.plan.share(cursor.key(), cursor.earlier, *topology).deal.steps - cursor.step
+        return config.plan.share(cursor.key(), cursor.earlier, *topology).steps - cursor.step
 
     # Passes
 

@@ -83,7 +83,7 @@ def to_host(bundle: Bundle) -> Bundle:
 
 def to_device(transfer: DeviceTransfer, bundle: Bundle) -> Bundle:
     """Strings, and vectors from a table that is being trained, are left to the hand-over."""
-    sizes = [bundle.batch.num_rows // len(bundle.steps)] * len(bundle.steps)
+    sizes = bundle.sizes
     packed = {
         name: _pack(name, column, sizes)
         for name, column in bundle.batch.items()

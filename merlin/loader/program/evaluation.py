@@ -17,7 +17,7 @@ class UnevenBatchesError(Exception):
 class Evaluation:
     """One batch on its way through the steps.
 
-    If it is several batches of one size, `parts` has the generator of each, and no columns. An
+    If it is several batches, `parts` has the rows and generator of each, and no columns. An
     instruction that is not row-wise then gets them one by one, and adds to their extras.
     """
 
@@ -58,9 +58,11 @@ class Evaluation:
 
 def _apart(step: Step, operands: list[Column], parts: Sequence[Batch]) -> list[Column]:
     """Run on each batch, and join what is new. What passes through stays the same object."""
-    results, places = [], []
+    results, places, stop = [], [], 0
     for number, rows in enumerate(parts):
-        given = [_part(column, number, len(parts)) for column in operands]
+        own = slice(stop, stop := stop + rows.num_rows)
+        pairs = zip(step.operands, operands, strict=True)
+        given = [column[number : number + 1] if x.per_batch else column[own] for x, column in pairs]
         places.append(({id(column): place for place, column in enumerate(given)}, given))
         results.append(step.instruction.evaluate(step, rows, *given))
     joined = []
@@ -73,10 +75,3 @@ def _apart(step: Step, operands: list[Column], parts: Sequence[Batch]) -> list[C
         else:
             joined.append(backend_of(*columns).concatenate(columns))
     return joined
-
-
-def _part(column: Column, number: int, parts: int) -> Column:
-    """Cut by its own length, since a column for whole batches has one row for each."""
-    size = len(column) // parts
-    part: Column = column[number * size : (number + 1) * size]
-    return part

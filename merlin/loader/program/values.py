@@ -77,6 +77,10 @@ class Instruction:
         """How a window can do this step's work while it gathers the lists, if it can."""
         return None
 
+    def kept_items(self, step: "Step", lengths: HostArray) -> HostArray:
+        """How many items it keeps of lists that have these int64 lengths."""
+        return lengths
+
     def without(self, step: "Step", lost: Set[Value], spared: Set[Value]) -> "Remains":
         """What is left of `step` if some operands are `lost`. Only training has the `spared`."""
         if lost.isdisjoint(step.reads):

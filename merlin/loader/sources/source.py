@@ -260,6 +260,10 @@ class Leaf(Source, Protocol):
         """As `take`, for those of `names` whose lists it would have to cut from a pool."""
         return {}
 
+    def list_lengths(self, group: int, name: str) -> HostArray | None:
+        """The length of each row's list, if that is known without the values."""
+        return None
+
     def read_on_device(self, group: int, names: Sequence[str]) -> dict[str, Column]:
         """Those of `names` that it can give without the host's help. A null may hold anything."""
         return {}

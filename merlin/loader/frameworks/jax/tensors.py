@@ -91,7 +91,10 @@ def is_too_wide(dtype: np.dtype[Any]) -> bool:
 def check_sharding(sharding: Any, schema: Schema, rows: int, whole_batches: bool) -> None:
     """Raise unless every batch of `schema` can be split as `sharding` says."""
     if not whole_batches:
-        raise ValueError("A Sharding needs batches of one size. Pass pad_last or drop_last.")
+        raise ValueError(
+            "A Sharding needs batches of one size. Pass pad_last or drop_last. "
+            "With max_tokens, only pad_last does that."
+        )
     for column in schema:
         if column.is_ragged:
             raise ValueError(

@@ -90,12 +90,20 @@ class Elements:
         """For a data set that the user holds, and may have given to `call`."""
         self._real_weight = 1.0
         padded = call is None or self._settle_filler(call)
-        runtime = self.runtime.in_data_order() if call and call.predicting else self.runtime
+        runtime = self._to_predict() if call and call.predicting else self.runtime
         return self._run_pass(runtime.view(padded=padded))
 
     def samples(self) -> Iterator[Any]:
         """Elements to look at. The loader's position stays."""
         return self._run_pass(self.runtime.in_data_order())
+
+    def _to_predict(self) -> LoaderRuntime:
+        if self.loader.shuffle and self.loader.max_tokens:  # Keras would stop after `len` steps.
+            raise ValueError(
+                "predict() gives rows in the data's order, for which max_tokens needs another "
+                "number of steps than it does with a shuffle. Give it a loader with shuffle=False."
+            )
+        return self.runtime.in_data_order()
 
     @property
     def _slots(self) -> int:
@@ -136,7 +144,7 @@ class Elements:
             return self.samples()
         if call.training:
             return self._train(self.runtime.view(padded=padded), call.endless)
-        apart = self.runtime.in_data_order() if call.predicting else self.runtime.at_epoch_start()
+        apart = self._to_predict() if call.predicting else self.runtime.at_epoch_start()
         return self._run_pass(apart.view(padded=padded))
 
     def _train(self, runtime: LoaderRuntime, endless: bool) -> Iterator[Any]:

@@ -14,7 +14,7 @@ import torch
 
 from merlin.loader.arrays.device import is_instance
 from merlin.loader.frameworks.call_stack import frames_in
-from merlin.loader.loader_base import LoaderBase
+from merlin.loader.loader_base import LoaderBase, has_one_size
 
 _MODULE = "accelerate.data_loader"
 _REMEDY = (
@@ -57,8 +57,9 @@ def _harm(loader: LoaderBase, wrapper: Any) -> str | None:
         return "divide this loader's share among the ranks again, and lose the other rows"
     if (wrapper.batch_size or 1) > 1:
         return f"take each of this loader's batches for one row, and join {wrapper.batch_size}"
-    whole = loader.drop_last or loader.pad_last
-    rows = len(loader) * loader.batch_size if whole else loader.dataset.num_rows
+    if dispatches and ranks > 1 and loader.max_tokens and not loader.pad_last:
+        return "repeat rows, to cut the batches of max_tokens into equal parts"
+    rows = len(loader) * loader.batch_size if has_one_size(loader) else loader.dataset.num_rows
     if (len(loader) if wrapper.batch_size or not dispatches else rows) % ranks:
         return f"repeat rows, to give {ranks} ranks equal shares"
     ragged = [column.name for column in loader.output_schema if column.is_ragged]

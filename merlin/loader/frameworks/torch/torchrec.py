@@ -4,6 +4,7 @@ import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -80,6 +81,9 @@ class TorchRecBatches:
         return cls(sparse, dense, list(labels), weights, device, pins)
 
     def __call__(self, bundle: Bundle) -> Bundle:
+        if bundle.uneven:
+            made = [self(bundle.copy_of(step)).finished for step in bundle.steps]
+            return bundle._replace(finished=chain.from_iterable(made))
         steps, rows = len(bundle.steps), bundle.batch.num_rows
         sizes, columns = [rows // steps] * steps, self._tensors(bundle)
         dense = _side_by_side([columns[name].float() for name in self.dense], rows)
