@@ -83,6 +83,24 @@ def test_a_model_is_joined_to_the_columns_that_it_takes(workflow, opset, is_exte
     np.testing.assert_allclose(scores, VECTORS[1:4] @ [1, 2, 3, 4], 1e-6)
 
 
+def test_a_models_branches_and_loops_find_its_weights(tmp_path):
+    """PyTorch exports an `EmbeddingBag` so."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 19]>
+        scorer (float[rows] age) => (float[rows] score) <float item = {3}, bool is_on = {1}> {
+            score = If (is_on) <
+                then_branch = on () => (float[rows] scaled) { scaled = Mul (age, item) },
+                else_branch = off () => (float[rows] same) { same = Identity (age) }
+            >
+        }
+    """)
+    before = model.SerializeToString()
+    workflow = Workflow(["age"] >> ops.Cast("float32")).fit({"age": [1]})
+    workflow.to_onnx(path := tmp_path / "both.onnx", model=model)
+    assert session_of(path).run(["score"], {"age": np.array([2, 5])})[0].tolist() == [6, 15]
+    assert model.SerializeToString() == before
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

@@ -1,5 +1,6 @@
 """Puts a user's ONNX model behind a workflow, so that one graph goes from a request to a score."""
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,6 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper, version_converter
-from onnx.compose import add_prefix
 
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.export.tensor import Tensor, onnx_type
@@ -61,9 +61,8 @@ class Model:
         for each in self.inputs:
             _check_type(each, outputs[each.name])
             draft.assign(_PREFIX + each.name, outputs[each.name])
-        # Its names may be those of the request's columns.
-        model = add_prefix(self._proto, _PREFIX, rename_functions=False)
-        graph = model.graph
+        model = copy.deepcopy(self._proto)
+        _rename(graph := model.graph)
         for at in reversed(range(len(graph.initializer))):
             if graph.initializer[at].data_type in _WEIGHTS:  # These may go beside the file.
                 weights = graph.initializer.pop(at)
@@ -96,6 +95,20 @@ class Model:
                 f"The model takes {lacking}, but the workflow gives {list(outputs)}. Name its "
                 "inputs after those, as with torch.onnx.export(input_names=)."
             )
+
+
+def _rename(graph: onnx.GraphProto) -> None:
+    """Its names may be those of columns. `onnx.compose` misses the weights that a loop reads."""
+    sparse = [each.values for each in graph.sparse_initializer]
+    for each in *graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse:
+        each.name = _PREFIX + each.name
+    for node in graph.node:
+        node.name = node.name and _PREFIX + node.name
+        for names in node.input, node.output:
+            names[:] = [name and _PREFIX + name for name in names]
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                _rename(inner)
 
 
 def _with_our_operators(model: onnx.ModelProto) -> onnx.ModelProto:
