@@ -35,9 +35,11 @@ class Moments(NamedTuple):
         # The items of a list are all one quantity, padded or not.
         depth = max(column.shape.count(None), 2 if column.facts.is_padded else 1)
         places = tuple(size for size in column.shape[depth:] if size is not None)
+        data = np.asarray(values.numbers)
+        if 0 < len(places) < data.ndim and data.shape[-len(places)] != places[0]:
+            places = places[1:]  # Only training cuts these lists, so their places are not fixed.
         shape, valid = (-1, int(np.prod(places))), valid_values(values)
-        data = np.asarray(values.numbers).reshape(shape)
-        found = moments(data, None if valid is None else valid.reshape(shape))
+        found = moments(data.reshape(shape), None if valid is None else valid.reshape(shape))
         if not np.isfinite(found[:3]).all():
             raise ValueError(
                 f"Column {column.name!r} has values that are infinite, or too large to square. "
