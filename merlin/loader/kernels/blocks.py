@@ -13,6 +13,7 @@ from merlin.loader.kernels.compiler import array_at, inline, subroutine
 from merlin.loader.kernels.hashing import hash_integer
 from merlin.loader.kernels.logarithm import log1p_of
 from merlin.loader.kernels.lookup import find_into
+from merlin.loader.kernels.machine import high_product
 from merlin.loader.kernels.memory import HostArray
 
 _FEW_BOUNDARIES = 32
@@ -225,18 +226,15 @@ def _to_floats(x: HostArray, out: HostArray) -> None:
 
 @subroutine
 def _hash(x: HostArray, buckets: int, out: HostArray) -> None:
-    if not 4 <= buckets < 1 << 48:
-        for i in range(len(x)):
-            out[i] = hash_integer(x[i]) % np.uint64(buckets)
-        return
-    # No processor divides a vector of integers. Floats guess the quotient, and then its error.
-    inverse = 1 / buckets
+    """Multiplying by the inverse is quicker than dividing, and gives the quotient or one less."""
+    count = np.uint64(buckets)
+    inverse = np.uint64(2**64 - 1) // count
     for i in range(len(x)):
-        bits = hash_integer(x[i])
-        rest = np.int64(bits) - np.int64(np.int64(bits >> np.uint64(1)) * (2 * inverse)) * buckets
-        rest -= np.int64(rest * inverse) * buckets
-        rest += buckets if rest < 0 else 0
-        out[i] = rest - buckets if rest >= buckets else rest
+        out[i] = hash_integer(x[i])
+    for i in range(len(x)):
+        bits = np.uint64(out[i])
+        rest = bits - high_product(bits, inverse) * count
+        out[i] = min(rest, rest - count)
 
 
 @inline

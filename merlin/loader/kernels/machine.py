@@ -75,6 +75,17 @@ def _trailing_zeros(typing: Any, word: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+def _high_product(typing: Any, one: Any, other: Any) -> Any:
+    """The upper half of the product of two uint64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(each, wide) for each in arguments))
+        return builder.trunc(builder.lshr(product, wide(64)), _WORD)
+
+    return types.uint64(types.uint64, types.uint64), generate
+
+
 def _stack_space(typing: Any) -> Any:
     """The address of `STACK_BYTES` that last until the calling function returns."""
 
@@ -104,6 +115,7 @@ store32: Callable[[int, int], None] = _storer(32)
 store64: Callable[[int, int], None] = _storer(64)
 set_bytes: Callable[[int, int, int], None] = intrinsic(_set_bytes)
 trailing_zeros: Callable[[int], int] = intrinsic(_trailing_zeros)
+high_product: Callable[[np.uint64, np.uint64], np.uint64] = intrinsic(_high_product)
 stack_space: Callable[[], int] = intrinsic(_stack_space)
 call: Callable[[int, tuple[int, ...]], int] = intrinsic(_call)
 _gather8, _gather32, _gather64 = map(_gatherer, (8, 32, 64))

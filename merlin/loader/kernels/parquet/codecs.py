@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, subroutine
+from merlin.loader.kernels.compiler import copy, inline, subroutine
 from merlin.loader.kernels.machine import load8, load32, load64, store8, store64, varint
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.kernels.parquet import DECLINED
@@ -42,6 +42,7 @@ def snappy(at: int, end: int, out: int, size: int) -> int:
         return DECLINED
     first, stop = out, out + size
     while at < end:
+        at, out = _short_elements(at, end, out, first, stop)
         tag, after = load8(at), load32(at + 1)
         kind, length = tag & 3, (tag >> 2) + 1
         if kind == 0:  # Literal bytes.
@@ -76,6 +77,37 @@ def snappy(at: int, end: int, out: int, size: int) -> int:
                 store8(out + i, load8(source + i))
         out += length
     return first if out == stop and at == end else DECLINED
+
+
+def _tag_table() -> HostArray:
+    """For each tag: its length, a mask for the distance that follows, and the tag's own part of it."""
+    kind, rest = np.arange(256) & 3, np.arange(256) >> 2
+    lengths = np.choose(kind, [rest + 1, (rest & 7) + 4, rest + 1, 255])
+    masks, highs = np.choose(kind, [0, 0xFF, 0xFFFF, 0]), (kind == 1) * (rest >> 3 << 8)
+    return np.array(lengths | masks << 16 | highs << 32, np.int64)
+
+
+_TAGS = _tag_table()
+
+
+@inline
+def _short_elements(at: int, end: int, out: int, first: int, stop: int) -> tuple[int, int]:
+    """Do those of up to 16 bytes, but never the last. No branch tells a literal from a copy,
+    since a dictionary's come in no order that the processor could learn."""
+    tags = np.int64(_TAGS.ctypes.data).item()
+    while at + 20 < end and out + 16 <= stop:
+        word = load32(at)
+        kind, entry = word & 3, load64(tags + 8 * (word & 255))
+        length, distance = entry & 255, word >> 8 & entry >> 16 & 0xFFFF | entry >> 32
+        literal = -np.int64(kind == 0).item()  # A mask.
+        if (length > 16) | (distance > out - first) | (distance - 16 * literal < length):
+            break
+        source = at + 1 & literal | out - distance & ~literal
+        low, high = load64(source), load64(source + 8)
+        store64(out, low)
+        store64(out + 8, high)
+        out, at = out + length, at + 1 + kind + ((word >> 2 & 63) + 1 & literal)
+    return at, out
 
 
 def _crc_tables() -> HostArray:
