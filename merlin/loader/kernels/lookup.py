@@ -102,6 +102,8 @@ def find_into(slots: HostArray, keys: HostArray, rows: HostArray) -> None:
     base = np.int64(slots.ctypes.data)
     for i in range(len(keys)):
         rows[i] = _home(slots, keys[i])
+    for i in range(min(3 * _AHEAD, len(keys))):
+        prefetch(base + 16 * rows[i])
     for i in range(len(keys)):
         prefetch(base + 16 * rows[np.uint64(min(i + 3 * _AHEAD, len(keys) - 1))])
         rows[i] = slots[_probe(slots, keys[i], rows[i]), 1]
