@@ -73,7 +73,7 @@ def test_scatter_is_indexed_assignment(rng, dtype, shape, count):
     rows, places = (rng.permutation(300)[:count].astype(np.uint32) for _ in range(2))
     expected = target.copy()
     expected[places] = source[rows]
-    scatter.scatter_rows([(target, source)], rows, places)
+    scatter.scatter_rows([scatter.Copy(target, source)], rows, places)
     assert_array_equal(target, expected)
 
 
@@ -85,7 +85,8 @@ def test_scatter_fills_runs_of_any_length_and_nothing_between_them(longest, rng,
     rows = rng.integers(0, 300, len(places))
     pairs = [(random_array(rng, 810, *each), random_array(rng, 300, *each)) for each in columns]
     expected = [target.copy() for target, _ in pairs]
-    scatter.scatter_rows(pairs, rows.astype(np.uint32), places.astype(np.uint32))
+    copies = [scatter.Copy(*pair) for pair in pairs]
+    scatter.scatter_rows(copies, rows.astype(np.uint32), places.astype(np.uint32))
     for wanted, (target, source) in zip(expected, pairs, strict=True):
         wanted[places] = source[rows]
         assert_array_equal(target, wanted)
@@ -100,14 +101,25 @@ def test_scatter_fills_runs_of_every_short_length(dtype):
         rows = np.random.default_rng(length).permutation(200)[: len(places)].astype(np.uint32)
         target, expected = np.zeros((2, 210), dtype)
         expected[places] = source[rows]
-        scatter.scatter_rows([(target, source)], rows, places)
+        scatter.scatter_rows([scatter.Copy(target, source)], rows, places)
         assert_array_equal(target, expected)
 
 
 @pytest.mark.parametrize(("row", "place"), [(5, 0), (0, 5)])
 def test_scatter_refuses_indices_out_of_range(row, place):
     with pytest.raises(IndexError):
-        scatter.scatter_rows([(np.zeros(5), np.zeros(5))], np.uint32([row]), np.uint32([place]))
+        scatter.scatter_rows([scatter.Copy(*np.zeros((2, 5)))], *np.uint32([[row], [place]]))
+
+
+@given(rngs, dtypes, row_shapes)
+def test_scatter_goes_through_picks(rng, dtype, shape):
+    pool, picks = random_array(rng, 20, dtype, shape), rng.integers(0, 20, 300, np.uint32)
+    picked, plain = (random_array(rng, 300, dtype, shape) for _ in range(2))
+    rows, places = (rng.permutation(300).astype(np.uint32) for _ in range(2))
+    copies = [scatter.Copy(picked, pool, picks), scatter.Copy(plain, pool[picks])]
+    scatter.scatter_rows(copies, rows, places)
+    assert_array_equal(picked[places], pool[picks[rows]])
+    assert_array_equal(plain, picked)
 
 
 @given(rngs, dtypes, row_shapes, st.integers(0, 50))
@@ -161,6 +173,15 @@ def test_the_hash_table_is_a_dict(keys, rng):
     assert lookup.find_rows(slots, asked).tolist() == [
         known.index(key) if key in known else lookup.UNKNOWN for key in asked.tolist()
     ]
+
+
+def test_ids_that_count_up_get_a_direct_table_that_is_no_larger():
+    known, asked = np.array([30, 0, 7, 2]), np.array([7, -1, 31, 32, 30, 0, 1, -(2**63), 2**32 + 7])
+    (direct, _), (hashed, _) = lookup.build_slots(known), lookup.build_slots(known * 9)
+    assert (direct.ndim, hashed.ndim) == (1, 2)
+    assert direct.nbytes <= hashed.nbytes
+    assert lookup.find_rows(direct, asked).tolist() == [2, -1, -1, -1, 0, 1, -1, -1, -1]
+    assert lookup.build_slots(np.array([3, 1, 2, 1, 3]))[1] == 3
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 16, 21])

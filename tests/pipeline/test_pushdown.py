@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from merlin.loader import Dataset, LoaderBase, Workflow, ops
+from merlin.loader import Dataset, LoaderBase, Workflow, col, ops
 from merlin.loader.pipeline import pushdown
 from merlin.loader.program.codes import Find
 from tests.dataset.reading import write
@@ -72,6 +72,11 @@ CASES = {
         lambda rows: rows,
         (["rare"] >> ops.HashBucket(9) >> ops.Rename(postfix="_hash")) + ["rare"],
         set(),
+    ),
+    "an expression": (
+        lambda rows: rows,
+        ["word"] >> ops.Compute(known=col("word").is_in(WORDS[:9]), absent=col("word").is_null()),
+        {"word"},
     ),
     "history": (
         lambda rows: with_history(rows, "item"),

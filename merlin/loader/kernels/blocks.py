@@ -12,7 +12,7 @@ from merlin.loader.kernels import opcodes as op
 from merlin.loader.kernels.compiler import array_at, inline, subroutine
 from merlin.loader.kernels.hashing import hash_integer
 from merlin.loader.kernels.logarithm import log1p_of
-from merlin.loader.kernels.lookup import find_into
+from merlin.loader.kernels.lookup import find_into, index_into
 from merlin.loader.kernels.machine import high_product
 from merlin.loader.kernels.memory import HostArray
 
@@ -158,6 +158,8 @@ def on_integers(operation: Any, own: Any, out: int, count: int) -> bool:
         _hash(x, first, result)
     elif code == op.FIND:
         find_into(array_at(first, (second, 2), np.int64), x, result)
+    elif code == op.INDEX:
+        index_into(array_at(first, (second,), np.int32), x, result)
     else:
         for i in range(count):
             result[i] = x[i] + first if x[i] >= 0 else second

@@ -18,20 +18,45 @@ _AHEAD = 16
 
 
 def build_slots(keys: HostArray) -> tuple[HostArray, int]:
-    """An open-addressed hash table of int64 `keys`, and the row of a repeated key or -1.
+    """A table of int64 `keys`, and the row of a repeated key or -1.
 
-    Each slot holds a key beside its row, so that a probe touches one cache line.
+    It is an open-addressed hash table, in which a key lies beside its row, so that a probe touches
+    one cache line. Ids that count up get a quicker *direct* table, if that is no larger: the int32
+    row of every key from 0 on, and `UNKNOWN` at the end.
     """
     # At most 40% full: each further probe is a branch that the processor cannot predict.
-    slots = np.full((1 << (5 * len(keys) // 2).bit_length(), 2), UNKNOWN, np.int64)
+    size = 1 << (5 * len(keys) // 2).bit_length()
+    if (largest := int(keys.view(np.uint64).max(initial=0))) + 2 <= min(4 * size, 2**31):
+        direct = np.full(largest + 2, UNKNOWN, np.int32)
+        direct[keys] = np.arange(len(keys), dtype=np.int32)
+        if np.count_nonzero(direct != UNKNOWN) == len(keys):
+            return direct, -1
+    slots = np.full((size, 2), UNKNOWN, np.int64)
     return slots, _insert(slots, keys)
 
 
 def find_rows(slots: HostArray, keys: HostArray) -> HostArray:
     """The row of each int64 key in `build_slots`' table, or `UNKNOWN`."""
     rows = empty(keys.shape, np.int64)
-    _find(slots, keys, rows)
+    (_find if slots.ndim == 2 else _index)(slots, keys, rows)
     return rows
+
+
+@kernel
+def _index(direct: HostArray, keys: HostArray, rows: HostArray) -> None:
+    index_into(direct, keys, rows)
+
+
+@stand_in(_index)
+def _index_in_numpy(direct: HostArray, keys: HostArray, rows: HostArray) -> None:
+    rows[:] = direct[np.minimum(keys.view(np.uint64), np.uint64(len(direct) - 1))]
+
+
+@inline
+def index_into(direct: HostArray, keys: HostArray, rows: HostArray) -> None:
+    last = np.uint64(len(direct) - 1)
+    for i in range(len(keys)):
+        rows[i] = direct[min(np.uint64(keys[i]), last)]
 
 
 @inline

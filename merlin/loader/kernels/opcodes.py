@@ -46,6 +46,7 @@ from merlin.loader.kernels.memory import ALIGNMENT, HostArray, address
     CHECK_VALID,  # Likewise, whatever the nulls hold.
     HASH,  # To `range(first)`.
     FIND,  # In the `second` slots of an index, at the address `first`.
+    INDEX,  # Likewise, in a direct table.
     CODE,  # Rows count from `first`, and unknown ids become `second`.
     # Of booleans.
     TO_INTEGERS,
@@ -63,7 +64,7 @@ from merlin.loader.kernels.memory import ALIGNMENT, HostArray, address
     ALL_NULL,
     CONSTANT,  # A table that is repeated, and is stored with a block's worth more.
     LOAD,  # The source `first`.
-) = range(42)
+) = range(43)
 
 TYPES = tuple(map(np.dtype, (np.bool_, np.int32, np.int64, np.float32, np.float64)))
 """Those that a column is read and written as. An operation's `kind` is a place among them."""

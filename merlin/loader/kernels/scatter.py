@@ -5,6 +5,9 @@ a little with every few rows, while the column before it is copied. Fetching it 
 does not work: AMD's processors drop the prefetches that they have no room for.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from merlin.loader.kernels.compiler import (
@@ -87,25 +90,34 @@ def _mix_in_numpy(
         starts, shared, done = starts + np.diff(given), shared - given, done + size
 
 
-def scatter_rows(
-    pairs: list[tuple[HostArray, HostArray]], rows: HostArray, places: HostArray
-) -> None:
-    """`target[places] = source[rows]` for each `(target, source)`, with uint32 indices.
+class Copy(NamedTuple):
+    """From `source` to `target`. With uint32 `picks`, the source is `source[picks]`."""
+
+    target: HostArray
+    source: HostArray
+    picks: HostArray | None = None
+
+
+def scatter_rows(copies: Sequence[Copy], rows: HostArray, places: HostArray) -> None:
+    """`target[places] = source[rows]` for each copy, with uint32 indices. Trusts the picks.
 
     One call serves every column, because a thread can wait milliseconds to regain the GIL.
     """
-    sources = [np.ascontiguousarray(source) for _, source in pairs]
-    jobs = []
-    for (target, _), source in zip(pairs, sources, strict=True):
+    jobs, alive, sizes = [], [], []
+    for target, source, picks in copies:
         if (target.dtype, target.shape[1:]) != (source.dtype, source.shape[1:]):
             raise TypeError(f"Expected {target.dtype} rows of shape {target.shape[1:]}.")
-        jobs.append((address(target), address(source), row_bytes(source)))
-    jobs.append((0, 0, 0))  # Only there to be looked ahead to.
+        alive.append(source := np.ascontiguousarray(source))
+        picked = 0 if picks is None else address(picks)
+        jobs.append((address(target), address(source), row_bytes(source), picked, len(source)))
+        sizes.append(len(source if picks is None else picks))
     moves = room_for_moves(rows, places)
-    if pairs and len(rows):
-        limits = min(map(len, sources)), min(len(target) for target, _ in pairs)
+    if copies and len(rows):
+        limits = min(sizes), min(len(each.target) for each in copies)
         rows = np.ascontiguousarray(rows, np.uint32)
-        _scatter(np.array(jobs, np.int64), rows, places, *limits, moves)
+        through = empty(rows.shape, np.uint32)
+        jobs.append((0, 0, 0, 0, 0))  # Only there to be looked ahead to.
+        _scatter(np.array(jobs, np.int64), rows, places, *limits, moves, through)
 
 
 def room_for_moves(rows: HostArray, places: HostArray) -> HostArray:
@@ -122,13 +134,19 @@ def _scatter(
     source_rows: int,
     target_rows: int,
     moves: HostArray,
+    through: HostArray,
 ) -> None:
     first, stop = check_bounds(rows, places, source_rows, target_rows)
-    counts = find_moves(places, moves, *_to_fetch(jobs[0, 1], jobs[0, 2], first, stop, len(rows)))
+    counts = find_moves(places, moves, *_to_fetch(jobs[0], first, stop, len(rows)))
     for job in range(len(jobs) - 1):
-        target, source, width = jobs[job, 0], jobs[job, 1], jobs[job, 2]
-        following, pace = _to_fetch(jobs[job + 1, 1], jobs[job + 1, 2], first, stop, len(rows))
-        scatter_column(target, source, width, rows, places, moves, counts, following, pace)
+        target, source, width, picks = jobs[job, 0], jobs[job, 1], jobs[job, 2], jobs[job, 3]
+        pool_pace = (min(jobs[job, 4] * width, 64 * len(rows)) << 8) // len(rows)
+        for i in range(len(rows) if picks else 0):
+            prefetch(source + (i * pool_pace >> 8))
+            through[i] = load32(picks + 4 * rows[i])
+        following, pace = _to_fetch(jobs[job + 1], first, stop, len(rows))
+        indices = through if picks else rows
+        scatter_column(target, source, width, indices, places, moves, counts, following, pace)
 
 
 @stand_in(_scatter)
@@ -138,13 +156,15 @@ def _scatter_in_numpy(
     if rows.max() >= source_rows or places.max() >= target_rows:
         raise IndexError("A row lies outside its group or its window.")
     rows, places = rows.astype(np.intp), places.astype(np.intp)
-    for target, source, width in jobs[jobs[:, 2] > 0, :3].tolist():
-        items_at(target, target_rows, width)[places] = items_at(source, source_rows, width)[rows]
+    for target, source, width, picks, size in jobs[jobs[:, 2] > 0].tolist():
+        indices = items_at(picks, source_rows, 4).view(np.uint32)[rows] if picks else rows
+        items_at(target, target_rows, width)[places] = items_at(source, size, width)[indices]
 
 
 @inline
-def _to_fetch(source: int, width: int, first: int, stop: int, rows: int) -> tuple[int, int]:
+def _to_fetch(job: HostArray, first: int, stop: int, rows: int) -> tuple[int, int]:
     """Where rows `first:stop` begin, and the 256ths of a byte to fetch for each that is copied."""
+    source, width = (job[3], 4) if job[3] else (job[1], job[2])
     size = (stop - first) * width
     return source + first * width, (size << 8) // rows * (size <= min(_CACHE_BYTES, 64 * rows))
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,12 +11,12 @@ from merlin.loader.arrays import Array
 from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import Backend, backend_of
 from merlin.loader.columns.backends.host import Parts, picks_of
-from merlin.loader.columns.encoded import Picked, Spans, Unmixed, compacted, parts_of
+from merlin.loader.columns.encoded import Encoded, Picked, Spans, Unmixed, compacted, parts_of
 from merlin.loader.columns.leaves import spread
 from merlin.loader.kernels.memory import ALIGNMENT, HostArray, address, empty, row_bytes
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.kernels.parquet.group import Destination
-from merlin.loader.kernels.scatter import scatter_rows
+from merlin.loader.kernels.scatter import Copy, scatter_rows
 
 
 class Window(Protocol):
@@ -76,18 +76,14 @@ class _HostWindow:
         return Destination(self._addresses, self._rows, rows, places)
 
     def fill(self, piece: int, group: Unmixed, rows: HostArray, places: HostArray) -> None:
-        pairs = [(self._valid_of(name), exists) for name, exists in group.valid.items()]
-        for name, given in group.columns.items():
+        copies = [Copy(self._valid_of(name), exists) for name, exists in group.valid.items()]
+        for name, column in group.columns.items():
             if name in self._values:
-                column = given.expanded() if isinstance(given, Picked) else given
-                assert isinstance(column, ScalarColumn)
-                pairs.append((self._values[name], column.numbers))
-                if column.valid is not None:
-                    pairs.append((self._valid_of(name), spread(column.valid, column.numbers.shape)))
+                copies += self._copies(name, column)
         if self._ragged:
-            pairs.append((self._picks, self._keep_ragged(piece, group, rows)))
-        if pairs:
-            scatter_rows(pairs, rows, places)
+            copies.append(Copy(self._picks, self._keep_ragged(piece, group, rows)))
+        if copies:
+            scatter_rows(copies, rows, places)
 
     def seal(self) -> None:
         with self._lock:
@@ -106,6 +102,18 @@ class _HostWindow:
             else:
                 columns[name] = self._parts[name].take(self._picks[start:stop])
         return Batch.unchecked(columns, stop - start)
+
+    def _copies(self, name: str, column: Column | Encoded) -> Iterator[Copy]:
+        picks = None
+        if isinstance(column, Picked):
+            if len(column.picks.shape) == 1:
+                column, picks = column.pool, np.ascontiguousarray(column.picks.stored)
+            else:
+                column = column.expanded()
+        assert isinstance(column, ScalarColumn)
+        yield Copy(self._values[name], column.numbers, picks)
+        if column.valid is not None:
+            yield Copy(self._valid_of(name), spread(column.valid, column.numbers.shape), picks)
 
     def _valid_of(self, name: str) -> HostArray:
         with self._lock:

@@ -110,7 +110,8 @@ class Find(Elementwise):
     def operations(self, dtype: DType) -> list[Operation] | None:
         if (slots := self.index.signed_slots) is None:
             return None
-        return [Operation(opcodes.FIND, address(slots), len(slots), keeps=slots)]
+        code = opcodes.FIND if slots.ndim == 2 else opcodes.INDEX
+        return [Operation(code, address(slots), len(slots), keeps=slots)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ class IdIndex:
 
     @property
     def signed_slots(self) -> HostArray | None:
-        """The hash table, if a kernel can look signed integers up in it as they are."""
+        """The table of `build_slots`, if a kernel can look signed integers up in it as they are."""
         return self._slots if self._ids.dtype == np.int64 else None
 
     def detach(self) -> None:

@@ -80,7 +80,7 @@ def snappy(at: int, end: int, out: int, size: int) -> int:
 
 
 def _tag_table() -> HostArray:
-    """For each tag: its length, a mask for the distance that follows, and the tag's own part of it."""
+    """For each tag: its length, a mask for the distance after it, and its own part of that."""
     kind, rest = np.arange(256) & 3, np.arange(256) >> 2
     lengths = np.choose(kind, [rest + 1, (rest & 7) + 4, rest + 1, 255])
     masks, highs = np.choose(kind, [0, 0xFF, 0xFFFF, 0]), (kind == 1) * (rest >> 3 << 8)
