@@ -61,12 +61,15 @@ def test_the_public_names_are_the_documented_ones():
 @pytest.mark.parametrize("has_home", [True, False])
 def test_a_read_only_install_works_and_caches_where_it_can(tmp_path, has_home):
     installed = tmp_path / "merlin" / "loader"
-    shutil.copytree(PACKAGE, installed, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(PACKAGE, installed, ignore=shutil.ignore_patterns("*.kernel"))
+    shutil.rmtree(installed / "kernels" / "__pycache__", ignore_errors=True)
     # A file in a folder's place stops root too, which permissions would not.
     (installed / "kernels" / "__pycache__").touch()
+    (tmp_path / f"merlin-loader-kernels-{os.getuid()}").touch()
     home = tmp_path / "home"
     home.mkdir() if has_home else home.touch()
     kept = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     environment = kept | {"HOME": str(home), "XDG_CACHE_HOME": str(home / "cache")}
+    environment["TMPDIR"] = str(tmp_path)
     runs = [python(PERMUTE, cwd=tmp_path, env=environment).strip() for _ in range(2)]
     assert runs == ["[0, 1, 2] 0", f"[0, 1, 2] {int(has_home)}"]
