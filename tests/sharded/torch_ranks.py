@@ -16,20 +16,28 @@ TIMEOUT = timedelta(seconds=120)
 
 
 @functools.cache
+def _device():
+    """One for all ranks, since each has a thread that wakes 100 times a second, for good."""
+    gloo = pytest.importorskip("torch").distributed.ProcessGroupGloo
+    return gloo.create_device(hostname="127.0.0.1")
+
+
+@functools.cache
 def _threads(size):
     """A thread costs far less than a process, and each can have a gloo group of its own."""
     torch = pytest.importorskip("torch")
     distributed, pool = torch.distributed, ThreadPoolExecutor(size)
     store, gloo = distributed.HashStore(), distributed.ProcessGroup.BackendType.GLOO
+    device = _device()
 
     def connect(rank):
         options = distributed.ProcessGroupGloo._Options()
-        options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._devices = [device]
         options._timeout, options._threads = TIMEOUT, 1
         group = distributed.ProcessGroup(store, rank, size)
         backend = distributed.ProcessGroupGloo(store, rank, size, options)
-        for device in "cpu", "cuda":
-            group._register_backend(torch.device(device), gloo, backend)
+        for kind in "cpu", "cuda":
+            group._register_backend(torch.device(kind), gloo, backend)
         group._set_default_backend(gloo)
         return group
 
