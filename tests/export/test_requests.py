@@ -138,15 +138,19 @@ def test_a_rows_fold_is_left_out_only_if_the_graph_reads_its_columns(is_input, t
     assert (len(set(exported.check(rows)["TE_item_label"])) > 1) == is_input
 
 
-def test_lists_of_one_length_that_only_training_cuts_are_one_quantity(tmp_path):
+def test_dense_lists_that_only_training_cuts_are_served_whole(tmp_path):
     rows = {"seen": np.array([[1.0, 2, 3], [2, 5, 11]])}
     cut = ["seen"] >> ops.NextItem("next")
     workflow = Workflow(cut >> ops.NormalizeMinMax(columns="seen")).fit(rows)
     answer = Exported(workflow, tmp_path).check({"seen": [[1.0, 6.0, 11.0]]})
     assert answer["seen"].tolist() == [[0, 0.5, 1]]
     workflow = Workflow(cut >> ops.Normalize([1, 2], [1, 1], columns="seen")).fit(rows)
-    with pytest.raises(TypeError, match=r"Normalize.*before NextItem"):
-        workflow.to_onnx(tmp_path / "other.onnx")
+    for use in lambda: workflow.to_onnx(tmp_path / "other.onnx"), lambda: workflow.transform(rows):
+        with pytest.raises(ValueError, match=r"does not match .* shape \(None, 3\)"):
+            use()
+    joined = cut >> ops.JoinExternal({"seen": [2], "price": [9.0]}, "seen") >> ops.ListSlice(-3)
+    answer = Exported(Workflow(joined).fit(rows), tmp_path).check({"seen": [[1.0, 3.0, 2.0]]})
+    np.testing.assert_equal(answer["price"], [[np.nan, np.nan, 9]])
 
 
 def test_like_columns_share_their_nodes(tmp_path):

@@ -264,11 +264,7 @@ def in_float64(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
 
 
 def _broadcast(sizes: set[int | None]) -> int | None:
-    if len(fixed := sizes - {1, None}) > 1:
-        raise UnexportableError(
-            "Its lists have another length in a request than in training. Put it before NextItem."
-        )
-    return next(iter(fixed), None if None in sizes else 1)
+    return next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
 
 
 def _arithmetic(op: str, x: Any, y: Any) -> Tensor:

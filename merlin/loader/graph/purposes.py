@@ -29,7 +29,9 @@ def program_for(program: Program, operators: Iterable[Applied], purpose: Purpose
     for applied in operators:
         operator: Operator | None = applied.operator
         given = {name: _as_it_is(value, others) for name, value in applied.given.items()}
-        is_retyped = any(given[name].dtype != value.dtype for name, value in applied.given.items())
+        is_retyped = any(
+            _form(given[name]) != _form(value) for name, value in applied.given.items()
+        )
         stays = purpose == "evaluation" and traits_of(operator).in_evaluation
         if applied.operator.training_only and not stays:
             operator = None if purpose == "fitting" else applied.operator.for_serving()
@@ -49,10 +51,18 @@ def program_for(program: Program, operators: Iterable[Applied], purpose: Purpose
 
 
 def _as_it_is(value: Value, others: Mapping[Value, Value]) -> Value:
-    """An operator that is skipped may have changed the type."""
+    """An operator that is skipped may have changed the type, or the length of dense lists."""
     if (other := others.get(value)) is None:
         return value
-    return other.described_as(value.schema.with_dtype(other.dtype))
+    schema = value.schema.with_dtype(other.dtype)
+    if schema.shape != other.schema.shape:
+        sizes = other.schema.facts.fixed_sizes
+        schema = replace(schema, shape=other.schema.shape).with_facts(fixed_sizes=sizes)
+    return other.described_as(schema)
+
+
+def _form(value: Value) -> tuple[object, object]:
+    return value.dtype, value.schema.shape
 
 
 def _lowered(

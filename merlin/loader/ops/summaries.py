@@ -36,7 +36,9 @@ class Moments(NamedTuple):
         depth = max(column.shape.count(None), 2 if column.facts.is_padded else 1)
         places = tuple(size for size in column.shape[depth:] if size is not None)
         data = np.asarray(values.numbers)
-        if 0 < len(places) < data.ndim and data.shape[-len(places)] != places[0]:
+        if not data.size:
+            places = ()  # One number goes with any places.
+        elif 0 < len(places) < data.ndim and data.shape[-len(places)] != places[0]:
             places = places[1:]  # Only training cuts these lists, so their places are not fixed.
         shape, valid = (-1, int(np.prod(places))), valid_values(values)
         found = moments(data.reshape(shape), None if valid is None else valid.reshape(shape))
