@@ -49,8 +49,9 @@ def plain(step):
         {"lists": "columns", "pad_last": True},
         {"lists": "native", "drop_last": True},
         {"transforms": [ops.Padding(4, mask=True)], "global_size": 2, "global_rank": 1},
+        {"max_tokens": {"history": 90}},
     ],
-    ids=["flat", "columns", "native", "padded"],
+    ids=["flat", "columns", "native", "padded", "tokens"],
 )
 def test_every_form_of_batch_is_the_hosts(make, host, move, options):
     if options.get("lists") == "native" and "tensorflow" in make.__module__:
