@@ -33,6 +33,7 @@ class SasRec(nn.Module):
         for table in self.movies, self.places:
             nn.init.normal_(table.weight, std=0.02)
         layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.2, norm_first=True)
+        layer.self_attn.dropout = 0  # It is slow on a CPU.
         self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(DIM), enable_nested_tensor=False)
 
     def forward(self, lists):
