@@ -365,7 +365,8 @@ class LoaderBase:
         batch_format.check(program.output_schema)
         program = with_null_checks(program, batch_format.loses_valid)
         rows = window_rows(reader, self._buffer_bytes, self.shuffle)
-        plan = Plan(reader.group_rows, self.shuffle, self.drop_last, rows, self._parts_per_chunk)
+        order = self.shuffle, self.drop_last, rows, self._parts_per_chunk
+        plan = Plan(reader.group_rows, *order, groups_are_samples=reader.is_by_key)
         if self.max_tokens is not None:
             budget = TokenBudget(self.max_tokens, contents, program, self.shuffle)
             spare_rows = budget.spare_rows(program, self.batch_size) if self.pad_last else 0

@@ -22,7 +22,7 @@ WINDOW_RUNS = 16
 """A window of sorted data mixes well if it draws on this many places in it."""
 UNUSED = 2**32 - 1
 """The place of a row that is read with a window's, and is not one of them."""
-_ENOUGH_GROUPS = 14
+_ENOUGH_GROUPS, _ENOUGH_SAMPLES = 14, 8
 _PAGE_ROWS = 20_000
 """Where the common writers of Parquet end a page."""
 
@@ -244,6 +244,7 @@ class Plan:
     window_rows: int
     parts_per_chunk: int = 1
     cuts_groups: bool = True  # Not for a state of version 1.
+    groups_are_samples: bool = False  # Of the keys, as in a sorted log, so that fewer mix as well.
 
     @cached_property
     def held_rows(self) -> int:
@@ -259,7 +260,14 @@ class Plan:
             return None
         mixed = total // -(-total // self.held_rows)  # Windows are about equal, and so not full.
         groups = max(mixed // max(self.group_rows), self.parts_per_chunk)
-        return max(1, mixed // WINDOW_RUNS) if groups < _ENOUGH_GROUPS else None
+        enough = _ENOUGH_SAMPLES if self.groups_are_samples else _ENOUGH_GROUPS
+        return max(1, mixed // WINDOW_RUNS) if groups < enough else None
+
+    @property
+    def block_rows(self) -> int:
+        """So many rows of a batch draw on every piece. Runs are many, and each must still fill
+        whole cache lines of a block, or mixing would write every line several times."""
+        return 1024 if self.run_rows else 256
 
     @cached_property
     def runs(self) -> list[Run]:

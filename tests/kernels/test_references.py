@@ -262,3 +262,12 @@ def test_dealing_is_a_stable_sort_by_part(rng, dtype):
     bits = values.view(f"u{values.itemsize}")
     dealt = events.deal(np.split(bits, [3, 20]), parts, np.bincount(parts))
     assert_array_equal(dealt, bits[np.argsort(parts, kind="stable")])
+
+
+@given(rngs, st.sampled_from([1, 3, 2**62]))
+def test_a_pool_has_each_item_of_overlapping_spans_once(rng, length):
+    firsts, stops = np.sort(np.sort(rng.integers(0, 60, (2, 20)), axis=0), axis=1)
+    spans = [list(range(first, stop))[-length:] for first, stop in zip(firsts, stops, strict=True)]
+    positions, bounds = gather.pool_spans(firsts, stops, length)
+    assert positions.tolist() == sorted(set().union(*spans))
+    assert [positions[start:stop].tolist() for start, stop in bounds] == spans

@@ -34,7 +34,7 @@ def string_hashes(rng):
 
 
 def mixes(rng):
-    shapes = itertools.product([1, 7], [0, 123], [1, 100, 4096], [0, 777, 10**6])
+    shapes = itertools.product([1, 7], [0, 123], [1, 100, 4096], [0, 777, 10**6], [256, 1024])
     return [
         scatter.mix_places([*rng.integers(0, 900, n).tolist(), 0], *rest) for n, *rest in shapes
     ]

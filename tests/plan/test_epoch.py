@@ -30,7 +30,8 @@ def delivered(plan, share):
         rows = [(run.group, run.start + row) for run, span in pieces for row in span]
         if plan.shuffle:
             sizes = [piece.rows for piece in window]
-            places = mix_places(sizes, len(order), deal.batch_size, share.given(deal.steps - 1))
+            blocks = deal.batch_size, share.given(deal.steps - 1), plan.block_rows
+            places = mix_places(sizes, len(order), *blocks)
             rows = [rows[index] for index in np.argsort(places)]
         order += rows
     return order
@@ -84,3 +85,12 @@ def test_runs_end_where_pages_do_unless_they_would_be_uneven():
 
     assert cuts(125_000, 1_400_000) == [(0, 60_000), (60_000, 125_000)]
     assert cuts(25_000, 280_000) == [(0, 12_500), (12_500, 25_000)]
+
+
+def test_groups_that_are_samples_of_a_log_are_cut_only_if_a_window_has_very_few():
+    def run_rows(window_rows, **options):
+        return Plan([1000] * 100, True, False, window_rows, **options).run_rows
+
+    assert run_rows(10_000) == 625
+    assert run_rows(10_000, groups_are_samples=True) is None
+    assert run_rows(4000, groups_are_samples=True) == 250

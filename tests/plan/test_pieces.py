@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from merlin.loader.kernels.scatter import BLOCK_ROWS, mix_places
+from merlin.loader.kernels.scatter import mix_places
 from merlin.loader.plan import Line, Piece, after_mixing, split_windows
 
 sizes = st.lists(st.integers(1, 40), min_size=1, max_size=12)
@@ -47,7 +47,7 @@ def test_what_the_kernel_has_not_placed_at_a_step_is_what_the_plan_leaves(
 ):
     window, total = pieces_of(sizes), sum(sizes)
     last_batch = data.draw(st.integers(0, first_row + total + 5))
-    places = mix_places(sizes, first_row, batch, last_batch)
+    places = mix_places(sizes, first_row, batch, last_batch, 256)
     assert sorted(places) == list(range(total))
     rows = np.array(rows_of(window))
     for used in range(total + 1):
@@ -59,6 +59,6 @@ def test_what_the_kernel_has_not_placed_at_a_step_is_what_the_plan_leaves(
 def test_every_block_of_a_large_batch_draws_on_each_piece_in_proportion():
     sizes = [4096, 2048, 1024, 1024]
     source = np.empty(sum(sizes), int)
-    source[mix_places(sizes, 0, 2048, 6144)] = np.repeat(np.arange(4), sizes)
-    for block in source.reshape(-1, BLOCK_ROWS):
+    source[mix_places(sizes, 0, 2048, 6144, 256)] = np.repeat(np.arange(4), sizes)
+    for block in source.reshape(-1, 256):
         assert np.bincount(block).tolist() == [128, 64, 32, 32]

@@ -35,10 +35,12 @@ class Spans(NamedTuple):
     bounds: HostArray
 
     @classmethod
-    def of(cls, lists: Column, starts: HostArray, stops: HostArray) -> "Spans":
-        """Stretches of all the items that `lists` has."""
+    def of(cls, lists: Column, bounds: HostArray | None = None) -> "Spans":
+        """Stretches of all the items that `lists` has: by default, its own lists."""
         assert isinstance(lists, ListColumn)
-        return cls(lists._items(), np.stack([starts, stops], axis=1))
+        if bounds is None:
+            bounds = np.stack([lists.offsets[:-1], lists.offsets[1:]], axis=1)
+        return cls(lists._items(), bounds)
 
     def expanded(self) -> Column:
         return _SpanParts([self]).take(np.arange(len(self.bounds)))
@@ -94,10 +96,7 @@ class _SpanParts(Parts):
     """The kernels read a list's two bounds side by side, so they need only every other pick."""
 
     def __init__(self, columns: Sequence[Column | Spans]) -> None:
-        spans = (
-            one if isinstance(one, Spans) else Spans.of(one, one.offsets[:-1], one.offsets[1:])
-            for one in columns
-        )
+        spans = (one if isinstance(one, Spans) else Spans.of(one) for one in columns)
         super().__init__([nest(one.pool, [one.bounds.ravel()]) for one in spans])
 
     def take(self, picks: HostArray) -> Column:

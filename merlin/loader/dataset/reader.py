@@ -50,7 +50,7 @@ class Reader:
         self._source, self._specs, self._shared = source, specs, shared
         self.schema = Schema(map(ColumnSpec.describe, self._specs, schema))
         self.group_rows = source.group_rows
-        self.concurrency = source.concurrency
+        self.concurrency, self.is_by_key = source.concurrency, source.sorted_by is not None
         self._varying = [one.name for one in self._specs if one.stored.varies_in_size]
         fixed = (one for one in self._specs if not one.stored.varies_in_size)
         self._fixed_bytes = sum(one.dense_bytes for one in fixed)
@@ -62,8 +62,11 @@ class Reader:
     def row_bytes(self) -> int:
         """The estimated size of a decoded row. It sizes windows, so it decides the order of rows,
         and must depend on the data alone."""
-        varying = self._source.row_bytes(self._varying) if self._varying else 0
-        return max(1, self._fixed_bytes + math.ceil(varying))
+        return max(1, self._fixed_bytes + math.ceil(self.bytes_of(self._varying)))
+
+    def bytes_of(self, names: Sequence[str]) -> float:
+        """The part of `row_bytes` that these lists or strings have."""
+        return self._source.row_bytes(names) if names else 0
 
     @cached_property
     def row_bytes_by_group(self) -> HostArray:
@@ -212,12 +215,12 @@ class Reader:
             found = self._source.resolve(group).innermost()
             found = found.take(np.arange(span.start, span.stop)) if span else found
             columns = {}
-            for name, (items, starts, stops) in found.pooled(list(ragged)).items():
+            for name, (items, bounds) in found.pooled(list(ragged)).items():
                 whole = pa.table({name: pa.LargeListArray.from_arrays([0, len(items)], items)})
                 if length := ragged[name].length:  # It limits each row, and not the whole pool.
-                    starts = np.maximum(starts, stops - length)
+                    bounds = np.maximum(bounds, bounds[:, 1:] - length)
                 pool = self._decode(whole, [replace(ragged[name], length=None)])[name]
-                columns[name] = Spans.of(pool, starts, stops)
+                columns[name] = Spans.of(pool, bounds)
             return columns
 
     def _read_arrow(

@@ -20,7 +20,7 @@ from merlin.loader.arrow.nested import whole_array
 from merlin.loader.arrow.sizes import OFFSET_BYTES
 from merlin.loader.events.cached_files import open_groups, write_groups
 from merlin.loader.events.cached_rows import bits_of, is_bare_numbers, of_bits
-from merlin.loader.kernels.gather import expand_spans, gather_spans
+from merlin.loader.kernels.gather import expand_spans, gather_spans, pool_spans
 from merlin.loader.kernels.memory import HostArray, address
 from merlin.loader.sources.source import FileSource, Pooled, Source
 from merlin.loader.sources.views.typed import Computed
@@ -96,12 +96,10 @@ class Lists(Computed):
         if not (lists := [name for name in names if name in self._lists]):
             return {}
         firsts, stops = self._spans_of(group, rows + self._pieces[group][2])
-        counts = np.minimum(stops - firsts, self._length)
-        fresh = np.minimum(counts, np.diff(stops, prepend=0))
-        ends = _offsets(fresh)
-        pool = self._fetch([self._lists[name] for name in lists], expand_spans(stops - fresh, ends))
+        positions, bounds = pool_spans(firsts, stops, self._length)
+        pool = self._fetch([self._lists[name] for name in lists], positions)
         return {
-            name: Pooled(whole_array(column), ends[1:] - counts, ends[1:])
+            name: Pooled(whole_array(column), bounds)
             for name, column in zip(lists, pool.columns, strict=True)
         }
 
@@ -169,13 +167,10 @@ class Lists(Computed):
         return pa.table({name: pa.nulls(0, events.fields[name].column_type()) for name in names})
 
 
-def _offsets(counts: HostArray) -> HostArray:
-    return np.concatenate([[0], np.cumsum(counts)])
-
-
 def _cut(pool: Pooled, rows: slice) -> pa.Array:
-    offsets = _offsets(pool.stops[rows] - pool.starts[rows])
-    return pa.LargeListArray.from_arrays(offsets, _gather(pool.items, pool.starts[rows], offsets))
+    starts, stops = np.ascontiguousarray(pool.bounds[rows].T)
+    offsets = np.append(0, np.cumsum(stops - starts))
+    return pa.LargeListArray.from_arrays(offsets, _gather(pool.items, starts, offsets))
 
 
 def _gather(pool: pa.Array, starts: HostArray, offsets: HostArray) -> pa.Array:

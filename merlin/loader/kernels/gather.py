@@ -46,6 +46,42 @@ def expand_spans(starts: HostArray, offsets: HostArray) -> HostArray:
     return picks
 
 
+def pool_spans(firsts: HostArray, stops: HostArray, length: int) -> tuple[HostArray, HostArray]:
+    """For the last `length` items of rising spans: the positions that any of them covers, and each
+    span's start and stop among those."""
+    room = min(int(stops[-1] - max(firsts[0], stops[0] - length)), len(stops) * length)
+    positions, bounds = empty((room,), np.int64), empty((len(stops), 2), np.int64)
+    return positions[: _pool_spans(firsts, stops, length, positions, bounds)], bounds
+
+
+@kernel
+def _pool_spans(
+    firsts: HostArray, stops: HostArray, length: int, positions: HostArray, bounds: HostArray
+) -> int:
+    total = covered = 0
+    for i in range(len(stops)):
+        start = max(firsts[i], stops[i] - length)
+        if total + stops[i] - max(start, covered) > len(positions):
+            raise IndexError("The spans do not rise.")
+        for position in range(max(start, covered), stops[i]):
+            positions[np.uint64(total)] = position
+            total += 1
+        bounds[i, 0], bounds[i, 1], covered = total - (stops[i] - start), total, stops[i]
+    return total
+
+
+@stand_in(_pool_spans)
+def _pool_spans_in_numpy(
+    firsts: HostArray, stops: HostArray, length: int, positions: HostArray, bounds: HostArray
+) -> int:
+    counts = np.minimum(stops - firsts, length)
+    fresh = np.minimum(counts, np.diff(stops, prepend=0))
+    ends = np.append(0, fresh.cumsum())
+    bounds[:, 0], bounds[:, 1] = ends[1:] - counts, ends[1:]
+    positions[: ends[-1]] = expand_spans(stops - fresh, ends)
+    return int(ends[-1])
+
+
 @inline
 def locate(bases: HostArray, pick: int, width: int) -> int:
     start: int = bases[pick >> PART_SHIFT]

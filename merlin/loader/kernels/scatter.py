@@ -23,7 +23,6 @@ from merlin.loader.kernels.gather import expand_spans
 from merlin.loader.kernels.machine import gather_four, load32
 from merlin.loader.kernels.memory import HostArray, address, empty, items_at, row_bytes
 
-BLOCK_ROWS = 256
 _AHEAD = 48
 _LANES = 4
 _MOVE_BYTES = 8
@@ -33,21 +32,28 @@ _Counts = tuple[int, int, int]
 """How many rows a strip has, how many strips there are, and how many single rows."""
 
 
-def mix_places(sizes: list[int], first_row: int, batch_size: int, last_batch: int) -> HostArray:
+def mix_places(
+    sizes: list[int], first_row: int, batch_size: int, last_batch: int, block: int
+) -> HostArray:
     """Where in a window each row of its pieces goes, listed piece after piece.
 
-    The window is cut into blocks at every batch, at `last_batch`, and every `BLOCK_ROWS` within
+    The window is cut into blocks at every batch, at `last_batch`, and every `block` rows within
     a batch; those count from `first_row`. A block holds a run from each piece. Of the first `t`
     rows the first piece gives `t * size // total`, and the others share the rest likewise.
     """
     places = empty((sum(sizes),), np.uint32)
-    _mix(np.array(sizes, np.int64), first_row, batch_size, last_batch, places)
+    _mix(np.array(sizes, np.int64), first_row, batch_size, last_batch, block, places)
     return places
 
 
 @kernel
 def _mix(
-    sizes: HostArray, first_row: int, batch_size: int, last_batch: int, places: HostArray
+    sizes: HostArray,
+    first_row: int,
+    batch_size: int,
+    last_batch: int,
+    block: int,
+    places: HostArray,
 ) -> None:
     cursors, totals, owed = sizes.copy(), sizes.copy(), sizes.copy()
     start = 0
@@ -57,7 +63,7 @@ def _mix(
     place = 0
     while place < len(places):
         within = (first_row + place) % batch_size
-        left = min(BLOCK_ROWS - within % BLOCK_ROWS, batch_size - within, len(places) - place)
+        left = min(block - within % block, batch_size - within, len(places) - place)
         if first_row + place < last_batch:
             left = min(left, last_batch - first_row - place)
         piece = 0
@@ -78,10 +84,15 @@ def _mix(
 
 @stand_in(_mix)
 def _mix_in_numpy(
-    sizes: HostArray, first_row: int, batch_size: int, last_batch: int, places: HostArray
+    sizes: HostArray,
+    first_row: int,
+    batch_size: int,
+    last_batch: int,
+    block: int,
+    places: HostArray,
 ) -> None:
     rows = np.arange(first_row, first_row + len(places))
-    starts = np.flatnonzero((rows % batch_size % BLOCK_ROWS == 0) | (rows == last_batch))
+    starts = np.flatnonzero((rows % batch_size % block == 0) | (rows == last_batch))
     starts = np.union1d(starts, [0])
     shared, done = np.append(starts, len(places)), 0  # Of the rows before each block.
     for size in sizes[sizes > 0].tolist():

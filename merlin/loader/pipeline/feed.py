@@ -238,9 +238,8 @@ def _mixes(config: LoaderConfig, share: Share) -> Iterator[Mix]:
     start, last_batch = 0, share.given(share.steps - 1)
     for window in config.plan.windows(share.pieces):
         sizes = [piece.rows for piece in window]
-        yield Mix(
-            sum(sizes), window, partial(mix_places, sizes, start, config.batch_size, last_batch)
-        )
+        blocks = config.batch_size, last_batch, config.plan.block_rows
+        yield Mix(sum(sizes), window, partial(mix_places, sizes, start, *blocks))
         start += sum(sizes)
 
 
@@ -275,10 +274,12 @@ def _turns(config: LoaderConfig) -> contextlib.AbstractContextManager[object]:
 
 
 def _spare_bytes(config: LoaderConfig, share: Share) -> int:
-    """What two windows leave of their allowance. They are about equal, and so not full."""
+    """What two windows leave of their allowance. They are about equal, and so not full, and
+    codes take less room than their strings."""
     rows, most = share.given(share.steps), config.plan.held_rows
     window = rows // max(1, -(-rows // most)) + (config.plan.run_rows or 0) // 2
     unused = max(0, config.plan.window_rows - window) * config.reader.row_bytes
+    unused += min(window, config.plan.window_rows) * config.pushdown.freed_bytes
     return min(2 * unused, config.buffer_bytes)
 
 

@@ -7,6 +7,7 @@ that list it. The window then mixes codes, or the bounds of lists.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -33,7 +34,17 @@ class Pushdown:
         early, late = split(program, _worth_pushing(program, reader), _can_move)
         self.late = Runner(late if early.steps else program)
         self._early, self._empty = Runner(early), reader.empty()
-        self._inputs = _input_of_each(early)
+        self._inputs, self._reader = _input_of_each(early), reader
+
+    @cached_property
+    def freed_bytes(self) -> int:
+        """How much smaller a row of a window is for holding codes in place of single strings."""
+        early = self._early.program
+        strings = [name for name, value in early.inputs.items() if len(value.schema.shape) == 1]
+        codes = [early.outputs[name] for name, source in self._inputs.items() if source in strings]
+        return max(
+            0, int(self._reader.bytes_of(strings)) - sum(one.dtype.itemsize for one in codes)
+        )
 
     def like(self) -> Batch:
         """No rows of what a window holds."""

@@ -43,11 +43,10 @@ class Revised:
 
 
 class Pooled(NamedTuple):
-    """Lists that may overlap: row `i` is `items[starts[i]:stops[i]]`."""
+    """Lists that may overlap: row `i` is `items[bounds[i, 0]:bounds[i, 1]]`."""
 
     items: pa.Array
-    starts: HostArray
-    stops: HostArray
+    bounds: HostArray
 
 
 class Group(NamedTuple):

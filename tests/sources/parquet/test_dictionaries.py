@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from merlin.loader import Dataset, LoaderBase
+from merlin.loader import Dataset, LoaderBase, ops
 from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.sources.parquet import dictionaries
 from merlin.loader.storage.file import File
@@ -103,4 +103,17 @@ def test_a_loader_keeps_only_what_its_windows_leave(buffer, groups_kept, tmp_pat
         )
         assert sorted(ids) == list(range(ROWS))
         np.testing.assert_array_equal(thirds, np.where(ids % 1000 == 999, np.nan, ids / 3))
+    assert len(reserved) == groups_kept
+
+
+@pytest.mark.parametrize(("graph", "groups_kept"), [(None, 0), (["word"] >> ops.HashBucket(9), 2)])
+def test_the_room_that_codes_leave_is_for_dictionaries_too(
+    graph, groups_kept, tmp_path, monkeypatch
+):
+    """Two windows of 30,000 rows have 12 bytes less a row, and a dictionary takes 320 kB."""
+    words = pa.table({"word": [f"{row:012}" for row in range(ROWS)]})
+    pq.write_table(words, path := tmp_path / "a.parquet", GROUP_ROWS)
+    reserved, reserve = [], dictionaries.reserve
+    monkeypatch.setattr(dictionaries, "reserve", lambda one: reserved.append(one) or reserve(one))
+    list(LoaderBase(Dataset(path), 1000, shuffle=True, buffer_size=730_000, transforms=graph))
     assert len(reserved) == groups_kept
