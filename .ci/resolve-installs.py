@@ -24,12 +24,14 @@ def resolve(python: str, ours: str, *others: str) -> dict[str, str] | None:
 
 def main() -> None:
     page = (ROOT / "docs" / "gpu.md").read_text()
-    installs = list(map(shlex.split, re.findall(r'`pip install ("merlin-loader\[.*?)`', page)))
+    installs = list(map(shlex.split, re.findall(r'`pip install ("\.\[.*?)`', page)))
+    if not installs:
+        sys.exit("docs/gpu.md has no install command in the form that this script looks for.")
     results = [resolve(python, *each) for python in ("3.11", "3.13") for each in installs]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [name for name in project["optional-dependencies"] if name != "dev"]
-    results += [resolve("3.13", f"merlin-loader[{name}]") for name in extras]
-    old = resolve("3.11", "merlin-loader[tensorflow]", "tensorflow==2.16.*")
+    results += [resolve("3.13", f".[{name}]") for name in extras]
+    old = resolve("3.11", ".[tensorflow]", "tensorflow==2.16.*")
     if None in results or not old or int(old["pyarrow"].split(".")[0]) >= 26:
         sys.exit("An install does not resolve, or pairs NumPy 1 with a pyarrow that refuses it.")
 

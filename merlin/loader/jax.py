@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from merlin.loader.extras import install_command
+
 try:
     import jax
 except ModuleNotFoundError as error:
-    error.add_note("Install JAX with: pip install 'merlin-loader[jax]'")
+    error.add_note(f"Install JAX with: {install_command('jax')}")
     raise
 
 from merlin.loader.frameworks.jax import pytrees

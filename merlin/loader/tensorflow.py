@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from merlin.loader.extras import install_command
+
 try:
     import tensorflow  # noqa: F401
 except ModuleNotFoundError as error:
-    error.add_note("Install TensorFlow with: pip install 'merlin-loader[tensorflow]'")
+    error.add_note(f"Install TensorFlow with: {install_command('tensorflow')}")
     raise
 
 from merlin.loader.frameworks.tensorflow.data import TensorElements

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+from merlin.loader.extras import install_command
 from merlin.loader.loader_base import LoaderBase
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.passes import Pass
@@ -13,7 +14,7 @@ from merlin.loader.schema import Schema
 try:
     import torch
 except ModuleNotFoundError as error:
-    error.add_note("Install PyTorch with: pip install 'merlin-loader[torch]'")
+    error.add_note(f"Install PyTorch with: {install_command('torch')}")
     raise
 
 from merlin.loader.frameworks.torch import accelerate, hugging_face, lightning

@@ -217,5 +217,5 @@ def test_a_value_that_does_not_fit_names_its_file_and_column(tmp_path):
 
 def test_without_duckdb_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "duckdb", None)
-    with pytest.raises(ImportError, match=r"merlin-loader\[events\]"):
+    with pytest.raises(ImportError, match='pip install "duckdb'):
         history(Dataset(LOG))

@@ -118,10 +118,10 @@ def test_a_model_that_does_not_fit_is_refused(workflow, model, message, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
-def test_without_onnx_the_error_names_the_extra(workflow, tmp_path, monkeypatch):
+def test_without_onnx_the_error_says_how_to_install_it(workflow, tmp_path, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("merlin.loader.export")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError) as raised:
         workflow.to_onnx(tmp_path / "features.onnx")
-    assert "merlin-loader[onnx]" in raised.value.__notes__[0]
+    assert 'pip install "onnx' in raised.value.__notes__[0]

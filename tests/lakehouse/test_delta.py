@@ -383,7 +383,7 @@ def test_versions_that_cannot_be_read_are_explained(path):
 
 def test_without_the_extra_a_table_is_refused(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deltalake", None)
-    with pytest.raises(ValueError, match=r"merlin-loader\[delta\]"):
+    with pytest.raises(ValueError, match='pip install "deltalake'):
         Dataset(path)
 
 

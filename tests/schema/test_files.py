@@ -219,7 +219,7 @@ def test_a_file_past_the_size_limit_is_refused(monkeypatch):
 
 def test_pbtxt_without_the_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_metadata.proto.v0", None)
-    with pytest.raises(ImportError, match=r"merlin-loader\[pbtxt\]"):
+    with pytest.raises(ImportError, match='pip install "tensorflow-metadata'):
         load(tmp_path, PBTXT, "schema.pbtxt")
 
 

@@ -20,6 +20,7 @@ from merlin.loader.dataset.reader import Shared
 from merlin.loader.dataset.stored_schema import notes_of, stored_schema
 from merlin.loader.dataset.writing.destination import local_places
 from merlin.loader.errors import PerformanceWarning
+from merlin.loader.extras import install_command
 from merlin.loader.lakehouse import find_snapshot
 from merlin.loader.schema import Schema
 from merlin.loader.sources.frames import from_mapping, from_pandas, from_polars
@@ -140,7 +141,7 @@ def _open_source(data: Any, options: Options) -> tuple[Source, Listing | None]:
     if options.version is not None:
         raise ValueError(
             "version= is for a Delta table's folder, or an Iceberg table or its metadata file. "
-            "They need the extra 'merlin-loader[delta]' or [iceberg]."
+            f"To read them, run: {install_command('delta')}, or {install_command('iceberg')}"
         )
     if isinstance(data, Iterator | set) and not hasattr(data, "__arrow_c_stream__"):
         data = list(data)

@@ -16,6 +16,7 @@ import pyarrow as pa
 from merlin.loader.arguments import parse_bytes
 from merlin.loader.cluster import check_client, map_on_cluster
 from merlin.loader.events.stopping import interruptible, map_until_stopped
+from merlin.loader.extras import install_command
 from merlin.loader.progress import Bar
 from merlin.loader.storage.cache import convert_once
 from merlin.loader.storage.file import Location
@@ -103,7 +104,7 @@ def progress(label: str, rows: int, total: int = 0) -> Bar:
 
 def require_duckdb() -> None:
     if importlib.util.find_spec("duckdb") is None:
-        raise ImportError("To sort events, run: pip install 'merlin-loader[events]'")
+        raise ImportError(f"To sort events, run: {install_command('events')}")
 
 
 def sort_batches(

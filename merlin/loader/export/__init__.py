@@ -1,7 +1,9 @@
 """A program as an ONNX graph, which a stock runtime serves with no code of ours."""
 
+from merlin.loader.extras import install_command
+
 try:
     import onnx  # noqa: F401
 except ImportError as error:
-    error.add_note("To export, run: pip install 'merlin-loader[onnx]'")
+    error.add_note(f"To export, run: {install_command('onnx')}")
     raise

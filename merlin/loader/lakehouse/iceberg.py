@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from merlin.loader.extras import install_command
+
 try:
     from pyiceberg import expressions
     from pyiceberg.catalog.noop import NoopCatalog
@@ -20,7 +22,7 @@ try:
     from pyiceberg.table.puffin import PuffinFile
     from pyiceberg.transforms import IdentityTransform
 except ModuleNotFoundError as error:
-    error.add_note("To read Iceberg tables, run: pip install 'merlin-loader[iceberg]'")
+    error.add_note(f"To read Iceberg tables, run: {install_command('iceberg')}")
     raise
 
 from merlin.loader.arrow.nested import whole_array

@@ -7,6 +7,7 @@ from typing import Any
 
 import fsspec
 
+from merlin.loader.extras import install_command
 from merlin.loader.schema.column_schema import ColumnSchema
 from merlin.loader.schema.decode import NotASchemaError, decode_columns
 from merlin.loader.schema.encode import encode_columns
@@ -90,7 +91,7 @@ def _parse_pbtxt(text: str, path: str) -> Any:
         from tensorflow_metadata.proto.v0 import schema_pb2
     except ImportError as error:
         raise ImportError(
-            f"Reading {path} needs tensorflow-metadata: pip install 'merlin-loader[pbtxt]'."
+            f"Reading {path} needs tensorflow-metadata. Run: {install_command('pbtxt')}"
         ) from error
     try:
         # Properties are packed as a Struct, which importing struct_pb2 has made known.

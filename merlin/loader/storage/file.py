@@ -21,6 +21,7 @@ import fsspec
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
+from merlin.loader.extras import install_command
 from merlin.loader.storage import remote
 from merlin.loader.storage.atomic import atomic_path, finish_swap
 from merlin.loader.storage.leases import ENTRY, Lease, lease_on
@@ -42,7 +43,10 @@ _SIGNATURE = re.compile(
 )
 _LOGIN = re.compile(r"/?[^/]*:.*@")
 _TAIL_BYTES = 2**16
-_EXTRAS = {"s3": "'merlin-loader[s3]'", "s3a": "'merlin-loader[s3]'", "gs": "gcsfs", "gcs": "gcsfs"}
+_INSTALL_COMMANDS = {
+    **dict.fromkeys(["s3", "s3a"], install_command("s3")),
+    **dict.fromkeys(["gs", "gcs"], "pip install gcsfs"),
+}
 
 
 def locate(
@@ -64,10 +68,8 @@ def locate(
     try:
         filesystem, path = fsspec.core.url_to_fs(location, **(storage_options or {}))
     except ImportError as error:
-        if package := _EXTRAS.get(location.partition("://")[0]):
-            raise ImportError(
-                f"To use {without_secrets(location)}, run: pip install {package}"
-            ) from error
+        if command := _INSTALL_COMMANDS.get(location.partition("://")[0]):
+            raise ImportError(f"To use {without_secrets(location)}, run: {command}") from error
         raise
     if "://" not in path and _LOGIN.match(path) and without_secrets(location) != location:
         raise ValueError(  # The store would take it for a name, and repeat it in its errors.

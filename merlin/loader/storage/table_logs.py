@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 import fsspec
 
+from merlin.loader.extras import install_command
 from merlin.loader.storage.file import File
 from merlin.loader.storage.formats import CSV, JSONL, NPY
 from merlin.loader.storage.remote import OPENING_CONCURRENCY, retry
@@ -84,7 +85,7 @@ def table_around(folder: str) -> str | None:
 
 def _refusal(table: str, file: File, root: str) -> str:
     root = root if file.is_local else without_secrets(file.filesystem.unstrip_protocol(root))
-    install = "" if find_spec("deltalake") else "Install 'merlin-loader[delta]'. "
+    install = "" if find_spec("deltalake") else f"First run {install_command('delta')}. "
     remedies = {
         "Delta": f"{install}Pass only its folder, {root}, and choose rows with filters=",
         "Iceberg": "Pass the table from its pyiceberg catalog, or its current file in "

@@ -1,11 +1,13 @@
 """Sharded tables as a Keras layer. Importing this lets Keras load models that hold one."""
 
+from merlin.loader.extras import install_command
+
 try:
     import keras  # noqa: F401
 except ModuleNotFoundError as error:
     error.add_note(
-        "Install TensorFlow and Keras with: pip install 'merlin-loader[tensorflow]'. For JAX, "
-        "install 'merlin-loader[jax]' and keras, and set KERAS_BACKEND=jax."
+        f"Install TensorFlow and Keras with: {install_command('tensorflow')}\n"
+        f"For JAX, set KERAS_BACKEND=jax and run: {install_command('jax')} keras"
     )
     raise
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin.loader import arrays
+from merlin.loader.extras import install_command
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.storage.file import File
 from merlin.loader.tables.files.request import PART_BYTES, Advance, TableRequest, VectorBlock
@@ -39,7 +40,7 @@ def map_safetensors(request: TableRequest, file: File) -> tuple[HostArray, pa.Ar
     try:
         import safetensors
     except ModuleNotFoundError as error:
-        error.add_note("To read it, run: pip install 'merlin-loader[safetensors]'")
+        error.add_note(f"To read it, run: {install_command('safetensors')}")
         raise
     if not file.is_local:
         raise ValueError("A .safetensors table is mapped, so it must be local. Download it first.")
@@ -75,7 +76,7 @@ def read_torch(request: TableRequest, files: list[File], advance: Advance) -> It
     try:
         import torch
     except ModuleNotFoundError as error:
-        error.add_note("To read it, run: pip install 'merlin-loader[torch]'")
+        error.add_note(f"To read it, run: {install_command('torch')}")
         raise
     (file,) = files
     can_map = file.is_local and file.read(0, 2) == b"PK"
