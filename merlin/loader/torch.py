@@ -1,8 +1,9 @@
 """The PyTorch loader."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Literal, Self
 
 from merlin.loader.extras import install_command
 from merlin.loader.loader_base import LoaderBase
@@ -234,7 +235,8 @@ class DLDataLoader(torch.utils.data.DataLoader[Any]):
 
     Args:
         dataset: The `Loader`.
-        batch_size: None, because the loader makes the batches.
+        batch_size: Leave it out, because the loader makes the batches. A `collate_fn` then gets a
+            list of one step, as in Merlin. With None it gets the step itself.
         **options: Passed to `DataLoader`, but for those of workers.
 
     Examples:
@@ -246,10 +248,16 @@ class DLDataLoader(torch.utils.data.DataLoader[Any]):
 
     dataset: Loader
 
-    def __init__(self, dataset: Any, batch_size: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, dataset: Any, batch_size: int | Literal["auto"] | None = "auto", **options: Any
+    ) -> None:
         if not isinstance(dataset, Loader):
             raise TypeError(f"DLDataLoader takes a Loader, got {type(dataset).__name__}.")
         kept = {name: value for name, value in options.items() if name not in _WORKER_OPTIONS}
+        if batch_size == "auto":
+            batch_size = None  # Given 1, trainers would take each step for a single row.
+            if kept.get("collate_fn") is not None:
+                kept["collate_fn"] = partial(_collate_one, kept["collate_fn"])
         super().__init__(dataset, batch_size, **kept)
         vars(self.sampler)["set_epoch"] = dataset.sampler.set_epoch  # Where Lightning looks.
 
@@ -269,3 +277,7 @@ class DLDataLoader(torch.utils.data.DataLoader[Any]):
             state_dict: What `state_dict()` gave.
         """
         self.dataset.load_state_dict(state_dict)
+
+
+def _collate_one(collate_fn: Callable[[list[Any]], Any], step: Any) -> Any:
+    return collate_fn([step])

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from merlin.loader import ListColumn, ScalarColumn
+from merlin.loader import ListColumn, LoaderBase, ScalarColumn
 from merlin.loader.columns.arrow import from_arrow
 from merlin.loader.columns.leaves import all_offsets
 from tests.graph.running import assert_same, with_nulls
@@ -124,3 +124,26 @@ def test_offsets_have_64_bits_where_numpy_would_choose_32(monkeypatch):
     monkeypatch.setattr(np, "arange", lambda *bounds, dtype=np.int32: arange(*bounds, dtype=dtype))
     pairs = pa.array([[[1], []], None, [[2, 3], [4]]], pa.list_(pa.list_(pa.int8()), 2))
     assert [offsets.dtype for offsets in all_offsets(from_arrow(pairs))] == [np.int64] * 2
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.ravel(),
+        lambda x: x.flatten(),
+        lambda x: x.reshape(-1, 1),
+        lambda x: x.reshape((1, -1)),
+        lambda x: x.astype(object),
+        lambda x: x.tolist(),
+        lambda x: x == x.ravel()[1],
+        lambda x: x != x.tolist()[0] if len(x.shape) == 1 else x != 3,
+    ],
+)
+@pytest.mark.parametrize(
+    "array", [np.array([3, 1]), np.array([[3.0, 1.0], [4.0, 3.0]]), np.array(["a", "b"], object)]
+)
+def test_code_for_merlins_arrays_works_on_a_loaders_column(use, array):
+    features, _ = next(LoaderBase({"x": array}, 2))
+    found, expected = use(features["x"]), use(array)
+    assert type(found) is type(expected)
+    np.testing.assert_array_equal(found, expected, strict=True)

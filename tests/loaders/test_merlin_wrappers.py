@@ -9,7 +9,21 @@ from tests.loaders.data import ROWS, ids
 pytestmark = pytest.mark.heavy
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_size": None, "collate_fn": lambda batch: batch}])
+def only_step(steps):
+    (step,) = steps
+    return step
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"collate_fn": None},
+        {"collate_fn": only_step},
+        {"batch_size": 1, "collate_fn": only_step},
+        {"batch_size": None, "collate_fn": lambda step: step},
+    ],
+)
 def test_dl_data_loader_gives_the_loaders_batches(torch_loader, data, options):
     from merlin.loader.torch import DLDataLoader
 

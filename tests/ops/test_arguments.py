@@ -49,7 +49,7 @@ def assert_alike(one, other):
 @pytest.mark.parametrize("operator", OPERATORS, ids=repr)
 def test_config_has_every_argument_and_makes_the_same_operator(operator):
     parameters = set(inspect.signature(type(operator)).parameters)
-    assert set(operator.config()) == parameters - {"fill_val", "f"}  # NVTabular's.
+    assert set(operator.config()) == parameters - {"fill_val", "f", "df_ext", "how"}  # NVTabular's.
     assert_alike(type(operator)(**operator.config()), operator)
 
 

@@ -122,7 +122,7 @@ def test_an_empty_table_knows_no_id():
         ({"id": [1], "taken": [0]}, "id", "Give prefix="),
         ({"key": [1], "x": [0]}, "id", "on_ext="),
         ({"id": [1]}, "id", "no column to add"),
-        ({"id": [1], "x": [0]}, [], "as many columns of ids"),
+        ({"id": [1], "x": [0]}, [], "needs on="),
         (
             {"id": [1, 2, 1], "taken": [5, 5, 5], "x": [0, 0, 0]},
             ["id", "taken"],

@@ -14,6 +14,7 @@ HEAVY = [pytest.param(name, marks=pytest.mark.heavy) for name in interface.FRAME
 
 CHANGED_DEFAULTS = {
     "Categorify: unknown defaults to None, not 0",
+    "DLDataLoader: batch_size defaults to 'auto', not None",
     "Padding: padding_value defaults to None, not 0",
     "Padding: keep defaults to None, not 'first'",
 }

@@ -132,6 +132,9 @@ class Column(ABC):
 class ScalarColumn(Column):
     """A column with one value of a fixed shape in each row.
 
+    Merlin's `LoaderBase` gives arrays, so this has their `ravel`, `flatten`, `reshape`, `astype`
+    and `tolist`, and `==` with a number or a string. Those work on `values`, and ignore `valid`.
+
     Args:
         values: an array of shape `(rows, ...)` from NumPy, CuPy, PyTorch, TensorFlow or JAX, or
             a list. An array of numbers is kept, not copied.
@@ -184,6 +187,29 @@ class ScalarColumn(Column):
 
     def to_list(self) -> list[Any]:
         return cast(list[Any], arrays.to_numpy(self._data).tolist())
+
+    tolist = to_list
+
+    def ravel(self) -> Any:
+        return np.asarray(self).ravel()
+
+    def flatten(self) -> Any:
+        return np.asarray(self).flatten()
+
+    def reshape(self, *shape: Any) -> Any:
+        return np.asarray(self).reshape(*shape)
+
+    def astype(self, dtype: Any) -> Any:
+        return np.asarray(self).astype(dtype)
+
+    # By default these would compare identities, and quietly give one False or True.
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == other if np.isscalar(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other if np.isscalar(other) else NotImplemented
+
+    __hash__ = Column.__hash__
 
     def cpu(self) -> Self:
         data = self._data if isinstance(self._data, Strings) else arrays.to_numpy(self._data)

@@ -274,6 +274,11 @@ def as_selector(columns: Any) -> ColumnSelector:
     listed = [columns] if isinstance(columns, str | Enum) else columns
     if not isinstance(listed, list | tuple):
         raise TypeError(f"Expected a column name, a tag or a list of them, got {columns!r}.")
+    if any(isinstance(entry, list | tuple) for entry in listed):
+        raise TypeError(
+            f"Columns cannot be nested, as in {columns!r}. For one vocabulary over several "
+            "columns, use Categorify(shared='name'); for their combination, use HashedCross."
+        )
     names = [entry for entry in listed if not isinstance(entry, Enum)]
     tags: list[Any] = [entry for entry in listed if isinstance(entry, Enum)]
     return ColumnSelector(names, tags)

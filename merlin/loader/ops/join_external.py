@@ -55,6 +55,8 @@ class JoinExternal(BuiltinOperator, builtin=True):
             say so. Otherwise an encoded column is refused.
         name: the name by which `Workflow.load(path, tables=)` can replace the table. Joins of the
             same table may share it.
+        df_ext: NVTabular's name for `table`.
+        how: only `"left"`, since an operator keeps every row.
 
     Examples:
         >>> from merlin.loader import ops
@@ -69,8 +71,8 @@ class JoinExternal(BuiltinOperator, builtin=True):
 
     def __init__(
         self,
-        table: Any,
-        on: str | Sequence[str],
+        table: Any = None,
+        on: str | Sequence[str] = (),
         *,
         on_ext: str | Sequence[str] | None = None,
         columns_ext: Names | None = None,
@@ -78,7 +80,17 @@ class JoinExternal(BuiltinOperator, builtin=True):
         unknown_value: Any = None,
         takes_codes: bool = False,
         name: str | None = None,
+        df_ext: Any = None,
+        how: str = "left",
     ) -> None:
+        if (table is None) == (df_ext is None):
+            raise TypeError("JoinExternal takes one side table, as table= or as df_ext=.")
+        if how != "left":
+            raise ValueError(
+                f"how={how!r} would change the number of rows, which no operator does. Leave it "
+                "out, and drop the rows with other ids first: dataset.filter(col(on).is_in(ids))."
+            )
+        table = df_ext if table is None else table
         wanted = None if columns_ext is None else each_name(columns_ext)
         super().__init__(
             table=table,
@@ -94,7 +106,9 @@ class JoinExternal(BuiltinOperator, builtin=True):
             raise TypeError(f"name is the name of the table, such as 'items'; got {name!r}.")
         self._on, self._prefix = list(map(check_name, each_name(on))), check_name(prefix)
         self._keys = keys = self._on if on_ext is None else list(map(check_name, each_name(on_ext)))
-        if not len(keys) == len(self._on) > 0:
+        if not self._on:
+            raise ValueError("JoinExternal needs on=, which names the columns of ids to look up.")
+        if len(keys) != len(self._on):
             raise ValueError(
                 f"on and on_ext must name as many columns of ids, got {on!r} and {on_ext!r}."
             )
