@@ -62,7 +62,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_architecture_page_names_every_folder_and_only_files_that_exist():
-    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Extending it")[0]
+    page = (ROOT / "docs" / "architecture.md").read_text()
     paths = [f"/{path.as_posix()}" for path in [*TREES, *ROOT.glob("tests/*.py")]]
     named = set(re.findall(r"`([\w/]+(?:\.py|/))`", page))
     assert [name for name in named if not any(f"/{name}" in path for path in paths)] == []
