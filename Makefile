@@ -54,6 +54,7 @@ docs: .venv/.dev
 	$(BIN)/mkdocs build
 
 bench: .venv/.dev .venv-peer/.ready
+	$(BIN)/pip install -c $(PINS) vortex-data
 	$(BIN)/python -m benchmarks.compare --merlin-python .venv-peer/bin/python $(ARGS)
 
 $(BIN)/python:

@@ -36,9 +36,11 @@ def test_an_entry_has_its_arguments_and_an_example(name):
     if inspect.isfunction(entry) or "__init__" in vars(entry):
         assert unexplained(entry, entry.__doc__) == []
     for member in re.findall(r"\w+", ENTRIES[name]):
-        value = getattr(entry, member)
-        if value is None:  # An attribute's docstring is only in the source, on the next line.
-            assert re.search(rf'\n    {member}\b.*\n    """', inspect.getsource(entry)), member
+        value = getattr(entry, member, None)
+        if value is None or inspect.ismemberdescriptor(value):
+            # An attribute's docstring is only in the source, on the next line.
+            documented = rf'\n +(self\.)?{member}\b.*\n +"""'
+            assert re.search(documented, inspect.getsource(entry)), member
             continue
         assert (text := inspect.getdoc(value)), member
         if callable(value):

@@ -103,7 +103,10 @@ class LoaderBase:
         self.dataset: Dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         self.batch_size = check_integer("batch_size", batch_size, 1, 2**63 - 1)
         self._ranks = RankChoice(global_size, global_rank)
-        self.global_size, self.global_rank = self._ranks.size, self._ranks.rank
+        self.global_size = self._ranks.size
+        """The number of ranks, also where it was found by `"auto"` or `"launcher"`."""
+        self.global_rank = self._ranks.rank
+        """This process's rank, from 0."""
         self.shuffle, self.drop_last, self.pad_last = bool(shuffle), bool(drop_last), bool(pad_last)
         self.device, self._lists, self._progress = device, lists, progress
         self._data_device = contents_of(self.dataset).device

@@ -66,7 +66,9 @@ class Batch(Mapping[str, Column]):
             found = ", ".join(f"{name!r} has {rows}" for rows, name in lengths.items())
             raise ValueError(f"The columns of a batch must have the same number of rows: {found}.")
         self.num_rows = next(iter(lengths), 0)
+        """The length of every column."""
         self.extras: dict[str, Any] = dict(extras or {})
+        """Named results that are not columns."""
         self._randomness: Randomness = Randomness(None if seed is None else (seed % 2**64,))
         self._filler_rows: int = 0
         if isinstance(columns, Batch):

@@ -40,7 +40,7 @@ class Domain(NamedTuple):
 class ColumnSchema:
     """A column's name, tags, value type and shape.
 
-    It is immutable: the `with_` methods return changed copies.
+    Schemas share it, so do not write into `properties`: the `with_` methods return changed copies.
 
     Args:
         name: The column's name.

@@ -19,7 +19,7 @@ Quantifier = Callable[[Iterable[bool]], bool]
 
 
 class Schema:
-    """Columns by name, in order. Selections return new schemas; only `[name] =` changes one.
+    """Columns by name, in order. Selections return new schemas; `[name] =` changes one in place.
 
     `schema[name]` is a column and `schema[names]` a schema. `left + right` has the columns of both,
     and `left - right` those that `right` lacks.

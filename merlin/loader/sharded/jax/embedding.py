@@ -86,6 +86,7 @@ class ShardedEmbedding:
         allow_id_dropping: bool = False,
     ) -> None:
         self.mesh = hosts.checked_mesh(mesh)
+        """The devices that hold the shards."""
         self._placement = arrays.place(self.mesh, features, optimizer, seed, allow_id_dropping)
 
     @property
