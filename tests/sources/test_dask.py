@@ -64,6 +64,15 @@ def test_a_partition_whose_length_changes_is_an_error(frame, tmp_path):
     assert "partition 0 of the Dask frame" in notes(error)
 
 
+def test_a_read_sends_the_cluster_only_its_partition(frame, client, monkeypatch):
+    sent, compute, dataset = [], client.compute, Dataset(frame)
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "compute", lambda tasks: sent.extend(tasks) or compute(tasks))
+        assert epoch(LoaderBase(dataset, 100)) == list(range(1003))
+    assert 0 < max(len(task.dask) for task in sent) < frame.npartitions
+    assert epoch(LoaderBase(frame.repartition(npartitions=2).persist(), 100)) == list(range(1003))
+
+
 def test_an_epoch_survives_the_death_of_a_worker(frame, client, monkeypatch):
     frame = frame.map_partitions(lambda part: part.assign(pid=os.getpid()))
     dataset = Dataset(frame)

@@ -112,7 +112,8 @@ def _client() -> Any:
 
 def _compute(tasks: list[Any]) -> list[Any]:
     if client := _client():
-        futures = client.compute(tasks)
+        # Cut to what these tasks need, or each read would send the whole frame's graph and data.
+        futures = client.compute(list(dask.optimize(*tasks)))
         try:
             with making_room():
                 return [result_of(client, future) for future in futures]
