@@ -54,10 +54,18 @@ METHODS = {
 }
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The log, and a cache that the tests share."""
+    folder = tmp_path_factory.mktemp("loading")
+    in_files(random_log(1, 110), folder / "log")
+    return folder
+
+
 @pytest.fixture(params=METHODS)
-def make(request, tmp_path):
-    in_files(random_log(1, 110), tmp_path / "log")
-    return lambda **options: METHODS[request.param](Dataset(tmp_path / "log", **options))
+def make(request, folder):
+    method = METHODS[request.param]
+    return lambda cache_dir=folder / "cache": method(Dataset(folder / "log", cache_dir=cache_dir))
 
 
 def rows_in(steps):
