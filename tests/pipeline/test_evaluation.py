@@ -61,6 +61,28 @@ def test_fixed_negatives_depend_on_the_row_alone(users, weights, tmp_path):
     assert list(workflow.transform({"user": users[:1], "seen": [[1]]})) == ["user", "seen"]
 
 
+@pytest.mark.parametrize("log_q", [False, True])
+@pytest.mark.parametrize("labels", [ops.NextItem("next"), ops.MaskItems(0.5, 99, "next")], ids=repr)
+@pytest.mark.parametrize("is_sequences", [False, True])
+def test_fixed_negatives_stay_when_the_target_before_them_goes(labels, log_q, is_sequences):
+    data = Dataset({"user": [1, 2], "seen": [[0, 1, 2], [3, 4, 5]]})
+    if is_sequences:
+        data = Dataset({"user": [1, 1, 1, 2, 2, 2], "seen": range(6)}).sequences("user")
+
+    def evaluated(**options):
+        sampler = ops.NegativeSampler(
+            range(6), 3, "others", log_q=log_q, replace=False, fixed_by="user", **options
+        )
+        return LoaderBase(data, 2, transforms=["seen"] >> labels >> sampler, training=False)
+
+    features, target = evaluated().peek()
+    others = dict(zip(map(min, features["seen"].to_list()), features["others"].values, strict=True))
+    assert (sorted(others[0]), sorted(others[3]), target) == ([3, 4, 5], [0, 1, 2], None)
+    assert list(features) == ["seen", "others", *["others__log_q", "seen__log_q"] * log_q]
+    with pytest.raises(ValueError, match=r"\['next'\], which only training makes"):
+        evaluated(columns="next")
+
+
 def test_fixed_negatives_are_the_same_in_every_release():
     graph = ["item"] >> ops.NegativeSampler(range(1000), 4, "others", fixed_by="user")
     assert graph.transform({"user": [7], "item": [1]})["others"].to_list() == [[65, 287, 943, 316]]
@@ -92,8 +114,8 @@ def test_a_workflow_learns_the_ids_and_a_batch_can_share_distinct_ones():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"k": 4, "replace": False}, "4 different ids, out of 3"),
-        ({"k": 3, "replace": False}, "with those that it has drawn"),
+        ({"k": 3, "replace": False}, "3 different ids, out of 2"),
+        ({"k": 2, "replace": False, "weights": [1, 1, 0]}, "with those that it has drawn"),
         ({"k": 1, "fixed_by": "seen"}, "'seen' holds lists"),
         ({"k": 1, "fixed_by": "item", "per_batch": True}, "pass only one"),
     ],

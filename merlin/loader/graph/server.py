@@ -8,11 +8,12 @@ from merlin.loader.arrays.deferred import resolved
 from merlin.loader.columns import Batch
 from merlin.loader.columns.leaves import map_arrays
 from merlin.loader.graph.binder import Applied, Bound
+from merlin.loader.graph.builtin import traits_of
 from merlin.loader.graph.call import is_opaque
 from merlin.loader.graph.purposes import Purpose, program_for
 from merlin.loader.graph.repeating import Split, worth_sparing
-from merlin.loader.program import Program
-from merlin.loader.program.passes import prune, without
+from merlin.loader.program import Program, Value
+from merlin.loader.program.passes import Lack, prune, without
 from merlin.loader.request import Input, Request
 from merlin.loader.schema import Tags
 from merlin.loader.schema.schema import UnknownColumnError
@@ -55,7 +56,10 @@ class Server:
 
     def narrowed(self, columns: Wanted, purpose: Purpose, absent: Set[str], what: str) -> Program:
         """For `columns`, or else for all that does not need what only training has."""
-        program, lacks = without(program_for(self.program, self.operators, purpose), absent)
+        whole = program_for(self.program, self.operators, purpose)
+        program, lacks = without(whole, absent)
+        if purpose == "evaluation":
+            _check_evaluated(whole, lacks)
         values = {**program.outputs, **program.extras}
         outputs, extras, lacking = {}, [], set[str]()
         for name in values if columns is None else columns:
@@ -95,6 +99,19 @@ def loader_program(bound: Bound, purpose: Purpose) -> Program:
         return bound.program
     server = Server(bound.program, list(bound.nodes.values()), {})
     return server.narrowed(None, purpose, set(), "data set")
+
+
+def _check_evaluated(program: Program, lacks: Mapping[Value, Lack]) -> None:
+    """What is meant for evaluation must not vanish with the examples that it reads."""
+    for step in program.steps:
+        if not (step.label and traits_of(step.label.operator).in_evaluation):
+            continue
+        if (lack := lacks.get(step.makes[0])) and lack.is_example:
+            names = [value.name for value in step.reads if value in lacks]
+            raise ValueError(
+                f"{step.makes[0].name!r} depends on {names}, which only training makes. For "
+                f"training=False, give {step.label.name} the lists that they are made from."
+            )
 
 
 def lack_of(names: list[str], what: str) -> ValueError:

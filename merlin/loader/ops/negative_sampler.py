@@ -1,7 +1,8 @@
 """Random ids to train against."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -35,7 +36,7 @@ from merlin.loader.ops.id_pool import IdPool
 from merlin.loader.ops.schemas import check_free, check_name, derived
 from merlin.loader.plan import derive_key
 from merlin.loader.program import Emit, Nulls, Step, Value
-from merlin.loader.program.values import by_name
+from merlin.loader.program.values import Remains, by_name
 from merlin.loader.schema import ColumnSchema, Schema, Tags
 from merlin.loader.schema.schema import Names, each_name
 from merlin.loader.tables.counts import Counts, without_histories
@@ -252,6 +253,20 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             made.append(nest(ScalarColumn.unchecked(logs, leaf(column).valid), all_offsets(column)))
         return made
 
+    def without(self, step: Step, lost: Set[Value], spared: Set[Value]) -> Remains:
+        """Evaluation lacks a target such as `NextItem`'s, whose ids are then still in its list."""
+        own = step.reads[: len(step.reads) - len(self._fixed_by)]
+        lists = [x for x in own if len(x.schema.shape) > 1]
+        events = {x.schema.facts.events for x in lists if x not in lost}
+        covered = {x for x in lists if x in spared and x.schema.facts.events in events}
+        if not (self._fixed_by and lost <= covered):
+            return super().without(step, lost, spared)
+        logs = zip(step.makes[-len(own) :], own, strict=True) if self._log_q else ()
+        unmade = {log: (x,) for log, x in logs if x in lost}
+        reads = tuple(x for x in step.reads if x not in lost)
+        makes = tuple(x for x in step.makes if x not in unmade)
+        return Remains(dataclasses.replace(step, reads=reads, makes=makes), unmade)
+
     def _describe_drawn(self, own: Schema) -> Schema:
         ids = ColumnSchema(self.name, Tags.CATEGORICAL, None, self._whole.ids.dtype, (None, self.k))
         logs = [derived(ids, self.name + _LOG_Q, np.float32)] if self._log_q else []
@@ -306,11 +321,9 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
         `own` has rows of the pool's index. What one row draws never depends on the others.
         """
         size = len(pool.index)
-        if size < self.k and not self._replace:
-            raise ValueError(
-                f"{self.name!r} cannot have {self.k} different ids, out of {size}. Lower k."
-            )
         positives = np.sort(np.concatenate([[-1], *(_pairs(column, size) for column in own)]))
+        if not self._replace:
+            self._check_enough(size, positives)
         # Comparing is much quicker than searching.
         if self._replace and len(own) == 1 and len(own[0].shape) == 1:
             rows = pool.rows[places].reshape(-1, self.k)
@@ -333,6 +346,15 @@ class NegativeSampler(ColumnOperator, LearningOperator, builtin=True):
             f"A row's own ids{taken} are all or nearly all that {self.name!r} can be drawn from. "
             "Give more ids or flatter weights, or name fewer positives with columns=."
         )
+
+    def _check_enough(self, size: int, positives: HostArray) -> None:
+        """Drawing in vain would take minutes for a large batch."""
+        distinct = positives[1:][np.diff(positives) > 0]
+        if (left := size - np.bincount(distinct // size).max(initial=0)) < self.k:
+            raise ValueError(
+                f"{self.name!r} cannot have {self.k} different ids, out of {left} that are not a "
+                "row's own. Lower k, or give more ids."
+            )
 
 
 def _repeats(pool: IdPool, places: HostArray, changed: HostArray) -> HostArray:
