@@ -57,6 +57,13 @@ def test_windows_that_overlap_are_split_only_by_their_key(log):
     assert sum(part.num_rows for part in windows.split([0.5, 0.5], by="user")) == windows.num_rows
 
 
+def test_windows_that_share_a_constant_are_split_only_by_their_key():
+    log = Dataset({"user": [1] * 4, "item": range(4), "churned": [1] * 4})
+    log.sequences("user", max_length=2, stride=2).split([0.5, 0.5])
+    with pytest.raises(ValueError, match="by='user'"):
+        log.sequences("user", max_length=2, stride=2, constants="churned").split([0.5, 0.5])
+
+
 SAME_AND_OTHER = [
     (3, 4),
     (None, 4),

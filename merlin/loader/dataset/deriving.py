@@ -192,7 +192,9 @@ def sequences(
     keys = Keys.of(log.fields, by) if order_by is None else Keys.timed(log, by, order_by)
     singles, step = [name for name in named if name not in keys.by], stride and int(stride)
     source = sequence_source(log, given.column_names, keys, least, most, gap, singles, step, engine)
-    length, overlaps = None if max_length is None else most, (step or most) < most
+    # A constant, such as a user's label, is in every window, even if they share no event.
+    overlaps = step is not None and (step < most or bool(singles))
+    length = None if max_length is None else most
     history = History("sequences", length, by=keys.by, of_own_rows=overlaps)
     columns = [one if one.name in (*keys.by, *singles) else _as_list(one, history) for one in given]
     return replace(rows.with_columns(source, columns, rows.specs), unsorted=None)
