@@ -132,7 +132,7 @@ def test_few_rows_reach_every_rank_or_are_refused(shuffle):
     options = {"shuffle": shuffle, "max_tokens": {"item": 10}}
     given = list(map(batches, on_ranks(lists_of([1, 0, 2, 1]), 4, 8, **options)))
     assert sorted(given) == [[[0]], [[1]], [[2]], [[3]]]
-    with pytest.raises(ValueError, match="empty batch"):
+    with pytest.raises(ValueError, match=r"8 rows or 10 items .* empty batch"):
         on_ranks(lists_of([10, 10, 10]), 2, 8, **options)
     dropping = on_ranks(lists_of([10, 10, 10]), 2, 8, drop_last=True, **options)
     assert len(set(flat(flat(map(batches, dropping))))) == 2
@@ -180,6 +180,23 @@ def test_pad_last_fixes_every_shape_and_filler_is_no_label():
             assert column.valid.tolist() == [True] * real + [False] * (64 - real)
         assert following.values[real:].tolist() == [-100] * (64 - real)
     assert loader.stats()["rows"] == 200
+
+
+@pytest.mark.parametrize("counted", [[], ["item"] >> ops.Padding(4)], ids=["left out", "padded"])
+def test_pad_last_fills_ragged_columns_whatever_becomes_of_the_counted_one(counted):
+    graph = (["item"] >> ops.Rename(name="other")) + counted
+    options = {"transforms": graph, "max_tokens": {"item": 8}, "pad_last": True}
+    loader = LoaderBase(lists_of([4, 1, 2, 3, 4, 2]), 4, **options)
+    assert {(step.num_rows, step["other"].values.size) for step, _ in loader} == {(4, 8)}
+
+
+def test_a_group_of_long_lists_is_measured_in_small_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("merlin.loader.dataset.lengths._READ_BYTES", 40_000)
+    path, asked, stream = tmp_path / "lists.parquet", {}, Reader.stream
+    pq.write_table(lists_of([1] * 900 + [500] * 100), path, row_group_size=100)
+    monkeypatch.setattr(Reader, "stream", lambda *a: asked.update([a[1:]]) or stream(*a))
+    LoaderBase(Dataset(path), 9, max_tokens={"item": 500})
+    assert asked[9] * 500 * 8 <= 40_000
 
 
 def test_lengths_are_read_once_for_files_and_never_for_sequences(tmp_path, monkeypatch):

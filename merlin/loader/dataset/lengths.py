@@ -55,7 +55,8 @@ class ListLengths:
 def _by_group(source: Source, spec: ColumnSpec, reader: Reader) -> Iterator[HostArray]:
     def read(group: int) -> HostArray:
         if (lengths := _from_spans(source, spec, group)) is None:
-            batches = reader.stream(group, max(1, _READ_BYTES // reader.row_bytes))
+            row_bytes = max(reader.row_bytes, int(reader.row_bytes_by_group[group]))
+            batches = reader.stream(group, max(1, _READ_BYTES // row_bytes))
             lists = (HOST.as_lists(batch[spec.name].cpu(), 1) for batch in batches)
             lengths = np.concatenate([np.diff(each.offsets) for each in lists])
         return np.minimum(lengths, spec.length or np.iinfo(_DTYPE).max).astype(_DTYPE)

@@ -143,13 +143,16 @@ def check_groups(reader: Reader, plan: Plan, buffer_bytes: int) -> None:
 
 def check_steps(plan: Plan, world_size: int, batch_size: int) -> None:
     rows, steps = sum(plan.group_rows), plan.steps(world_size, batch_size)
+    size, limits = str(batch_size), "batch_size"
+    if isinstance(plan, PackedPlan):
+        size, limits = f"{batch_size} rows or {plan.budget.tokens} items", "batch_size or budget"
     if rows < steps * world_size:
         raise ValueError(
-            f"{rows} rows on {world_size} ranks in batches of {batch_size} would "
+            f"{rows} rows on {world_size} ranks in batches of {size} would "
             "leave a rank with an empty batch. Pass pad_last=True or drop_last=True."
         )
     if rows and not steps:
         raise ValueError(
             f"drop_last would drop all {rows} rows, which do not fill a batch of "
-            f"{batch_size} on every rank. Use a smaller batch_size, or pad_last=True instead."
+            f"{size} on every rank. Use a smaller {limits}, or pad_last=True instead."
         )

@@ -72,7 +72,7 @@ class TokenBudget:
 
     def spare_rows(self, program: Program, batch_size: int) -> int:
         """Those that `pad_last` needs in every batch, for the items that it adds."""
-        if not self._fills(program.output_schema):
+        if not any(map(_is_ragged, program.output_schema)):
             return 0
         if batch_size < 2 or program.defers:
             raise ValueError(
@@ -82,16 +82,11 @@ class TokenBudget:
             )
         return 1
 
-    def _fills(self, outputs: Schema) -> bool:
-        """Whether `pad_last` has items to add, and not just rows."""
-        return self.column in outputs and outputs[self.column].shape[1:2] == (None,)
-
     def filled(self, batch: Batch, outputs: Schema) -> Batch:
         """Every ragged column with exactly `tokens` items. The new ones are in the filler rows."""
         columns = dict(batch.by_name)
-        for described in outputs if self._fills(outputs) else ():
-            if described.shape[1:2] == (None,) and batch[described.name].offsets is not None:
-                lists = batch[described.name]
+        for described in filter(_is_ragged, outputs):
+            if (lists := batch[described.name]).offsets is not None:
                 columns[described.name] = self._filled(lists, described, batch.filler_rows)
         return batch.with_columns(columns)
 
@@ -140,6 +135,10 @@ def _trace(program: Program, name: str) -> tuple[ColumnSchema, list[Step]]:
         f"max_tokens counts the items of a list that the data set has, but {name!r} is neither "
         "one nor made from one. Name such a column."
     )
+
+
+def _is_ragged(column: ColumnSchema) -> bool:
+    return column.shape[1:2] == (None,)
 
 
 def _is_list(value: Value) -> bool:
