@@ -105,11 +105,11 @@ class _HostWindow:
 
     def _copies(self, name: str, column: Column | Encoded) -> Iterator[Copy]:
         picks = None
-        if isinstance(column, Picked):
-            if len(column.picks.shape) == 1:
-                column, picks = column.pool, np.ascontiguousarray(column.picks.stored)
-            else:
-                column = column.expanded()
+        if isinstance(column, Picked) and len(column.picks.shape) == 1:
+            picks = np.ascontiguousarray(column.picks.stored)
+            column = column.pool
+        elif isinstance(column, Picked):
+            column = column.expanded()
         assert isinstance(column, ScalarColumn)
         yield Copy(self._values[name], column.numbers, picks)
         if column.valid is not None:
