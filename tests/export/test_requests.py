@@ -153,6 +153,16 @@ def test_dense_lists_that_only_training_cuts_are_served_whole(tmp_path):
     np.testing.assert_equal(answer["price"], [[np.nan, np.nan, 9]])
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
+def test_integers_of_any_type_are_divided_exactly(dtype, tmp_path):
+    x, y, most = col("x"), col("y"), int(np.iinfo(dtype).max)
+    rows = {"x": np.array([most, most, 7], dtype), "y": np.array([2, most, 0], dtype)}
+    graph = ["x", "y"] >> ops.Compute(whole=(x // y).fill_null(9), rest=(x % y).fill_null(9))
+    answer = Exported(Workflow(graph).fit(rows), tmp_path).run(rows)
+    assert answer["whole"].tolist() == [most // 2, 1, 9]
+    assert answer["rest"].tolist() == [1, 0, 9]
+
+
 def test_like_columns_share_their_nodes(tmp_path):
     def nodes(count):
         rows = {f"x{n}": np.float32([n, 2 * n + 1]) for n in range(count)}

@@ -123,7 +123,9 @@ class Tensor:
         safe = _divisor(y)
         whole = pointwise("Div", x, safe)  # Rounded towards 0.
         whole = whole - astype((whole * safe != x) & ((x < 0) != (safe < 0)), x.dtype)
-        return whole if safe is y else where(y == 0, 0, where(y == -1, -x, whole))
+        if safe is y:
+            return whole
+        return where(y == 0, 0, whole if x.dtype.kind == "u" else where(y == -1, -x, whole))
 
     def __rshift__(self, other: Any) -> "Tensor":
         if self.dtype.kind != "u":
