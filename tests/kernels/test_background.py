@@ -116,6 +116,34 @@ time.sleep(100)
             assert wait([ended], 30)
 
 
+def test_a_fork_can_use_kernels_though_another_thread_was_loading_one(folder):
+    program = f"""{PRELUDE}
+import threading
+loading = threading.Event()
+def load_slowly(signature, context):
+    loading.set()
+    time.sleep(0.3)
+slow.who._cache.load_overload = load_slowly
+with background.compiling_in_place():
+    threading.Thread(target=slow.who, args=[1]).start()
+    loading.wait()
+    worker = multiprocessing.get_context("fork").Process(target=slow.who, args=[1], daemon=True)
+    worker.start()
+worker.join(30)
+assert worker.exitcode == 0
+"""
+    with processes.started(["-c", program, folder], folder) as job:
+        processes.finish(job, folder)
+
+
+def test_the_child_compiles_though_it_may_not_open_the_lock(folder, new_run):
+    (cache.writable_folder() / "compiling.lock").mkdir()  # As if it were another user's.
+    (folder / "go").touch()
+    who = new_run()
+    until(lambda: who(1) == "kernel")
+    assert not who.stats.cache_misses
+
+
 def test_the_caller_compiles_if_the_child_fails(folder, new_run):
     (folder / "fail").touch()
     who = new_run()

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 
 from merlin.loader.kernels import child
 from merlin.loader.kernels.cache import writable_folder
@@ -170,12 +171,26 @@ def _is_overdue(folder: Path) -> bool:
     return False
 
 
+def _before_fork() -> None:
+    """If another thread were using numba, its locks would stay taken in the fork for ever."""
+    _compiler._lock.acquire()
+    global_compiler_lock.acquire()
+
+
+def _after_fork() -> None:
+    global_compiler_lock.release()
+    _compiler._lock.release()
+
+
 def _start_afresh() -> None:
     """A fork has neither the thread nor the child."""
     global _compiler
+    _after_fork()
     _compiler = _Compiler()
 
 
 atexit.register(lambda: _compiler.finish())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_afresh
+    )

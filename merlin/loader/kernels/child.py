@@ -21,8 +21,10 @@ RUNS = "compiling.runs"
 @contextlib.contextmanager
 def turn(folder: Path) -> Iterator[None]:
     """One process compiles at a time. The system frees this lock however its holder ends."""
-    with open(folder / "compiling.lock", "ab") as file:
-        with contextlib.suppress(OSError):  # Not every file system has locks.
+    with contextlib.ExitStack() as stack:
+        # Not every file system has locks, and in a shared folder the file may be another user's.
+        with contextlib.suppress(OSError):
+            file = stack.enter_context(open(folder / "compiling.lock", "ab"))
             os.lockf(file.fileno(), os.F_LOCK, 0)
         yield
 
