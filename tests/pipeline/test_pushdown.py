@@ -111,7 +111,7 @@ def test_batches_are_the_same_wherever_the_steps_run(path, monkeypatch, case, ho
     dataset = derive(Dataset(path, **reading))
     early = LoaderBase(dataset, 128, transforms=graph, seed=1, **loading)
     found = epoch(early)
-    assert pushed(early) == expected
+    assert pushed(early) == expected - ({"item_history"} if how == "cached" else set())
     monkeypatch.setattr(pushdown, "_can_move", lambda step: False)
     late = LoaderBase(dataset, 128, transforms=graph, seed=1, **loading)
     assert found == epoch(late)
@@ -134,6 +134,22 @@ def test_an_id_is_looked_up_once_for_a_dictionary_and_an_event_once_for_its_list
     graph = ["word_history"] >> ops.Categorify(WORDS)
     epoch(LoaderBase(with_history(Dataset(path), "word"), 128, transforms=graph))
     assert 0 < sum(sizes) <= ROWS
+
+
+def test_a_history_that_comes_as_plain_lists_is_not_widened_in_the_window(path, tmp_path):
+    rows = with_history(Dataset(path, columns=["user", "time", "item"]), "item")
+    rows.to_parquet(tmp_path / "stored")
+
+    def is_pushed(dataset):
+        graph = ["item_history"] >> ops.HashBucket(2**40)
+        with LoaderBase(dataset, 128, shuffle=True, transforms=graph) as loader:
+            next(iter(loader))
+            return bool(pushed(loader))
+
+    assert is_pushed(with_history(rows, "time", 1))
+    assert is_pushed(rows.with_aggregates({"total": col("item").sum()}, "user", "time"))
+    assert not is_pushed(rows.with_history("user", by="item", order_by="time", length=8))
+    assert not is_pushed(Dataset([rows, Dataset(tmp_path / "stored")]))
 
 
 def test_a_value_that_no_row_gives_out_is_no_error(tmp_path):

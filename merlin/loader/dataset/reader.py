@@ -86,11 +86,10 @@ class Reader:
                 "Choose fewer columns, or write smaller row groups with Dataset.to_parquet."
             )
 
-    @cached_property
-    def overlap(self) -> float:
-        """About how many of the rows list each event of a history."""
+    def overlap(self, name: str) -> float:
+        """About how many rows list each event of a history, or 0 if it is read as plain lists."""
         leaves = self._source.innermost_leaves()
-        least = min((leaf.overlap for leaf in leaves if leaf.has_pools), default=0)
+        least = 0 if self.is_cached else self._source.overlap(name)
         return least * sum(self.group_rows) / max(1, sum(sum(one.group_rows) for one in leaves))
 
     @property

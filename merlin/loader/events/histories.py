@@ -68,6 +68,9 @@ class Histories(Lists):
             found |= self._rows.resolve(number).innermost().take(rows + start).pooled(earlier)
         return found
 
+    def overlap(self, name: str) -> float:
+        return self._rows.overlap(name) if name in self._earlier_lists else super().overlap(name)
+
     def _others(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
         return self._rows.take(self._pieces[group][1], names, rows)
 

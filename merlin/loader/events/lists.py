@@ -79,7 +79,7 @@ class Lists(Computed):
             cuts = [rows * piece // count for piece in range(count + 1)]
             self._pieces += [(block, group, start, stop) for start, stop in pairwise(cuts)]
         self.group_rows = [stop - start for _, _, start, stop in self._pieces]
-        self.overlap = total / max(1, self._event_starts[-1])
+        self._overlap = total / max(1, self._event_starts[-1])
         self._items_per_row = total / max(1, sum(self.group_rows))
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
@@ -102,6 +102,9 @@ class Lists(Computed):
             name: Pooled(whole_array(column), bounds)
             for name, column in zip(lists, pool.columns, strict=True)
         }
+
+    def overlap(self, name: str) -> float:
+        return self._overlap if name in self._lists else 0
 
     def list_lengths(self, group: int, name: str) -> HostArray | None:
         if name not in self._lists:

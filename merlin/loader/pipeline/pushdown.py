@@ -97,7 +97,7 @@ def _worth_pushing(program: Program, reader: Reader) -> set[str]:
     room = {
         name: size
         for name, value in program.inputs.items()
-        if value not in checked and (size := _room(value, reader))
+        if value not in checked and (size := _room(name, value, reader))
     }
     early, _ = split(program, room.keys(), _can_move)
     taken: dict[str, float] = defaultdict(float)
@@ -110,14 +110,14 @@ def _worth_pushing(program: Program, reader: Reader) -> set[str]:
     }
 
 
-def _room(value: Value, reader: Reader) -> float:
+def _room(name: str, value: Value, reader: Reader) -> float:
     """The bytes that a window allows for each value of this input's pool, or 0 if it has none."""
     if reader.on_device or value.dtype is None:
         return 0
     if value.dtype.kind == "O":
         return _OFFSET_BYTES
     history = value.schema.facts.history
-    overlap = min(reader.overlap, history.length or math.inf) if history else 0
+    overlap = min(reader.overlap(name), history.length or math.inf) if history else 0
     is_pooled = value.schema.is_ragged and overlap >= _LEAST_OVERLAP
     return value.dtype.itemsize * overlap if is_pooled else 0
 

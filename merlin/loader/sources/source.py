@@ -160,6 +160,10 @@ class Source(Protocol):
         """Those that `Group.innermost` leads to."""
         return [inner for leaf in self.leaves() for inner in leaf.innermost_leaves()]
 
+    def overlap(self, name: str) -> float:
+        """About how many lists of a column have each item of its pool, or 0 if some have none."""
+        return min((leaf.overlap(name) for leaf in self.leaves()), default=0)
+
     def files(self) -> Sequence["FileSource"]:
         """The leaves that are files."""
         return [file for leaf in self.leaves() for file in leaf.files()]
@@ -230,12 +234,10 @@ class Leaf(Source, Protocol):
 
     Attributes:
         has_pools: Whether `take_pooled` ever gives anything.
-        overlap: About how many of its lists have each item of such a pool.
     """
 
     stored_schema: pa.Schema
     has_pools: bool = False
-    overlap: float = 1
 
     def read_stored(self, group: int, names: Sequence[str]) -> pa.Table:
         """As `read`, but with the structs and maps that hold `names` left whole."""
@@ -279,6 +281,9 @@ class Leaf(Source, Protocol):
 
     def innermost_leaves(self) -> Sequence["Leaf"]:
         return (self,)
+
+    def overlap(self, name: str) -> float:
+        return 0
 
     def files(self) -> Sequence["FileSource"]:
         return ()

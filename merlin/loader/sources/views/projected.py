@@ -25,6 +25,9 @@ class Projected(Leaf):
     def innermost_leaves(self) -> Sequence[Leaf]:
         return self.whole.innermost_leaves()
 
+    def overlap(self, name: str) -> float:
+        return self.whole.overlap(self.unchanged[name]) if name in self.unchanged else 0
+
     def stored_rows(self, group: int) -> int:
         return self.whole.stored_rows(group)
 
