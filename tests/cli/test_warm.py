@@ -1,6 +1,7 @@
 """`merlin-loader warm` leaves nothing for a first run to compile."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_the_samples_call_every_kernel(monkeypatch):
 def sample(tmp_path, monkeypatch):
     """In place of the samples, which take a minute."""
     monkeypatch.setattr(warm, "_SAMPLES", "one_sample")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
     return tmp_path / "one_sample.py"
@@ -58,6 +59,17 @@ def test_another_processor_of_the_family_loads_what_was_compiled(sample, monkeyp
     monkeypatch.setattr(count, "_collect", fresh := kernel(count._collect.py_func))
     count.CountTable().items()
     assert fresh.stats.cache_hits
+
+
+def test_it_warms_the_installed_package_and_not_a_checkout_that_it_is_run_in(sample, monkeypatch):
+    (checkout := sample.parent / "checkout/merlin/loader").mkdir(parents=True)
+    (checkout / "__init__.py").touch()
+    monkeypatch.chdir(checkout.parents[1])
+    sample.write_text(
+        "from importlib.util import find_spec\n"
+        f"assert find_spec('merlin.loader').origin == {find_spec('merlin.loader').origin!r}"
+    )
+    assert main(["warm"]) == 0
 
 
 def test_a_failure_fails_the_build(sample, monkeypatch, capsys):

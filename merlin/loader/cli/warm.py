@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     family, started = portable_processors()[0], perf_counter()
     target = {} if arguments.native else {"NUMBA_CPU_NAME": family, "NUMBA_CPU_FEATURES": ""}
     environment = os.environ | target | {"MERLIN_LOADER_COMPILE": "wait"}
-    command = [sys.executable, "-m", _SAMPLES]
+    # It must import this very package, though a Dockerfile is often in a checkout of the source.
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-P", "-m", _SAMPLES]
     done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
