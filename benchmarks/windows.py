@@ -46,7 +46,10 @@ def ours(folder, _):
 
 
 def duckdb_windows(folder, _):
-    """A frame that ends a second before its row leaves the ties out."""
+    """A frame that ends a second before its row leaves the ties out.
+
+    Running totals with as-of joins are no quicker.
+    """
     import duckdb
 
     columns = [
@@ -65,7 +68,7 @@ def duckdb_windows(folder, _):
     connection.execute("SET preserve_insertion_order = false; SET enable_progress_bar = false")
     connection.read_parquet(f"{folder}/log/*.parquet").create_view("log")
     rows = connection.sql(f"SELECT *, {', '.join(columns)} FROM log WINDOW {', '.join(frames)}")
-    rows.write_parquet(_output(folder, "duckdb"), row_group_size=GROUP_ROWS)
+    rows.write_parquet(_output(folder, "duckdb", "parquet"), row_group_size=GROUP_ROWS)
 
 
 def polars_windows(folder, _):
@@ -95,26 +98,28 @@ def polars_by_hand(folder, _):
     rows = pl.read_parquet(folder / "log")
     for key in KEYS:
         rows = rows.with_columns(place=pl.col(key) * 2**32 + pl.col("time")).sort("place")
-        place = rows["place"]
-        totals = pl.concat([pl.Series([0], dtype=pl.Int32), rows["click"].cast(pl.Int32).cum_sum()])
-        stops = place.search_sorted(place, "left")
-        before = totals.gather(stops)
-        for name, window in WINDOWS.items():
-            firsts = place.search_sorted(place - window, "left")
-            rows = rows.with_columns(
-                (stops - firsts).alias(f"{key}_views_{name}"),
-                (before - totals.gather(firsts)).alias(f"{key}_clicks_{name}"),
-            )
-    _write(rows.drop("place"), folder, "polars_by_hand")
+        place, click = pl.col("place"), pl.col("click")
+        rows = rows.rechunk().with_columns(
+            total=click.cast(pl.Int32).cum_sum() - click,
+            stop=place.search_sorted(place, "left"),
+            **{name: place.search_sorted(place - size, "left") for name, size in WINDOWS.items()},
+        )
+        total, columns = pl.col("total"), {}
+        for name in WINDOWS:
+            columns[f"{key}_views_{name}"] = pl.col("stop") - pl.col(name)
+            columns[f"{key}_clicks_{name}"] = total.gather("stop") - total.gather(name)
+        rows = rows.with_columns(**columns).drop("place", "total", "stop", *WINDOWS)
+    _write(rows, folder, "polars_by_hand")
 
 
 def _write(frame, folder, name):
-    frame.write_parquet(_output(folder, name), compression="snappy", row_group_size=GROUP_ROWS)
+    """Arrow's own format is the quickest that a loader reads."""
+    frame.write_ipc(_output(folder, name, "arrow"))
 
 
-def _output(folder, name):
+def _output(folder, name, suffix):
     (folder / name).mkdir()
-    return str(folder / name / "rows.parquet")
+    return str(folder / name / f"rows.{suffix}")
 
 
 STEPS = {
