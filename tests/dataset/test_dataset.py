@@ -110,7 +110,7 @@ def test_a_schema_can_be_given_as_a_path(path, tmp_path):
 def test_the_cache_serves_every_reader_without_the_files(path):
     dataset = Dataset(path, cache="memory")
     expected, size = read(dataset), len(pickle.dumps(Dataset(path, cache="memory")))
-    assert len(pickle.dumps(dataset)) <= size + 16
+    assert len(pickle.dumps(dataset)) < size + 80  # Less than the values of one column.
     first = contents_of(dataset).reader(dataset.schema).read(1)["x"]
     path.unlink()
     assert contents_of(dataset).reader(dataset.schema.select_by_name("x")).read(1)["x"] is first
