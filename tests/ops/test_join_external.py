@@ -66,7 +66,8 @@ def test_several_columns_make_one_key():
     table["x"], rows.loc[::7, "user"] = rng.random(len(table)), None
     join = ops.JoinExternal(table.rename(columns={"user": "id"}), on, on_ext=["id", *on[1:]])
     result = load(Dataset(rows), [pickle.loads(pickle.dumps(join))])
-    np.testing.assert_array_equal(result["x"].values, rows.merge(table, how="left")["x"])
+    expected = rows.merge(table.astype({"user": "Int64"}), how="left")
+    np.testing.assert_array_equal(result["x"].values, expected["x"])
     assert result["x"].valid.sum() > 20
     with pytest.raises(TypeError, match="'user' has lists"):
         load({"user": [[1]], "genre": ["a"], "is_new": [True]}, [join])
