@@ -63,7 +63,7 @@ def _operators(data: Dataset) -> None:
     _read(data, numbers >> ops.FillMissing(0) >> ops.LogOp() >> ops.Normalize() >> ops.Stack("x"))
     _read(data, ids >> ops.Categorify() >> ops.Padding(3))
     _read(data, ids >> ops.HashBucket(7))
-    (["word"] >> ops.HashBucket(7)).transform(_log())  # Arrow's bytes are read-only.
+    Workflow(["word"] >> ops.HashBucket(7)).fit(data).transform(_log())  # Its bytes are read-only.
     _read(data, ["items"] >> ops.ListSlice(3), max_tokens={"items": 64})
     for size in 8, 16, 32, 64:
         table = np.ones((_ITEMS, size), np.float32)
