@@ -14,7 +14,7 @@ from numpy.testing import assert_equal
 
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
 from merlin.loader.arrays import Strings
-from merlin.loader.kernels import events, hashing, logarithm, moments, pool, scatter, text
+from merlin.loader.kernels import events, hashing, logarithm, mixing, moments, pool, text
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import address
 from merlin.loader.kernels.packing import pack, unpack
@@ -35,9 +35,7 @@ def string_hashes(rng):
 
 def mixes(rng):
     shapes = itertools.product([1, 7], [0, 123], [1, 100, 4096], [0, 777, 10**6], [256, 1024])
-    return [
-        scatter.mix_places([*rng.integers(0, 900, n).tolist(), 0], *rest) for n, *rest in shapes
-    ]
+    return [mixing.mix_places([*rng.integers(0, 900, n).tolist(), 0], *rest) for n, *rest in shapes]
 
 
 def logarithms(rng):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from merlin.loader.kernels.scatter import mix_places
+from merlin.loader.kernels.mixing import mix_places
 from merlin.loader.plan import Plan, Stage
 
 plans = st.builds(

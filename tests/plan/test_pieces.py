@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from merlin.loader.kernels.scatter import mix_places
+from merlin.loader.kernels.mixing import mix_places
 from merlin.loader.plan import Line, Piece, after_mixing, split_windows
 
 sizes = st.lists(st.integers(1, 40), min_size=1, max_size=12)

@@ -16,9 +16,9 @@ from merlin.loader.columns import Batch
 from merlin.loader.columns.encoded import Unmixed
 from merlin.loader.columns.rows import concatenate, slice_batch
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.mixing import mix_places
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.kernels.parquet.group import Destination
-from merlin.loader.kernels.scatter import mix_places
 from merlin.loader.pipeline.config import LEAST_STREAMED_ROWS, LoaderConfig
 from merlin.loader.pipeline.packed_plan import PackedShare
 from merlin.loader.pipeline.reporting import Stats
