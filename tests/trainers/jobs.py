@@ -49,8 +49,9 @@ def make_loader(global_size="auto", rows=ROWS, columns=None, **options):
 
 
 def recipes():
-    """The names that the documentation's page on trainers defines."""
-    page = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text()
+    """The names that the documentation's section on trainers defines."""
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
+    _, page = page.split("\n## Trainers\n")
     names = {"__name__": "recipes"}
     exec("".join(re.findall(r"(?<!not run -->\n)```python\n(.*?)```", page, re.DOTALL)), names)
     return names

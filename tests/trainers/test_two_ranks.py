@@ -1,4 +1,4 @@
-"""The recipes of docs/trainers.md, in two real jobs whose results the tests share."""
+"""The recipes of docs/distributed.md, in two real jobs whose results the tests share."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Where a loader stands in its data, and the stored form of that (see docs/checkpoints.md)."""
+"""Where a loader stands in its data, and the stored form of that (see docs/formats.md)."""
 
 import hashlib
 import json

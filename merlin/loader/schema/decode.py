@@ -1,4 +1,4 @@
-"""Columns from the JSON form of a schema, which docs/schema.md describes."""
+"""Columns from the JSON form of a schema, which docs/formats.md describes."""
 
 import re
 import reprlib

@@ -1,4 +1,4 @@
-"""A fit as a folder. docs/workflows.md describes the format, which later releases must read."""
+"""A fit as a folder. docs/formats.md describes the format, which later releases must read."""
 
 import contextlib
 import inspect
