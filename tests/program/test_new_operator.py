@@ -1,4 +1,4 @@
-"""The operator that CONTRIBUTING.md adds needs no more code than is shown there."""
+"""The operator that docs/architecture.md shows needs no more code than is there."""
 
 import pickle
 
@@ -16,7 +16,7 @@ DATA = {"x": [1, None, -3], "lists": [[0.5], [], [2.0, 4.0]]}
 
 @pytest.fixture
 def source():
-    blocks = runnable_blocks(ROOT / "CONTRIBUTING.md")
+    blocks = runnable_blocks(ROOT / "docs" / "architecture.md")
     (block,) = (each for each in blocks if "class Square" in each)
     return block.strip()
 
