@@ -97,6 +97,8 @@ class DistributedEmbedding(keras.layers.Layer):  # type: ignore[misc]
     ) -> dict[str, Any]:
         """Check a batch's ids and sort them by shard, into nested dicts of NumPy arrays.
 
+        Its entry "dropped" counts, by table, the ids that `allow_id_dropping` dropped.
+
         Args:
             inputs: each feature's ids, by its name.
             weights: by feature, a weight for each id, or the name of the input that holds them.
