@@ -1,6 +1,30 @@
 site_name: merlin-loader
 site_dir: build/docs
 strict: true
+nav:
+  - tutorial.md
+  - data.md
+  - text-files.md
+  - events.md
+  - loaders.md
+  - operators.md
+  - workflows.md
+  - embeddings.md
+  - distributed.md
+  - sharded-tables.md
+  - sharded-frameworks.md
+  - gpu.md
+  - performance.md
+  - migrating.md
+  - formats.md
+  - architecture.md
+  - API reference:
+      - reference/data.md
+      - reference/loaders.md
+      - reference/operators.md
+      - reference/workflows.md
+      - reference/sharded.md
+      - reference/warnings.md
 theme:
   name: readthedocs
   highlightjs: false

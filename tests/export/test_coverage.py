@@ -45,8 +45,8 @@ def test_every_instruction_has_a_translation_or_a_refusal_of_its_own():
 
 
 def test_the_manual_names_every_operator():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    named = set(re.findall(r"`(\w+)`", page))
+    page = (Path(__file__).parents[2] / "docs" / "workflows.md").read_text()
+    named = set(re.findall(r"`(\w+)`", page.partition("### What is covered")[2]))
     assert {name for name in set(ops.__all__) - named if "Tag" not in name} <= {"AddMetadata"}
 
 
