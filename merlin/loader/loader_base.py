@@ -7,7 +7,9 @@ from typing import Any, Literal, Self
 
 from merlin.loader.arguments import DEFAULT_BUFFER_SIZE, check_choice, check_integer, parse_bytes
 from merlin.loader.columns.flat import ROW_MASK
+from merlin.loader.dataset.contents import Contents
 from merlin.loader.dataset.dataset import Dataset, contents_of
+from merlin.loader.dataset.reader import Reader
 from merlin.loader.graph.purposes import Purpose
 from merlin.loader.pipeline import transfer
 from merlin.loader.pipeline.agreement import Agreement
@@ -17,10 +19,11 @@ from merlin.loader.pipeline.config import (
     bind,
     check_groups,
     check_steps,
+    least_window_rows,
     window_rows,
-    with_budget,
 )
 from merlin.loader.pipeline.environment import RankArgument, RankChoice, default_threads
+from merlin.loader.pipeline.packed_plan import PackedPlan
 from merlin.loader.pipeline.passes import END, Maps, Pass
 from merlin.loader.pipeline.position import Cursor, restore_state, save_state
 from merlin.loader.pipeline.runtime import LoaderRuntime, Shared
@@ -367,13 +370,7 @@ class LoaderBase:
         batch_format = BatchFormat(tuple(target_names(program.output_schema)), tensors, lists)
         batch_format.check(program.output_schema)
         program = with_null_checks(program, batch_format.loses_valid)
-        rows = window_rows(reader, self._buffer_bytes, self.shuffle)
-        order = self.shuffle, self.drop_last, rows, self._parts_per_chunk
-        plan = Plan(reader.group_rows, *order, groups_are_samples=reader.is_by_key)
-        if self.max_tokens is not None:
-            budget = TokenBudget(self.max_tokens, contents, program, self.shuffle)
-            spare_rows = budget.spare_rows(program, self.batch_size) if self.pad_last else 0
-            plan = with_budget(plan, budget, reader, self.batch_size, spare_rows)
+        plan = self._plan(contents, reader, program)
         if self.shuffle:
             check_groups(reader, plan, self._buffer_bytes)
         return LoaderConfig(
@@ -392,6 +389,17 @@ class LoaderBase:
             num_threads=self._num_threads,
             progress=self._progress,
         )
+
+    def _plan(self, contents: Contents, reader: Reader, program: Program) -> Plan:
+        rows = window_rows(reader, self._buffer_bytes, self.shuffle)
+        new_plan: Callable[..., Plan] = Plan
+        if self.max_tokens is not None:
+            budget = TokenBudget(self.max_tokens, contents, program, self.shuffle)
+            spare_rows = budget.spare_rows(program, self.batch_size) if self.pad_last else 0
+            new_plan = partial(PackedPlan, budget=budget, spare_rows=spare_rows)
+            rows = max(rows, least_window_rows(budget, reader, self.batch_size))
+        order = self.shuffle, self.drop_last, rows, self._parts_per_chunk
+        return new_plan(reader.group_rows, *order, groups_are_samples=reader.is_by_key)
 
     def _transfer(
         self, tensors: TensorFactory, has_device_table: bool

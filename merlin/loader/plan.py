@@ -7,7 +7,7 @@ import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from merlin.loader.kernels.hashing import hash_integers, permutation
 from merlin.loader.kernels.memory import HostArray
+from merlin.loader.kernels.mixing import mix_places
 
 MAX_WINDOW_PIECES = 4096
 """Beyond this, more pieces cost more to track than they add to a shuffle."""
@@ -202,11 +203,18 @@ class Share(Protocol):
     def whole_steps(self, step: int, stop: int) -> int:
         """How many steps from `step` on can be cut as one from the rows before `stop`."""
 
+    def sizes(self, steps: range) -> list[int]:
+        """The rows of each of some steps that can be cut as one."""
+
+    def mixes(self) -> Iterator[Mix]:
+        """Its windows, if the rows are shuffled."""
+
 
 @dataclass(frozen=True)
 class RankShare:
     """The `Share` of a loader with batches of one size, and the deal that it comes from."""
 
+    plan: "Plan"
     deal: Deal
     rank: int
     pieces: list[Piece]
@@ -222,6 +230,16 @@ class RankShare:
 
     def whole_steps(self, step: int, stop: int) -> int:
         return (min(stop, self.given(self.steps - 1)) - self.given(step)) // self.deal.batch_size
+
+    def sizes(self, steps: range) -> list[int]:
+        return [self.given(steps[0] + 1) - self.given(steps[0])] * len(steps)
+
+    def mixes(self) -> Iterator[Mix]:
+        start, blocks = 0, (self.deal.batch_size, self.given(self.steps - 1), self.plan.block_rows)
+        for window in self.plan.windows(self.pieces):
+            sizes = [piece.rows for piece in window]
+            yield Mix(sum(sizes), window, partial(mix_places, sizes, start, *blocks))
+            start += sum(sizes)
 
 
 def _cuts(rows: int, run_rows: int) -> list[int]:
@@ -305,7 +323,7 @@ class Plan:
         line = Line(pieces)
         deal = Deal(line.rows, world_size, batch_size, self.drop_last)
         pieces = line.cut(deal.first_row(rank), deal.first_row(rank + 1))
-        return RankShare(deal, rank, pieces, key, len(earlier))
+        return RankShare(self, deal, rank, pieces, key, len(earlier))
 
     def windows(self, pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
         """The windows in which a rank mixes its pieces."""

@@ -157,7 +157,7 @@ def test_only_managed_memory_is_copied_before_a_framework_sees_it(strict, monkey
             sent.extend(each.array for each in inputs)
             return StepTensors([[]] * len(inputs))
 
-    to_device(Noted(), Bundle(Batch.unchecked(columns, 3), range(1), 3, (), [{}]))
+    to_device(Noted(), Bundle(Batch.unchecked(columns, 3), range(1), [3], (), [{}]))
     assert sent[0] is plain
     assert sent[1] is not managed
     assert strict.get(sent[1]).tolist() == [0, 1, 2]

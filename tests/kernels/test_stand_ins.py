@@ -14,7 +14,7 @@ from numpy.testing import assert_equal
 
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
 from merlin.loader.arrays import Strings
-from merlin.loader.kernels import events, hashing, logarithm, mixing, moments, pool, text
+from merlin.loader.kernels import batching, events, hashing, logarithm, mixing, moments, pool, text
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import address
 from merlin.loader.kernels.packing import pack, unpack
@@ -36,6 +36,25 @@ def string_hashes(rng):
 def mixes(rng):
     shapes = itertools.product([1, 7], [0, 123], [1, 100, 4096], [0, 777, 10**6], [256, 1024])
     return [mixing.mix_places([*rng.integers(0, 900, n).tolist(), 0], *rest) for n, *rest in shapes]
+
+
+def deals(rng):
+    """Some do not fit, for their items or for their rows."""
+    found = []
+    for rows, most_rows, batches in itertools.product([1, 40, 900], [12, 40, 999], [1, 25, 80]):
+        lengths = (np.minimum(rng.zipf(1.6, rows), 50) - rng.integers(2)).astype(np.uint32)
+        kinds = np.flatnonzero(counts := np.bincount(lengths))[::-1].copy()
+        counts = counts[kinds]
+        if dealt := batching.deal_rows(kinds, counts, batches, most_rows, 260):
+            chosen, sizes = dealt
+            kind_of = np.searchsorted(-kinds, -np.arange(51)).astype(np.uint16)
+            starts = sizes.cumsum() - sizes
+            places = batching.place_rows(lengths, kind_of, counts, chosen.copy(), starts, rows)
+            assert sorted(places) == list(range(rows))
+            dealt = chosen, sizes, places
+        found.append(dealt)
+    assert 5 < found.count(None) < 15
+    return found
 
 
 def logarithms(rng):
@@ -132,7 +151,7 @@ def footers(rng):
     [
         *(shuffles, string_hashes, mixes, logarithms, statistics, counts),
         *(earlier_events, number_forms, pooled_vectors, kept_lists, page_marks, footers),
-        packed_integers,
+        *(packed_integers, deals),
     ],
 )
 def test_a_stand_in_gives_what_its_kernel_gives(run):

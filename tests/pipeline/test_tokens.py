@@ -122,6 +122,13 @@ def test_batches_are_full_and_ranks_are_balanced(power, rows, is_sorted):
         assert tokens.max(0).sum() <= 1.05 * tokens.mean(0).sum()
 
 
+def test_every_batch_draws_on_all_the_rows_in_a_mixed_order():
+    lengths = np.arange(4000) % 2 * 3
+    for own in batches(LoaderBase(lists_of(lengths), 4000, True, max_tokens={"item": 600})):
+        assert np.bincount(lengths[own]).tolist() == [200, 0, 0, 200]
+        assert np.bincount(np.array(own[:200]) // 1000).min() > 20
+
+
 def test_in_order_a_batch_takes_rows_for_as_long_as_they_fit():
     loader = LoaderBase(lists_of([3, 2, 4, 0, 1, 1, 1, 1, 5]), 3, max_tokens={"item": 5})
     assert batches(loader) == [[0, 1], [2, 3, 4], [5, 6, 7], [8]]
@@ -252,7 +259,7 @@ def test_a_state_within_an_epoch_needs_the_same_lengths():
             other.load_state_dict(stored(saved))
 
 
-@pytest.mark.parametrize(("shuffle", "digest"), [(False, "5bf6f2be0037"), (True, "ea8ee570efff")])
+@pytest.mark.parametrize(("shuffle", "digest"), [(False, "5bf6f2be0037"), (True, "ee1a6bdcf85e")])
 def test_a_position_means_the_same_rows_in_every_release(shuffle, digest, tmp_path, monkeypatch):
     monkeypatch.undo()
     lengths = np.sort(np.arange(1, 3001) ** 3 % 9973 // (1 + np.arange(3000) % 50 * 9))

@@ -3,23 +3,38 @@
 Saved loader states depend on these exact results.
 """
 
+from bisect import bisect_left
+
 import numpy as np
 
-from merlin.loader.kernels.compiler import kernel, prefetch
+from merlin.loader.kernels.compiler import kernel, stand_in
+from merlin.loader.kernels.gather import expand_spans
+from merlin.loader.kernels.hashing import permutation, shuffle_spans
 from merlin.loader.kernels.memory import HostArray, empty
 
-_AHEAD = 24
+_BITS = 31
+"""A batch's *load* is its items and then, in so many bits, its number, which settles ties."""
+_BATCH = (1 << _BITS) - 1
+_STRETCHES = 256
+"""Rows are placed a stretch at a time. Shorter ones mix a batch no better, and miss the cache."""
 
 
 def deal_rows(
     lengths: HostArray, counts: HostArray, batches: int, most_rows: int, most_items: int
 ) -> tuple[HostArray, HostArray] | None:
-    """Give `counts[i]` rows of `lengths[i]`, in that order, each to the batch with fewest items.
+    """Give `counts[i]` rows of the falling `lengths[i]` each to the batch with the fewest items.
 
     Returns the batch of each row and the rows of each batch, or None if they do not fit.
     """
     chosen, sizes = empty((int(counts.sum()),), np.uint32), np.zeros(batches, np.int64)
-    return (chosen, sizes) if _deal(lengths, counts, most_rows, most_items, chosen, sizes) else None
+    kinds, most_rows = np.count_nonzero(lengths), min(most_rows, len(chosen))
+    loads = np.arange(batches)
+    fits = _deal(lengths[:kinds], counts[:kinds], most_rows, most_items, loads, chosen, sizes)
+    if fits and kinds < len(lengths):  # The batches take empty rows in turn, or one would get all.
+        loads = np.sort((np.sign(sizes) << _BITS | np.arange(batches))[sizes < most_rows])
+        left = chosen[sizes.sum() :]
+        fits = _deal(np.ones(1, np.int64), counts[kinds:], most_rows, most_rows, loads, left, sizes)
+    return (chosen, sizes) if fits else None
 
 
 @kernel
@@ -28,72 +43,152 @@ def _deal(
     counts: HostArray,
     most_rows: int,
     most_items: int,
+    loads: HostArray,
     chosen: HostArray,
     sizes: HostArray,
 ) -> bool:
     """Rows of one length leave the batches in the order that they found them in. So two queues do
-    for a heap: the batches that still wait for such a row, and a ring of those that have had one.
+    for a heap: the rising `loads` that still wait for such a row, and a ring of the others.
     """
     mask = 1
     while mask < len(sizes):
         mask += mask + 1
-    items, ring = np.zeros(len(sizes), np.int64), np.zeros(mask + 1, np.int64)
-    waiting, waits, row = np.arange(len(sizes)), len(sizes), 0
+    ring, first, row = np.empty(mask + 1, np.int64), 0, 0
     for kind in range(len(lengths)):
-        first = head = tail = 0
-        for _ in range(counts[kind]):
-            if first < waits and (
-                head == tail or items[waiting[first]] <= items[ring[head & mask]]
-            ):
-                batch, first = waiting[first], first + 1
+        step, end, head, tail = lengths[kind] << _BITS, row + counts[kind], 0, 0
+        while row < end:
+            is_waiting = first < len(loads) and (head == tail or loads[first] < ring[head & mask])
+            if is_waiting:
+                load, first = loads[first] + step, first + 1
             elif head < tail:
-                batch, head = ring[head & mask], head + 1
+                load, head = ring[head & mask] + step, head + 1
             else:
                 return False
-            items[batch] += lengths[kind]
-            if items[batch] > most_items:
+            if load >> _BITS > most_items:
                 return False
-            chosen[row], row = batch, row + 1
-            sizes[batch] += 1
-            if sizes[batch] < most_rows:
-                ring[tail & mask], tail = batch, tail + 1
+            chosen[row], row = load & _BATCH, row + 1
+            sizes[load & _BATCH] += 1
+            if sizes[load & _BATCH] < most_rows:
+                ring[tail & mask], tail = load, tail + 1
+            if is_waiting and first == len(loads) and head < tail:
+                # From now on they only take turns. Skip the rounds in which none reaches a limit.
+                room = (most_items - (ring[(tail - 1) & mask] >> _BITS)) // lengths[kind]
+                rounds = min((end - row) // (tail - head), room)
+                for at in range(head, tail):
+                    rounds = min(rounds, most_rows - 1 - sizes[ring[at & mask] & _BATCH])
+                for at in range(head, tail if rounds else head):
+                    chosen[row + at - head] = ring[at & mask] & _BATCH
+                    sizes[ring[at & mask] & _BATCH] += rounds
+                    ring[at & mask] += rounds * step
+                for at in range(row + tail - head, row + rounds * (tail - head)):
+                    chosen[np.uint64(at)] = chosen[np.uint64(at - (tail - head))]
+                row += rounds * (tail - head)
         # Merge the ring into the queue, in the room that its batches have left at the front.
-        start = first - (tail - head)
-        for place in range(start, waits):
-            if head == tail:
-                break
-            if first < waits and items[waiting[first]] <= items[ring[head & mask]]:
-                waiting[place], first = waiting[first], first + 1
+        start = place = first - (tail - head)
+        while head < tail:
+            if first < len(loads) and loads[first] < ring[head & mask]:
+                loads[place], first = loads[first], first + 1
             else:
-                waiting[place], head = ring[head & mask], head + 1
-        waiting, waits = waiting[start:], waits - start
+                loads[place], head = ring[head & mask], head + 1
+            place += 1
+        first = start
     return True
 
 
-def place_rows(
-    order: HostArray, kinds: HostArray, firsts: HostArray, chosen: HostArray, starts: HostArray
+@stand_in(_deal)
+def _deal_in_numpy(
+    lengths: HostArray,
+    counts: HostArray,
+    most_rows: int,
+    most_items: int,
+    loads: HostArray,
+    chosen: HostArray,
+    sizes: HostArray,
+) -> bool:
+    row = 0
+    for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):
+        room = most_rows - sizes[loads & _BATCH]
+        turns = _least_loads(loads, room, length, most_items, count)
+        if len(turns) < count or (turns[-1] >> _BITS) + length > most_items:
+            return False
+        chosen[row : (row := row + count)] = turns & _BATCH
+        given = np.bincount(turns & _BATCH, minlength=len(sizes))
+        loads = loads + (given[loads & _BATCH] * length << _BITS)
+        sizes += given
+    return True
+
+
+def _least_loads(
+    loads: HostArray, room: HostArray, length: int, most_items: int, count: int
 ) -> HostArray:
-    """Where each row goes. In `order`, the rows take the next turn that their kind has in `chosen`,
-    from `firsts[kind]` on, and then the next place of that batch, from `starts[batch]` on."""
-    places = empty((len(order),), np.uint32)
-    _place(order, kinds, firsts.astype(np.uint32), chosen, starts.astype(np.uint32), places)
+    """The first `count` of those that the batches pass through, as they take rows of `length`."""
+    levels = (loads >> _BITS) // length
+
+    def rows_below(level: int) -> HostArray:
+        rows: HostArray = np.minimum(np.maximum(level - levels, 0), room)
+        return rows
+
+    enough = bisect_left(range(most_items // length), count, key=lambda at: rows_below(at).sum())
+    rows = rows_below(enough)
+    taken = expand_spans(np.zeros_like(rows), np.append(0, rows.cumsum()))
+    return np.sort(loads.repeat(rows) + (taken * length << _BITS))[:count]
+
+
+def place_rows(
+    lengths: HostArray,
+    kinds: HostArray,
+    counts: HostArray,
+    chosen: HostArray,
+    starts: HostArray,
+    key: int,
+) -> HostArray:
+    """A random place for each row of these uint32 `lengths`, which have the kinds `kinds[lengths]`.
+
+    The rows of a kind share out the batches that `deal_rows` has `chosen` for its `counts` rows,
+    which are shuffled here. A batch's places begin at its `starts`.
+    """
+    bounds, places = np.append(0, np.cumsum(counts)), empty((len(lengths),), np.uint32)
+    shuffle_spans(chosen, bounds, key)
+    order, size = permutation(_STRETCHES, key ^ 1), -(-len(lengths) // _STRETCHES)
+    turns, cursors = bounds.astype(np.uint32), starts.astype(np.uint32)
+    _place(order.astype(np.int64) * size, size, lengths, kinds, turns, chosen, cursors, places)
     return places
 
 
 @kernel
 def _place(
-    order: HostArray,
+    firsts: HostArray,
+    size: int,
+    lengths: HostArray,
     kinds: HostArray,
     turns: HostArray,
     chosen: HostArray,
     cursors: HostArray,
     places: HostArray,
 ) -> None:
-    for at, row in enumerate(order):
-        later = np.int64(order[min(at + _AHEAD, len(order) - 1)])
-        prefetch(np.int64(kinds.ctypes.data) + later * kinds.itemsize)
-        prefetch(np.int64(places.ctypes.data) + later * places.itemsize)
-        batch = chosen[turns[kinds[row]]]
-        places[row] = cursors[batch]
-        turns[kinds[row]] += 1
-        cursors[batch] += 1
+    """As one loop it takes twice as long, since each store's address then comes late."""
+    for first in firsts:
+        own = places[first : first + size]
+        for row, length in enumerate(lengths[first : first + size]):
+            turn = turns[kinds[length]]
+            own[row], turns[kinds[length]] = chosen[turn], turn + 1
+        for row, batch in enumerate(own):
+            own[row] = place = cursors[batch]
+            cursors[batch] = place + 1
+
+
+@stand_in(_place)
+def _place_in_numpy(
+    firsts: HostArray,
+    size: int,
+    lengths: HostArray,
+    kinds: HostArray,
+    chosen: HostArray,
+    cursors: HostArray,
+    places: HostArray,
+) -> None:
+    rows = (firsts[:, None] + np.arange(size)).ravel()
+    rows, batches = rows[rows < len(places)], np.empty_like(chosen)
+    batches[np.argsort(kinds[lengths[rows]], kind="stable")] = chosen
+    offsets = np.append(0, np.bincount(batches, minlength=len(cursors)).cumsum())
+    places[rows[np.argsort(batches, kind="stable")]] = expand_spans(cursors, offsets)

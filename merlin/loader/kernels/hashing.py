@@ -6,6 +6,7 @@ Saved loader states, hash buckets and tables' first values depend on these exact
 import inspect
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from statistics import NormalDist
 
 import numpy as np
@@ -32,6 +33,11 @@ def hash_integer(value: int) -> np.uint64:
     return scramble(np.uint64(value) + _GOLDEN)
 
 
+@inline
+def _draw_below(bound: int, state: np.uint64) -> np.uint64:
+    return ((scramble(state) >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32)
+
+
 scramble_each: Callable[[HostArray], HostArray] = inspect.unwrap(scramble)
 """For stand-ins: its Python function serves an array of uint64 too."""
 
@@ -47,7 +53,7 @@ def permutation(size: int, key: int) -> HostArray:
 def _shuffle(order: HostArray, state: np.uint64) -> None:
     for position in range(len(order)):
         state += _GOLDEN
-        other = ((scramble(state) >> np.uint64(32)) * np.uint64(position + 1)) >> np.uint64(32)
+        other = _draw_below(position + 1, state)
         order[position] = order[other]
         order[other] = position
 
@@ -68,6 +74,29 @@ def _shuffle_in_numpy(order: HostArray, state: np.uint64) -> None:
         is_known[waiting], order[waiting] = is_known[order[waiting]], order[order[waiting]]
     is_last = ~np.roll(is_again, -1)
     order[others[is_last]] = positions[is_last]
+
+
+def shuffle_spans(values: HostArray, offsets: HostArray, key: int) -> None:
+    """Shuffle each `values[offsets[i]:offsets[i + 1]]` in place."""
+    _shuffle_spans(values, offsets, np.uint64(key))
+
+
+@kernel
+def _shuffle_spans(values: HostArray, offsets: HostArray, state: np.uint64) -> None:
+    for span in range(len(offsets) - 1):
+        own = values[offsets[span] : offsets[span + 1]]
+        for position in range(len(own)):
+            state += _GOLDEN
+            other = _draw_below(position + 1, state)
+            own[position], own[other] = own[other], own[position]
+
+
+@stand_in(_shuffle_spans)
+def _shuffle_spans_in_numpy(values: HostArray, offsets: HostArray, state: np.uint64) -> None:
+    for start, stop in pairwise(offsets.tolist()):
+        order = np.empty(stop - start, np.uint32)
+        _shuffle_in_numpy(order, state + np.uint64(start - offsets[0]) * _GOLDEN)
+        values[start:stop] = values[start:stop][order]
 
 
 def hash_integers(values: HostArray) -> HostArray:

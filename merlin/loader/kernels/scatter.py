@@ -138,6 +138,12 @@ def find_moves(places: HostArray, moves: HostArray, following: int, pace: int) -
     runs = 1
     for i in range(1, len(places)):
         runs += places[i] != places[i - 1] + 1
+    if _LANES * (len(places) - runs) < len(places):  # Too few follow another to look for strips.
+        for i, place in enumerate(places):
+            prefetch(following + (i * pace >> 8))
+            at = np.uint64(len(places) // 2 + i)
+            moves[at, 0], moves[at, 1] = i, place
+        return _LANES, 0, len(places)
     lanes = 2 * _LANES if len(places) > 2 * _LANES * runs else _LANES
     strips, singles, start = 0, len(places) // 2, 0
     for stop in range(1, len(places) + 1):

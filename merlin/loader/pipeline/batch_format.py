@@ -39,37 +39,38 @@ class Transferred(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """The batches of consecutive `steps`, as one. They are of equal size, unless `uneven`."""
+    """The batches of consecutive `steps`, as one."""
 
     batch: Batch
     steps: range
-    rows_per_step: int  # Not counting the rows that `pad_last` added.
+    real_rows: list[int]  # Of each step, not counting those that `pad_last` added.
     seed: tuple[int, ...]
     extras: Sequence[dict[str, Any]]  # Those of each step.
     transferred: Transferred | None = None
     finished: Iterable[Any] = ()  # The steps themselves, if a worker has made them already.
-    uneven: Sequence[int] = ()  # The row at which each step starts, and then the end.
 
     @property
     def sizes(self) -> list[int]:
         """The rows of each step, with any filler."""
-        even = [self.batch.num_rows // len(self.steps)] * len(self.steps)
-        return [stop - start for start, stop in pairwise(self.uneven)] or even
+        rows, steps = self.batch.num_rows, len(self.steps)
+        return self.real_rows if sum(self.real_rows) == rows else [rows // steps] * steps
+
+    @property
+    def is_even(self) -> bool:
+        return len(set(self.sizes)) == 1
 
     def rows_of(self, step: int) -> int:
         """Not counting filler."""
-        if not self.uneven:
-            return self.rows_per_step
-        return self.uneven[step - self.steps.start + 1] - self.uneven[step - self.steps.start]
+        return self.real_rows[step - self.steps.start]
 
     def copy_of(self, step: int) -> "Bundle":
         batch, index = self.batch, self.steps.index(step)
         if len(self.steps) > 1:
             start = sum(self.sizes[:index])
-            batch = slice_batch(batch, start, start + self.rows_of(step))
+            batch = slice_batch(batch, start, start + self.sizes[index])
         columns = {name: owned(column) for name, column in batch.items()}
         copy, extras = Batch.unchecked(columns, batch.num_rows), [dict(self.extras[index])]
-        return Bundle(copy, range(step, step + 1), self.rows_of(step), self.seed, extras)
+        return Bundle(copy, range(step, step + 1), [self.rows_of(step)], self.seed, extras)
 
 
 class TensorFactory(Protocol):
@@ -137,7 +138,7 @@ class BatchFormat:
         slices = list(starmap(slice, pairwise(accumulate(bundle.sizes, initial=0))))
         features: dict[str, Iterable[Any]] = {}
         targets: dict[str, Iterable[Any]] = {}
-        sent, even = ready, not bundle.uneven
+        sent, even = ready, bundle.is_even
         if self.lists == "native":
             ready = ready | self._native_lists(bundle.batch, slices, ready)
         for name, column in bundle.batch.by_name.items():

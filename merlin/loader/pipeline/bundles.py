@@ -3,10 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.feed import Feed, PendingWindow
 from merlin.loader.pipeline.lookahead import Lookahead
-from merlin.loader.pipeline.packed_plan import PackedShare
 from merlin.loader.pipeline.reporting import Stats
 from merlin.loader.pipeline.workers import Task, Workers, close
 from merlin.loader.plan import Share
@@ -115,11 +114,12 @@ class _BundleMaker:
         seed = (self.share.key, self.share.stage, self.share.rank)
         randomness = Randomness((*seed, steps[0]))
         batch = Batch.unchecked(batch.by_name, batch.num_rows, randomness, None, batch.filler_rows)
-        bounds = self._bounds(steps, batch.num_rows)
+        real_rows = self.share.sizes(steps)
+        sizes = [config.batch_size] * len(steps) if is_short else real_rows
         apart = (
             [
-                Batch.unchecked({}, end - first, Randomness((*seed, step)))
-                for step, (first, end) in zip(steps, pairwise(bounds), strict=True)
+                Batch.unchecked({}, rows, Randomness((*seed, step)))
+                for step, rows in zip(steps, sizes, strict=True)
             ]
             if len(steps) > 1 and not config.program.rowwise
             else []
@@ -130,22 +130,13 @@ class _BundleMaker:
         if config.budget and is_short:
             batch = config.budget.filled(batch, config.program.output_schema)
         elif config.budget:
-            config.budget.check(batch, bounds)
+            config.budget.check(batch, sizes)
         self.lookahead.measure(batch, len(steps))
         extras = [each.extras for each in apart] or [batch.extras] * len(steps)
         if config.add_mask:
             mask = ScalarColumn.unchecked(np.arange(batch.num_rows) < stop - start)
             batch = batch.with_columns(batch.by_name | {ROW_MASK: mask})
-        rows, uneven = (stop - start) // len(steps), bounds if config.budget and steps[1:] else ()
-        return config.transfer(Bundle(batch, steps, rows, seed, extras, uneven=uneven))
-
-    def _bounds(self, steps: range, rows: int) -> Sequence[int]:
-        """Where each step starts among a bundle's `rows`, and then the end."""
-        if len(steps) == 1:
-            return [0, rows]
-        if isinstance(self.share, PackedShare):
-            return self.share.bounds(steps)
-        return range(0, rows + 1, self.config.batch_size)
+        return config.transfer(Bundle(batch, steps, real_rows, seed, extras))
 
     def collect(
         self, steps: range, windows: list[PendingWindow], task: Task[Bundle]

@@ -89,14 +89,10 @@ def bind(
     return program, contents_of(dataset)
 
 
-def with_budget(
-    plan: Plan, budget: TokenBudget, reader: Reader, batch_size: int, spare_rows: int
-) -> PackedPlan:
-    """No batch spans two windows, so those of a tiny buffer are made to hold several."""
+def least_window_rows(budget: TokenBudget, reader: Reader, batch_size: int) -> int:
+    """No batch of a budget spans two windows, so those of a tiny buffer must hold several."""
     batch = _rows_in_budget(budget, reader, batch_size)
-    least = max(batch, min(_WINDOW_BATCHES * batch, _SMALL_WINDOW_BYTES // reader.row_bytes))
-    settings = plan.shuffle, plan.drop_last, max(plan.window_rows, least), plan.parts_per_chunk
-    return PackedPlan(plan.group_rows, *settings, budget=budget, spare_rows=spare_rows)
+    return max(batch, min(_WINDOW_BATCHES * batch, _SMALL_WINDOW_BYTES // reader.row_bytes))
 
 
 def _rows_in_budget(budget: TokenBudget, reader: Reader, batch_size: int) -> int:

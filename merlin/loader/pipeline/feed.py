@@ -16,11 +16,9 @@ from merlin.loader.columns import Batch
 from merlin.loader.columns.encoded import Unmixed
 from merlin.loader.columns.rows import concatenate, slice_batch
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.kernels.mixing import mix_places
 from merlin.loader.kernels.pad import Pad
 from merlin.loader.kernels.parquet.group import Destination
 from merlin.loader.pipeline.config import LEAST_STREAMED_ROWS, LoaderConfig
-from merlin.loader.pipeline.packed_plan import PackedShare
 from merlin.loader.pipeline.reporting import Stats
 from merlin.loader.pipeline.window import Window, new_window
 from merlin.loader.pipeline.workers import Task, Workers
@@ -220,7 +218,7 @@ def _windows(config: LoaderConfig, share: Share, first_row: int) -> Iterator[tup
     if not config.plan.shuffle:
         start, mixes = first_row, _in_order(config, Line(share.pieces), first_row)
     else:
-        start, mixes = 0, share.mixes() if isinstance(share, PackedShare) else _mixes(config, share)
+        start, mixes = 0, share.mixes()
     for mix in mixes:
         if start + mix.rows > first_row:
             yield start, mix
@@ -232,15 +230,6 @@ def _in_order(config: LoaderConfig, line: Line, first_row: int) -> Iterator[Mix]
     for window in split_windows(pieces, _ordered_rows(config), 1):
         rows = sum(piece.rows for piece in window)
         yield Mix(rows, window, partial(np.arange, rows, dtype=np.uint32))
-
-
-def _mixes(config: LoaderConfig, share: Share) -> Iterator[Mix]:
-    start, last_batch = 0, share.given(share.steps - 1)
-    for window in config.plan.windows(share.pieces):
-        sizes = [piece.rows for piece in window]
-        blocks = config.batch_size, last_batch, config.plan.block_rows
-        yield Mix(sum(sizes), window, partial(mix_places, sizes, start, *blocks))
-        start += sum(sizes)
 
 
 def _bunches(config: LoaderConfig, pieces: Sequence[Piece]) -> Iterator[list[int]]:

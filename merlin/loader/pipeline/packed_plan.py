@@ -8,10 +8,11 @@ A saved state is a position in this plan. Any change to a result here is a new s
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -56,10 +57,9 @@ class PackedShare:
     def given(self, step: int) -> int:
         return int(self._own[0][step])
 
-    def bounds(self, steps: range) -> list[int]:
-        rows = self._own[0][steps[0] : steps[-1] + 2]
-        bounds: list[int] = (rows - rows[0]).tolist()
-        return bounds
+    def sizes(self, steps: range) -> list[int]:
+        sizes: list[int] = np.diff(self._own[0][steps[0] : steps[-1] + 2]).tolist()
+        return sizes
 
     def whole_steps(self, step: int, stop: int) -> int:
         return bisect_right(self._own[0].data, stop) - 1 - step
@@ -117,16 +117,24 @@ class PackedPlan(Plan):
 
     @cached_property
     def runs(self) -> list[Run]:
-        """Where the long lists lie together, runs are cut again, so that every window gets some."""
-        runs = self.runs_by_rows()
-        if not self.shuffle or self._windows < 2 or not self.budget.total:
-            return runs
-        tokens = max(1, self.budget.total // (self._windows * WINDOW_RUNS))
-        return [part for run in runs for part in self._by_tokens(run, tokens)]
+        return sorted(chain.from_iterable(self._windows)) if self.shuffle else self.runs_by_rows()
 
-    @property
-    def _windows(self) -> int:
-        return -(-sum(self.group_rows) // self.held_rows)
+    @cached_property
+    def _windows(self) -> list[list[Run]]:
+        """Where the long lists lie together, runs are cut again, so that every window gets some."""
+        count = -(-sum(self.group_rows) // self.held_rows)
+        tokens = max(1, self.budget.total // max(1, count * WINDOW_RUNS))
+        runs = [run for run in self.runs_by_rows() if run.rows]
+        parts = [self._by_tokens(run, tokens) if count > 1 else [run] for run in runs]
+        takers = iter(self._takers(list(chain.from_iterable(parts)), count))
+        windows: list[list[Run]] = [[] for _ in range(count)]
+        for own in parts:
+            # They are about equal. So a window takes neighbours, which it can read as one.
+            at = 0
+            for window, taken in Counter(islice(takers, len(own))).items():
+                windows[window].append(own[at]._replace(stop=own[at + taken - 1].stop))
+                at += taken
+        return [window for window in windows if window]
 
     def _by_tokens(self, run: Run, tokens: int) -> list[Run]:
         counts = self.budget.counts(*run)
@@ -137,24 +145,26 @@ class PackedPlan(Plan):
         cuts = run.start + np.union1d(inner, [0, run.rows])
         return [Run(run.group, start, stop) for start, stop in pairwise(cuts.tolist())]
 
+    def _takers(self, runs: list[Run], windows: int) -> list[int]:
+        """Each run's window. Those are equal in the sum of their shares of the rows and tokens."""
+        rows, tokens = sum(self.group_rows), max(1, self.budget.total)
+        takers, before, total = [0] * len(runs), 0, rows * (tokens + self.budget.total)
+        for at in group_order(len(runs), derive_key("windows")):
+            weight = runs[at].rows * tokens + int(self.budget.counts(*runs[at]).sum()) * rows
+            takers[at] = (before + weight // 2) * windows // total
+            before += weight
+        return takers
+
     @cached_property
     def _sections(self) -> list[Section]:
-        pieces = [Piece(at, 0, run.rows) for at, run in enumerate(self.runs) if run.rows]
-        measure, line = partial(_lengths, self.budget, self.runs), Line(pieces)
-        if not self.shuffle or not pieces:
-            count = -(-line.rows // _ORDERED_ROWS)
-            cuts = [line.rows * at // count for at in range(count)] + [line.rows]
-            return [OrderedSection(line.cut(*span), measure) for span in pairwise(cuts)]
-        pieces = [pieces[at] for at in group_order(len(pieces), derive_key("windows"))]
-        # Windows are equal in the sum of their shares of the rows and of the tokens.
-        rows, tokens = line.rows, max(1, self.budget.total)
-        weights = [one.rows * tokens + int(measure([one]).sum()) * rows for one in pieces]
-        windows: list[list[Piece]] = [[] for _ in range(self._windows)]
-        before, total = 0, sum(weights)
-        for piece, weight in zip(pieces, weights, strict=True):
-            windows[(before + weight // 2) * len(windows) // total].append(piece)
-            before += weight
-        return [MixedSection(sorted(window), measure) for window in windows if window]
+        pieces = {run: Piece(at, 0, run.rows) for at, run in enumerate(self.runs) if run.rows}
+        measure = partial(_lengths, self.budget, self.runs)
+        if self.shuffle:
+            return [MixedSection([pieces[run] for run in runs], measure) for runs in self._windows]
+        line = Line(list(pieces.values()))
+        count = -(-line.rows // _ORDERED_ROWS)
+        cuts = [line.rows * at // count for at in range(count)] + [line.rows]
+        return [OrderedSection(line.cut(*span), measure) for span in pairwise(cuts)]
 
     def _steps(self, sections: Sequence[Section], stage: Stage) -> int:
         batches = sum(section.fewest(_limits(stage)) for section in sections)

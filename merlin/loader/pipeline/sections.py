@@ -119,13 +119,8 @@ class MixedSection(Section):
         starts[order] = np.cumsum(sizes[order]) - sizes[order]
         lengths = np.arange(self._longest[0] + 1)
         kinds = np.searchsorted(-self._longest, -lengths, "right").astype(np.uint16) - np.uint16(1)
-        places = place_rows(
-            permutation(self.rows, derive_key(cut.key, "rows")),
-            kinds.take(self._lengths()),
-            np.cumsum(self._counts) - self._counts,
-            chosen,
-            starts,
-        )
+        key = derive_key(cut.key, "rows")
+        places = place_rows(self._lengths(), kinds, self._counts, chosen, starts, key)
         if stop - start < self.rows:
             places -= np.uint32(start)  # Those before it wrap around.
             places[places >= stop - start] = UNUSED

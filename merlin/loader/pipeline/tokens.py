@@ -59,16 +59,17 @@ class TokenBudget:
                 )
 
     def counts(self, group: int, start: int, stop: int) -> HostArray:
-        """The items that some stored rows have once the graph has cut them."""
+        """The items, as uint32, that some stored rows have once the graph has cut them."""
         counts = self._lengths.of(group, start, stop)
         for step in self._steps:
             counts = step.instruction.kept_items(step, counts.astype(np.int64, copy=False))
-        return counts
+        return counts.astype(np.uint32, copy=False)
 
-    def check(self, batch: Batch, bounds: Sequence[int]) -> None:
-        """A user's operator may have added items. `bounds` are where the batches in `batch` lie."""
+    def check(self, batch: Batch, sizes: Sequence[int]) -> None:
+        """A user's operator may have added items. `batch` is several, of so many rows."""
         if self._steps and (offsets := batch[self.column].offsets) is not None:
-            self._check_items(self.column, np.diff(arrays.to_numpy(offsets)[bounds]).max())
+            bounds = arrays.to_numpy(arrays.take(offsets, np.cumsum([0, *sizes])))
+            self._check_items(self.column, np.diff(bounds).max())
 
     def spare_rows(self, program: Program, batch_size: int) -> int:
         """Those that `pad_last` needs in every batch, for the items that it adds."""

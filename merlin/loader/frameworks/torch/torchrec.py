@@ -81,7 +81,7 @@ class TorchRecBatches:
         return cls(sparse, dense, list(labels), weights, device, pins)
 
     def __call__(self, bundle: Bundle) -> Bundle:
-        if bundle.uneven:
+        if not bundle.is_even:
             made = [self(bundle.copy_of(step)).finished for step in bundle.steps]
             return bundle._replace(finished=chain.from_iterable(made))
         steps, rows = len(bundle.steps), bundle.batch.num_rows
@@ -122,7 +122,8 @@ class TorchRecBatches:
                     f"Column {name!r} comes from a table that is being trained, and TorchRec's "
                     "batches are made ahead of the step. Look it up in the model instead."
                 )
-        whole = bundle._replace(batch=bundle.batch.with_columns(used), steps=range(1), extras=[{}])
+        batch = bundle.batch.with_columns(used)
+        whole = Bundle(batch, range(1), [batch.num_rows], bundle.seed, [{}])
         features: dict[str, Any] = next(_ON_HOST.steps(to_host(whole)))[0]
         return features
 
