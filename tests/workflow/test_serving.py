@@ -247,6 +247,18 @@ def test_a_transformed_data_set_is_lazy_and_can_be_written(tmp_path):
     assert workflow.transform(data, columns="at").compute()["at"][0] == dt.date(2024, 1, 2)
 
 
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_filter_compares_computed_times_as_times(is_written, tmp_path):
+    days = [dt.datetime(2025, 3, day) for day in (1, 2, 3)]
+    seen, sold = pa.array(days, pa.timestamp("s")), pa.array(days[::-1], pa.timestamp("ms"))
+    graph = ["seen", "sold"] >> ops.FillMissing(0)
+    rows = Workflow(graph).fit_transform(Dataset({"seen": seen, "sold": sold}))
+    rows = rows.to_parquet(tmp_path / "out") if is_written else rows
+    assert rows.filter(col("seen") < col("sold")).num_rows == 1
+    assert rows.filter(col("seen") >= days[1]).num_rows == 2
+    assert rows.filter([("sold", "=", seen[0].value * 1000)]).num_rows == 1
+
+
 def test_a_transformed_data_set_draws_alike_at_every_read():
     data = Dataset({"item": np.arange(100) % 9})
     workflow = Workflow(["item"] >> ops.NegativeSampler(range(9), 2, "others"))
