@@ -14,10 +14,17 @@ from merlin.loader.dataset.inspection.survey import survey
 
 SUMMARY = "Show columns, layout and first rows, with advice."
 _VALUES_WIDTH = 56
+_JSON_KEYS = (
+    "The JSON object has the counts rows, files, row_groups and largest_row_group; row_bytes, the "
+    "estimated size of a decoded row; first_rows; advice; and columns. Each column has its name, "
+    "its Arrow type, its dtype and shape in a batch, tags, nulls and list_lengths. The last two "
+    "are of sampled_rows rows. Later releases may add keys."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.epilog = _JSON_KEYS
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -15,6 +15,10 @@ class Operator:
     Operators run ahead of the training loop on several threads at once, so `transform` should
     depend only on its arguments and draw from `batch.rng`. Its input is read-only.
 
+    An output with a target's name replaces that target. Unless the schema is declared, an output
+    with an input's name keeps that column's tags and properties. You can subclass a built-in
+    operator too: it is pickled as the arguments that it passed on, and its own attributes.
+
     Examples:
         >>> from merlin.loader import Operator
         >>> class Double(Operator):
@@ -29,7 +33,10 @@ class Operator:
 
     @property
     def dependencies(self) -> Any:
-        """Names, tags or a selector of the columns that it reads besides the selected ones."""
+        """Names, tags or a selector of the columns that it reads besides the selected ones.
+
+        They come from the loader's input, and are left out of the output.
+        """
         return vars(self).get("dependencies", ())
 
     @dependencies.setter

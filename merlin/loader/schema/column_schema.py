@@ -46,7 +46,8 @@ class ColumnSchema:
         name: The column's name.
         tags: One tag or several, each a member of `Tags` or a string of your own.
         properties: Anything else. `"domain"` and `"value_count"` map `"min"` and `"max"` to the
-            range of the values and of the lists' lengths.
+            range of the values and of the lists' lengths. Times have `"time_unit"`, and may have
+            `"time_zone"`, or a `"time_kind"` of "duration" or "time of day".
         dtype: The type of the innermost values, as NumPy, pandas or Arrow names it. It is kept as
             a NumPy dtype, `object` for strings. None leaves it to the data.
         shape: The rows first, and None where a size varies: `(None,)` is one value per row,

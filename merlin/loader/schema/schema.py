@@ -69,6 +69,8 @@ class Schema:
     ) -> None:
         """Write JSON that merlin-core reads too.
 
+        Properties may hold numbers, strings, None, lists, and dicts with string keys.
+
         Args:
             path: The file, or a folder if it has no suffix. It may be a URL.
             storage_options: Passed to the fsspec file system.

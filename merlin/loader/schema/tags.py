@@ -8,7 +8,9 @@ class Tags(Enum):
     """The well-known tags. Any other string is a tag too.
 
     Loaders return the columns tagged `TARGET` as the targets. `USER_ID` stands for `USER` and `ID`
-    together, and likewise `ITEM_ID`, `SESSION_ID` and `TEXT_TOKENIZED`.
+    together, and likewise `ITEM_ID`, `SESSION_ID` and `TEXT_TOKENIZED`. A member's name as
+    a string means that member. `CONTINUOUS`, `EMBEDDING`, and `CATEGORICAL` or `ID` replace one
+    another.
 
     Examples:
         >>> from merlin.loader import ColumnSchema, Tags
