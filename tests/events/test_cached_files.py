@@ -6,7 +6,7 @@ import pytest
 
 from merlin.loader.events.cached_files import open_groups, write_groups
 from merlin.loader.kernels.events import sort_places
-from merlin.loader.kernels.packing import pack, unpack
+from merlin.loader.kernels.packing import SLACK, pack, packed_bytes, unpack
 
 
 @pytest.mark.parametrize("count", [0, 1, 127, 129, 1000])
@@ -16,9 +16,11 @@ def test_integers_of_every_width_are_packed_exactly(count):
         spans = rng.integers(0, 2**bits, count, np.uint64)
         for least in 0, 2**63, 2**64 - 5:
             values = (spans + np.uint64(least)).view(np.int64)
-            assert np.array_equal(unpack(pack(values).copy(), count), values)
+            blocks, packed = pack(values)
+            assert packed_bytes(blocks, count) == len(packed)
+            assert np.array_equal(unpack(blocks, np.pad(packed, (0, SLACK)), count), values)
         if bits <= 56:
-            assert len(pack(spans)) <= count * (bits / 8 + 0.08) + 20
+            assert len(pack(spans)[1]) <= count * bits / 8 + 1
 
 
 @pytest.fixture
@@ -37,15 +39,18 @@ def table(tmp_path):
 
 
 def test_groups_and_some_of_their_rows_come_back(table, tmp_path):
-    files, names, rows = open_groups(tmp_path), table.column_names[::-1], np.array([3, 100, 299])
+    files, names = open_groups(tmp_path), table.column_names[::-1]
     assert files.group_rows == [300] * 3
     assert pa.concat_tables(files.read(group, names) for group in range(3)) == table.select(names)
-    assert files.take(1, names, rows) == table.select(names).take(rows + 300)
+    for rows in np.array([3, 100, 299]), np.arange(100, 129), np.array([130, 256]), np.array([257]):
+        for group in 1, 2:
+            assert files.take(group, names, rows) == table.select(names).take(rows + 300 * group)
 
 
 def test_damage_is_an_error(table, tmp_path):
     files, content = open_groups(tmp_path), (tmp_path / "a.packed").read_bytes()
-    for damaged in content[:20], content[:24] + b"\xff" + content[25:]:
+    flipped = [content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :] for at in range(220)]
+    for damaged in content[:20], content[:100], *flipped:
         (tmp_path / "a.packed").write_bytes(damaged)
         with pytest.raises(OSError, match=r"a\.packed is damaged"):
             files.read(0, ["small"])

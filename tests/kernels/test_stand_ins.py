@@ -89,7 +89,10 @@ def packed_integers(rng):
     wide = rng.integers(-(2**63), 2**63, (64, 128)) >> np.arange(64)[:, None]
     cases = [np.append(wide, [7] * 200), wide[9, :5], wide[0, :0]]
     packed = list(map(pack, cases))
-    return packed, list(map(unpack, packed, map(len, cases)))
+    blocks, roomy = [one for one, _ in packed], [np.pad(one, (0, 8)) for _, one in packed]
+    damaged = unpack(blocks[0], roomy[0] ^ 1, 128) is None
+    values = list(map(unpack, blocks, roomy, map(len, cases)))
+    return [one.view(np.uint8) for one in blocks], roomy, values, damaged
 
 
 def number_forms(rng):

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from merlin.loader.arrow.fields import Field, numpy_dtype
 from merlin.loader.arrow.nested import whole_array
 from merlin.loader.kernels.memory import HostArray, empty
-from merlin.loader.kernels.packing import pack, unpack
+from merlin.loader.kernels.packing import BLOCK, BLOCK_ROWS, SLACK, pack, packed_bytes, unpack
 from merlin.loader.sources.parquet.footers import Footers
 from merlin.loader.sources.parquet.source import ParquetSource
 from merlin.loader.sources.parquet.writer import TUNED, write_file
@@ -60,7 +60,8 @@ def _packs_well(column: pa.ChunkedArray) -> bool:
     if not pa.types.is_signed_integer(column.type):
         return False
     sample = whole_array(column[:_SAMPLE_ROWS])
-    return len(pack(_filled(sample))) <= 3 * len(sample) or 8 * len(sample.unique()) > len(sample)
+    _, packed = pack(_filled(sample))
+    return len(packed) <= 3 * len(sample) or 8 * len(sample.unique()) > len(sample)
 
 
 def _filled(array: pa.Array) -> HostArray:
@@ -68,12 +69,12 @@ def _filled(array: pa.Array) -> HostArray:
 
 
 def _write_column(file: BinaryIO, array: pa.Array) -> list[int]:
-    """Gives its start, the sizes of its values and of its validity, and their checksum."""
-    start, values = file.tell(), pack(_filled(array)).data
-    valid = array.is_valid().buffers()[1] if array.null_count else b""
-    file.write(values)
-    file.write(valid)
-    return [start, len(values), len(valid), zlib.crc32(valid, zlib.crc32(values))]
+    """Its head has the blocks and the validity. Gives the head's start, size and checksum."""
+    start, (blocks, packed) = file.tell(), pack(_filled(array))
+    head = blocks.tobytes() + (array.is_valid().buffers()[1] if array.null_count else b"")
+    file.write(head)
+    file.write(packed.data)
+    return [start, len(head), zlib.crc32(head)]
 
 
 class _CachedFile(Computed):
@@ -116,22 +117,36 @@ class _CachedFile(Computed):
             rest = self._rest
             table = rest.read(group, others) if rows is None else rest.take(group, others, rows)
             columns = dict(zip(others, table.columns, strict=True))
+        first, last = (0, self.group_rows[group] - 1) if rows is None else rows[[0, -1]].tolist()
+        picks = None if rows is None or len(rows) > last - first else rows - first
         with open(self._path, "rb", buffering=0) as file:
             for name in set(names).difference(others):
-                array = self._unpacked(file, group, name)
-                columns[name] = array if rows is None else array.take(rows)
+                array = self._unpacked(file, group, name, first, last + 1)
+                columns[name] = array if picks is None else array.take(picks)
         return pa.table([columns[name] for name in names], list(names))
 
-    def _unpacked(self, file: Any, group: int, name: str) -> pa.Array:
-        start, size, valid_size, checksum = self._places[group, self._columns.index(name)].tolist()
+    def _unpacked(self, file: Any, group: int, name: str, first: int, stop: int) -> pa.Array:
+        """Only the blocks that hold the rows `first:stop` are read."""
+        start, size, checksum = self._places[group, self._columns.index(name)].tolist()
         file.seek(start)
-        stored, rows = empty((size + valid_size,), np.uint8), self.group_rows[group]
-        if file.readinto(stored) != len(stored) or zlib.crc32(stored.data) != checksum:
-            raise OSError(f"{self._path} is damaged. Delete its folder, and it will be made again.")
+        if zlib.crc32(head := file.read(size)) != checksum:
+            raise self._damaged()
+        rows, skipped = self.group_rows[group], first - first % BLOCK_ROWS
+        blocks = np.frombuffer(head, BLOCK, -(-rows // BLOCK_ROWS))
+        valid = pa.py_buffer(head)[blocks.nbytes + skipped // 8 :] if size > blocks.nbytes else None
+        file.seek(start + size + packed_bytes(blocks, skipped))
+        blocks = blocks[skipped // BLOCK_ROWS :]
+        count = min(stop + -stop % BLOCK_ROWS, rows) - skipped
+        packed = empty((packed_bytes(blocks, count) + SLACK,), np.uint8)
+        is_whole = file.readinto(packed[:-SLACK]) == len(packed) - SLACK
+        if not is_whole or (values := unpack(blocks, packed, count)) is None:
+            raise self._damaged()
         kind = self.fields[name].arrow_type
-        values = unpack(stored, rows).astype(numpy_dtype(kind), copy=False)
-        valid = pa.py_buffer(stored[size:]) if valid_size else None
-        return pa.Array.from_buffers(kind, rows, [valid, pa.py_buffer(values)])
+        buffers = [valid, pa.py_buffer(values.astype(numpy_dtype(kind), copy=False))]
+        return pa.Array.from_buffers(kind, stop - first, buffers, offset=first - skipped)
+
+    def _damaged(self) -> OSError:
+        return OSError(f"{self._path} is damaged. Delete its folder, and it will be made again.")
 
 
 def open_groups(folder: Path) -> Source:

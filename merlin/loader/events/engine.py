@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 DEFAULT_MEMORY_LIMIT = "1GB"
-_VERSION = 4  # Raise it whenever the same input would give other files.
+_VERSION = 5  # Raise it whenever the same input would give other files.
 _LEAST_BYTES = 64 * 10**6
 _THREAD_BYTES = 500 * 10**6  # With this much, a part of a narrow log is sorted without spilling.
 _QUIET_ROWS = 10**6

@@ -68,12 +68,11 @@ class Sorted(Computed):
         self.sorted_by, self.origin_limit = keys, log.origin_limit or sum(log.group_rows)
 
     def read(self, group: int, names: Sequence[str]) -> pa.Table:
-        table = self._files.read(group, [self._stored[name] for name in names])
-        arrays = [
-            decode(whole_array(column), self.stored_schema.field(name).type)
-            for name, column in zip(names, table.columns, strict=True)
-        ]
-        return pa.table(arrays, list(names))
+        return self._decoded(self._files.read(group, [self._stored[one] for one in names]), names)
+
+    def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
+        stored = [self._stored[name] for name in names]
+        return self._decoded(self._files.take(group, stored, rows), names)
 
     def origins(self, group: int) -> HostArray:
         return np.asarray(self._files.read(group, [_NUMBER])[_NUMBER].to_numpy())
@@ -95,6 +94,13 @@ class Sorted(Computed):
 
     def locate(self, group: int) -> str:
         return f"the sorted events in {self._files.locate(group)}"
+
+    def _decoded(self, table: pa.Table, names: Sequence[str]) -> pa.Table:
+        arrays = [
+            decode(whole_array(column), self.stored_schema.field(name).type)
+            for name, column in zip(names, table.columns, strict=True)
+        ]
+        return pa.table(arrays, list(names))
 
 
 def sorted_log(log: Typed, keys: Keys, names: Sequence[str], engine: EventEngine) -> Source:
