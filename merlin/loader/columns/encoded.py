@@ -14,7 +14,6 @@ from merlin.loader.columns.column import Column, ListColumn
 from merlin.loader.columns.leaves import all_offsets, innermost, nest
 from merlin.loader.kernels.gather import PART_SHIFT
 from merlin.loader.kernels.memory import HostArray
-from merlin.loader.kernels.pad import Pad
 
 
 class Picked(NamedTuple):
@@ -95,15 +94,14 @@ def parts_of(columns: Sequence[Column | Spans]) -> Parts:
 class _SpanParts(Parts):
     """The kernels read a list's two bounds side by side, so they need only every other pick."""
 
+    _step = 16
+
     def __init__(self, columns: Sequence[Column | Spans]) -> None:
         spans = (one if isinstance(one, Spans) else Spans.of(one) for one in columns)
         super().__init__([nest(one.pool, [one.bounds.ravel()]) for one in spans])
 
     def take(self, picks: HostArray) -> Column:
         return super().take(_doubled(picks))
-
-    def take_padded(self, picks: HostArray, pad: Pad) -> Column:
-        return self.take(picks) if self._valid else super().take_padded(_doubled(picks), pad)
 
 
 def _doubled(picks: HostArray) -> HostArray:

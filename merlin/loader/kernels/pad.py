@@ -4,11 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from merlin.loader.kernels.compiler import copy, kernel, prefetch_span, stand_in
-from merlin.loader.kernels.gather import locate, locate_each
+from merlin.loader.kernels.compiler import copy, inline, kernel, prefetch, prefetch_span, stand_in
+from merlin.loader.kernels.gather import PART_SHIFT, locate, locate_each
+from merlin.loader.kernels.machine import load64
 from merlin.loader.kernels.memory import HostArray, address, copy_items, empty, items_at, row_bytes
 
 _AHEAD = 16
+_SHORT_ROW_BYTES = 512
+
+
+class Lists(NamedTuple):
+    """Lists in several parts, for picks to name. See `kernels.gather`."""
+
+    bounds: HostArray  # For each part, the address of its first list's int64 start and stop.
+    step: int  # The bytes from there to the next list's.
+    bases: HostArray
+    like: HostArray
 
 
 class Pad(NamedTuple):
@@ -26,31 +37,31 @@ def pad_lists(
     """Each list as `size` items, and a `(rows, size)` mask of those that came from the list."""
     if offsets[0] < 0 or offsets[-1] > len(values) or (offsets[1:] < offsets[:-1]).any():
         raise IndexError("A list's offsets lie outside its values.")
-    values = np.ascontiguousarray(values)
-    bases = np.array([address(values)], np.int64)
-    return pad_spans(bases, values, offsets[:-1], offsets, Pad(size, fill, left, last))
+    values, offsets = np.ascontiguousarray(values), np.ascontiguousarray(offsets, np.int64)
+    lists = Lists(np.array([address(offsets)]), 8, np.array([address(values)]), values)
+    return pad_picked(lists, np.arange(len(offsets) - 1), Pad(size, fill, left, last))
 
 
-def pad_spans(
-    bases: HostArray, like: HostArray, starts: HostArray, offsets: HostArray, pad: Pad
-) -> tuple[HostArray, HostArray]:
-    """As `pad_lists`, for the lists that `gather.find_spans` found. Trusts them."""
-    size, fill, left, last = pad
+def pad_picked(lists: Lists, picks: HostArray, pad: Pad) -> tuple[HostArray, HostArray]:
+    """As `pad_lists`, for the picked lists. Trusts them."""
+    (bounds, step, bases, like), (size, fill, left, last) = lists, pad
     filler = np.full((size, *like.shape[1:]), fill, like.dtype)
-    out = empty((len(starts), *filler.shape), like.dtype)
+    out = empty((len(picks), *filler.shape), like.dtype)
     mask = empty(out.shape[:2], np.bool_)
-    edges = np.repeat([False, True, False], size)  # Every row of the mask is a slice of this.
-    lists, patterns = (bases, row_bytes(like), starts, offsets), (address(filler), address(edges))
-    _pad(*lists, size, *patterns, left, last, address(out), address(mask))
+    edges = np.zeros(3 * size, bool)  # Every row of the mask is a slice of this.
+    edges[size : 2 * size] = True
+    source, patterns = (bounds, step, bases, row_bytes(like)), (address(filler), address(edges))
+    _pad(*source, picks, size, *patterns, left, last, address(out), address(mask))
     return out, mask
 
 
 @kernel
 def _pad(
+    bounds: HostArray,
+    step: int,
     bases: HostArray,
     width: int,
-    starts: HostArray,
-    offsets: HostArray,
+    picks: HostArray,
     size: int,
     filler: int,
     edges: int,
@@ -59,27 +70,40 @@ def _pad(
     out: int,
     mask: int,
 ) -> None:
-    for row in range(len(starts)):
-        later = min(row + _AHEAD, len(starts) - 1)
-        length = offsets[later + 1] - offsets[later]
-        skipped = max(0, length - size) if last else 0
-        prefetch_span(locate(bases, starts[later] + skipped, width), min(length, size) * width)
-        length = offsets[row + 1] - offsets[row]
-        count = min(length, size)
-        source = locate(bases, starts[row] + (length - count if last else 0), width)
-        first = size - count if left else 0
-        # Filling the whole row costs less than a second copy of unpredictable length.
-        copy(out + row * size * width, filler, size * width)
-        copy(out + (row * size + first) * width, source, count * width)
+    """A list's bounds are fetched, and then its items, while earlier rows are written."""
+    final, row_size = len(picks) - 1, size * width
+    for row in range(len(picks)):
+        prefetch(locate(bounds, picks[min(row + 2 * _AHEAD, final)], step))
+        later = picks[min(row + _AHEAD, final)]
+        source, count = _kept(bounds, step, bases, width, later, size, last)
+        prefetch_span(source, count * width)
+        source, count = _kept(bounds, step, bases, width, picks[row], size, last)
+        to, taken = out + row * row_size, count * width
+        # Filling all of a short row costs less than a second copy of unpredictable length.
+        spared = taken * (row_size > _SHORT_ROW_BYTES)
+        copy(to + (0 if left else spared), filler, row_size - spared)
+        copy(to + (row_size - taken if left else 0), source, taken)
         copy(mask + row * size, edges + (count if left else 2 * size - count), size)
+
+
+@inline
+def _kept(
+    bounds: HostArray, step: int, bases: HostArray, width: int, pick: int, size: int, last: bool
+) -> tuple[int, int]:
+    """The address of the first item that a list keeps, and how many it keeps."""
+    at = locate(bounds, pick, step)
+    start, stop = load64(at), load64(at + 8)
+    count = min(stop - start, size)
+    return bases[pick >> PART_SHIFT] + (stop - count if last else start) * width, count
 
 
 @stand_in(_pad)
 def _pad_in_numpy(
+    bounds: HostArray,
+    step: int,
     bases: HostArray,
     width: int,
-    starts: HostArray,
-    offsets: HostArray,
+    picks: HostArray,
     size: int,
     filler: int,
     left: bool,
@@ -87,10 +111,12 @@ def _pad_in_numpy(
     out: int,
     mask: int,
 ) -> None:
-    lengths = np.diff(offsets)[:, None]
-    counts = np.minimum(lengths, size)
+    spans = np.empty((len(picks), 2), np.int64)
+    copy_items(address(spans), locate_each(bounds, picks, step), 16)
+    starts, stops = spans[:, :1], spans[:, 1:]
+    counts = np.minimum(stops - starts, size)
     items = np.arange(size) - (size - counts) * left  # Counted from the first that is kept.
     is_item = (items >= 0) & (items < counts)
-    firsts = locate_each(bases, starts[:, None] + (lengths - counts) * last, width)
+    firsts = bases[picks >> PART_SHIFT, None] + (stops - counts if last else starts) * width
     copy_items(out, np.where(is_item, firsts + items * width, filler).ravel(), width)
     items_at(mask, is_item.size, 1).view(bool)[:] = is_item.ravel()

@@ -13,7 +13,7 @@ from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.leaves import all_offsets, innermost, leaf, nest
 from merlin.loader.kernels import gather
 from merlin.loader.kernels.memory import HostArray, address, empty
-from merlin.loader.kernels.pad import Pad, pad_lists, pad_spans
+from merlin.loader.kernels.pad import Lists, Pad, pad_lists, pad_picked
 
 
 class HostBackend(Backend):
@@ -80,6 +80,8 @@ class _Arrays:
 class Parts:
     """One column in several parts. `take` trusts its picks; see `kernels.gather`."""
 
+    _step = 8  # From one list's offset to the next's, in bytes.
+
     def __init__(self, columns: Sequence[Column]) -> None:
         self._levels = [_Arrays(level) for level in zip(*map(all_offsets, columns), strict=True)]
         leaves = [leaf(column) for column in columns]
@@ -112,8 +114,8 @@ class Parts:
         """For lists of numbers. Where they have nulls it is only `take`."""
         if self._valid:
             return self.take(picks)
-        spans, items = gather.find_spans(self._levels[0].bases, picks), self._values
-        return ScalarColumn.unchecked(*pad_spans(items.bases, items.like, *spans, pad))
+        lists = Lists(self._levels[0].bases, self._step, self._values.bases, self._values.like)
+        return ScalarColumn.unchecked(*pad_picked(lists, picks, pad))
 
     def _take_strings(self, picks: HostArray) -> Strings:
         assert self._strings is not None
