@@ -14,7 +14,17 @@ from numpy.testing import assert_equal
 
 from merlin.loader import Dataset, LoaderBase, Workflow, ops
 from merlin.loader.arrays import Strings
-from merlin.loader.kernels import batching, events, hashing, logarithm, mixing, moments, pool, text
+from merlin.loader.kernels import (
+    batching,
+    events,
+    hashing,
+    logarithm,
+    mixing,
+    moments,
+    pad,
+    pool,
+    text,
+)
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.memory import address
 from merlin.loader.kernels.packing import pack, unpack
@@ -55,6 +65,11 @@ def deals(rng):
         found.append(dealt)
     assert 5 < found.count(None) < 15
     return found
+
+
+def padded_offsets(rng):
+    offsets, counts = np.append(0, rng.integers(0, 9, 30).cumsum()), np.array([3, 0, 7, 6])
+    return pad.pad_offsets(offsets, np.array([0, 7, 7, 24]), counts, 7, np.array([9, 3, 0, 5]))
 
 
 def logarithms(rng):
@@ -154,7 +169,7 @@ def footers(rng):
     [
         *(shuffles, string_hashes, mixes, logarithms, statistics, counts),
         *(earlier_events, number_forms, pooled_vectors, kept_lists, page_marks, footers),
-        *(packed_integers, deals),
+        *(packed_integers, deals, padded_offsets),
     ],
 )
 def test_a_stand_in_gives_what_its_kernel_gives(run):

@@ -103,6 +103,15 @@ def test_a_sharding_needs_whole_dense_batches_that_divide(jax_loader, data, dens
         jax_loader(dense, 12, device=shard("data"), drop_last=True)
 
 
+def test_a_sharding_takes_a_budget_of_tokens_only_with_pad_last(jax_loader, data, shard):
+    options = {"device": shard("data"), "transforms": [Padding(3)], "max_tokens": {"history": 7}}
+    with pytest.raises(ValueError, match="With max_tokens, only pad_last"):
+        jax_loader(data, 8, drop_last=True, **options)
+    steps = [features for features, _ in jax_loader(data, 8, pad_last=True, **options)]
+    assert {(x["history"].shape, len(x["history"].devices())) for x in steps} == {((8, 3), 8)}
+    assert [row for x in steps for row in np.asarray(x["id"])[x["__mask__"]]] == [*range(ROWS)]
+
+
 def test_a_loader_with_a_device_or_sharding_pickles(jax, jax_loader, dense, shard):
     for device in jax.devices()[5], shard("data"):
         loader = jax_loader(dense, 8, device=device, drop_last=True)

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from merlin.loader import Dataset, LoaderBase, ops
+from merlin.loader import Dataset, LoaderBase, Operator, ops
 from merlin.loader.dataset.reader import Reader
-from merlin.loader.pipeline import position, sections
+from merlin.loader.pipeline import bundles, position, sections
 from tests.pipeline.support import batches, flat, ids, on_ranks, stored, write_files
 
 
@@ -197,6 +197,73 @@ def test_pad_last_fills_ragged_columns_whatever_becomes_of_the_counted_one(count
     assert {(step.num_rows, step["other"].values.size) for step, _ in loader} == {(4, 8)}
 
 
+class CountFiller(Operator):
+    def transform(self, col_selector, batch):
+        return {"filler": np.full(batch.num_rows, batch.filler_rows)}
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_padded_steps_are_the_same_whether_they_are_made_together_or_alone(draws, monkeypatch):
+    table = lists_of(zipf(300, cap=20) - 1)
+    words = [None if row % 5 == 0 else str(row) for row in range(300)]
+    table = table.append_column("word", pa.array(words))
+    table = table.append_column("price", pa.array(words).cast("float32"))
+    table = table.append_column("deep", [[[[x] * 2 for x in one] for one in table[1].to_pylist()]])
+    graph = ["id", "deep"] + (["word"] >> ops.HashBucket(9)) + (["price"] >> ops.LogOp())
+    graph += ["price"] >> ops.FillMissing(3) >> ops.Rename(name="filled")
+    graph += ["item"] >> ops.RandomCrop(20) if draws else ["item"]
+    if draws:
+        graph += (["id"] >> ops.NegativeSampler(range(999), 2, "others")) + (
+            ["id"] >> CountFiller()
+        )
+    options = {"transforms": graph, "max_tokens": {"item": 40}, "pad_last": True}
+
+    def epoch():
+        loader, steps = LoaderBase(table, 16, True, **options), []
+        for step, _ in loader:
+            assert not draws or step["filler"][0] == (~step["__mask__"].values).sum()
+            steps.append((step.to_dict(), [step[name].to_list() for name in step]))
+        assert loader.stats()["rows"] == 300
+        return steps
+
+    together, make = [], bundles._BundleMaker.make
+    monkeypatch.setattr(bundles, "_APART_SECONDS", 100)
+    monkeypatch.setattr(bundles._BundleMaker, "make", lambda *a: together.append(a[1]) or make(*a))
+    bundled = epoch()
+    assert max(map(len, together)) > 5
+    monkeypatch.setattr(bundles._BundleMaker, "steps_at_once", lambda _: 1)
+    np.testing.assert_equal(bundled, epoch())
+
+
+@pytest.mark.parametrize(
+    ("other", "batch_size", "most"),
+    [
+        ([2, 3, 4, 0, 0, 1] * 9, 99, None),  # Never longer than the counted lists.
+        ([1] * 53 + [5], 5, None),  # Any four rows fit.
+        ([3, 4, 4, 1, 1, 1] * 9, 4, 10),
+        ([1] * 53 + [9], 99, 25),
+    ],
+)
+def test_pad_last_refuses_at_once_another_list_that_may_not_fit(other, batch_size, most):
+    table = lists_of([2, 4, 4, 0, 1, 1] * 9).append_column("other", lists_of(other)["item"])
+    options = {"shuffle": True, "max_tokens": {"item": 8}, "pad_last": True}
+    if most:
+        with pytest.raises(ValueError, match=f"up to {most} items in 'other'.*Padding"):
+            LoaderBase(table, batch_size, **options)
+        options["transforms"], batch_size = [ops.ListSlice(2, columns="other")], 5
+    loader = LoaderBase(table, batch_size, **options)
+    assert {len(step["other"].values) for step, _ in loader} == {8}
+
+
+def test_pad_last_refuses_lists_of_unknown_lengths_unless_they_are_cut():
+    tags = ops.JoinExternal({"id": [0, 1, 2], "tags": [[1] * 9, [], [2]]}, "id")
+    table, options = lists_of([1, 2, 3]), {"max_tokens": {"item": 8}, "pad_last": True}
+    with pytest.raises(ValueError, match="any number of items in 'tags'"):
+        LoaderBase(table, 3, transforms=[tags], **options)
+    loader = LoaderBase(table, 3, transforms=[tags, ops.ListSlice(4)], **options)
+    assert {len(step["tags"].values) for step, _ in loader} == {8}
+
+
 def test_a_group_of_long_lists_is_measured_in_small_parts(tmp_path, monkeypatch):
     monkeypatch.setattr("merlin.loader.dataset.lengths._READ_BYTES", 40_000)
     path, asked, stream = tmp_path / "lists.parquet", {}, Reader.stream
@@ -286,12 +353,12 @@ def doubled(batch):
         ({"max_tokens": {"id": 9}}, "'id' is neither"),
         ({"max_tokens": {"items": 9}}, "items"),
         ({"max_tokens": {"item": 9}, "transforms": [doubled]}, "made its lists longer"),
-        ({"max_tokens": {"item": 9}, "pad_last": True}, "items in 'other'.*Padding"),
+        ({"max_tokens": {"item": 9}, "transforms": [doubled], "pad_last": True}, "longer"),
         ({"max_tokens": {"item": 9}, "pad_last": True, "batch_size": 1}, "at least 2"),
     ],
 )
 def test_a_budget_that_cannot_be_kept_is_an_error(options, message):
-    rows = {"id": [0, 1], "item": [[1] * 5, [2]], "other": [[1] * 9, [2]]}
+    rows = {"id": [0, 1], "item": [[1] * 5, [2]]}
     with pytest.raises((TypeError, ValueError, KeyError), match=message):
         list(LoaderBase(rows, **{"batch_size": 4} | options))
 

@@ -65,6 +65,7 @@ def test_the_trainer_evaluates_each_whole_batch_once(ranks):
         ("shared, not dispatched", "lose the other rows"),
         ("odd rows", "repeat rows"),
         ("odd steps", "repeat rows"),
+        ("budget", "cut the batches of max_tokens"),
         ("lists", "cut the lists of 'history'"),
     ],
 )
@@ -74,8 +75,9 @@ def test_a_harmful_prepared_dataloader_is_refused_on_every_rank(ranks, case, har
         assert "no prepare()" in rank["prepared"][case]
 
 
-def test_a_harmless_prepared_dataloader_gives_each_row_once(ranks):
-    assert sorted(row for rank in ranks for row in rank["prepared"]["even rows"]) == [*range(202)]
+@pytest.mark.parametrize("case", ["even rows", "padded budget"])
+def test_a_harmless_prepared_dataloader_gives_each_row_once(ranks, case):
+    assert sorted(row for rank in ranks for row in rank["prepared"][case]) == [*range(202)]
 
 
 def test_a_loader_without_a_global_size_is_refused(ranks):

@@ -14,6 +14,7 @@ from tests.trainers.jobs import Recorder, Stopped, make_loader, recipes, report
 
 FOLDER, RECIPES = Path(sys.argv[-1]), recipes()
 DENSE = ["id", "label"]
+BUDGET = {"transforms": [Padding(3)], "max_tokens": {"history": 5}}
 
 
 def stopped_and_resumed(train, steps):
@@ -76,7 +77,7 @@ def prepared(loader, dispatch=True, **options):
     accelerator = Accelerator(cpu=True, dataloader_config=configuration)
     wrapped = accelerator.prepare(DataLoader(loader, **{"batch_size": None} | options))
     try:
-        return [row for features, _ in wrapped for row in features["id"].tolist()]
+        return [row for x, _ in wrapped for row in x["id"][x.get("__mask__", ...)].tolist()]
     except ValueError as error:
         return str(error)
 
@@ -113,6 +114,8 @@ results["prepared"] = {
     "odd steps": prepared(make_loader(1, 12, DENSE), dispatch=False, batch_size=1),
     "lists": prepared(make_loader(1, 202)),
     "even rows": prepared(make_loader(1, 202, DENSE)),
+    "budget": prepared(make_loader(1, 202, **BUDGET)),
+    "padded budget": prepared(make_loader(1, 202, pad_last=True, **BUDGET)),
 }
 results["disagreements"] = {
     "seed": error_of(seed=42 + RANK),

@@ -64,7 +64,7 @@ def _operators(data: Dataset) -> None:
     _read(data, ids >> ops.Categorify() >> ops.Padding(3))
     _read(data, ids >> ops.HashBucket(7))
     Workflow(["word"] >> ops.HashBucket(7)).fit(data).transform(_log())  # Its bytes are read-only.
-    _read(data, ["items"] >> ops.ListSlice(3), max_tokens={"items": 64})
+    _read(data, ["items"] >> ops.ListSlice(3), max_tokens={"items": 64}, pad_last=True)
     for size in 8, 16, 32, 64:
         table = np.ones((_ITEMS, size), np.float32)
         vectors = ["item"] >> ops.EmbeddingOperator(table)

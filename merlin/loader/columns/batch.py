@@ -11,6 +11,7 @@ from merlin.loader.columns.column import Column
 from merlin.loader.columns.flat import flatten, unflatten
 from merlin.loader.columns.leaves import leaf
 from merlin.loader.columns.marks import mark_memory, needs_mark
+from merlin.loader.kernels.memory import HostArray
 from merlin.loader.schema.schema import UnknownColumnError
 
 
@@ -49,7 +50,7 @@ class Batch(Mapping[str, Column]):
         ['user', 'genres__values', 'genres__offsets']
     """
 
-    __slots__ = ("_columns", "_filler_rows", "_randomness", "extras", "num_rows")
+    __slots__ = ("_columns", "_is_real", "_randomness", "extras", "num_rows")
 
     def __init__(
         self,
@@ -70,9 +71,9 @@ class Batch(Mapping[str, Column]):
         self.extras: dict[str, Any] = dict(extras or {})
         """Named results that are not columns."""
         self._randomness: Randomness = Randomness(None if seed is None else (seed % 2**64,))
-        self._filler_rows: int = 0
+        self._is_real: HostArray | None = None
         if isinstance(columns, Batch):
-            self.extras, self._filler_rows = columns.extras | self.extras, columns._filler_rows
+            self.extras, self._is_real = columns.extras | self.extras, columns._is_real
             if seed is None:
                 self._randomness = columns._randomness
 
@@ -83,23 +84,28 @@ class Batch(Mapping[str, Column]):
         num_rows: int,
         randomness: Randomness | None = None,
         extras: dict[str, Any] | None = None,
-        filler_rows: int = 0,
+        is_real: HostArray | None = None,
     ) -> Self:
         """A batch of columns that are known to have `num_rows` rows. It keeps both dicts."""
         batch = object.__new__(cls)
-        batch._columns, batch.num_rows, batch._filler_rows = columns, num_rows, filler_rows
+        batch._columns, batch.num_rows, batch._is_real = columns, num_rows, is_real
         batch._randomness, batch.extras = randomness or Randomness(), extras or {}
         return batch
 
     def with_columns(self, columns: dict[str, Column]) -> Self:
         """Other columns for the same rows."""
         extras = dict(self.extras)
-        return self.unchecked(columns, self.num_rows, self._randomness, extras, self._filler_rows)
+        return self.unchecked(columns, self.num_rows, self._randomness, extras, self._is_real)
 
     @property
     def filler_rows(self) -> int:
         """How many of the last rows `pad_last` added."""
-        return self._filler_rows
+        return 0 if self._is_real is None else self.num_rows - int(self._is_real.sum())
+
+    @property
+    def is_real(self) -> HostArray | None:
+        """Whether each row is data, or None if `pad_last` has added none. Read only."""
+        return self._is_real
 
     @property
     def randomness(self) -> Randomness:

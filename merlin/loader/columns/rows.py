@@ -11,6 +11,7 @@ from merlin.loader.columns.column import Column, ScalarColumn
 from merlin.loader.columns.convert import blank
 from merlin.loader.columns.leaves import all_offsets, leaf, nest, spread
 from merlin.loader.columns.reshape import cut_lists, valid_spans
+from merlin.loader.kernels.memory import HostArray
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
@@ -36,32 +37,29 @@ def pad_rows(batch: Batch, rows: int) -> Batch:
     missing = rows - batch.num_rows
     blanks = {name: _blank_rows(column, missing) for name, column in batch.items()}
     filled = concatenate([batch, Batch.unchecked(blanks, missing)])
-    return Batch.unchecked(filled.by_name, rows, filler_rows=missing)
+    return Batch.unchecked(filled.by_name, rows, is_real=np.arange(rows) < batch.num_rows)
 
 
 def without_filler(batch: Batch, data: Array | Strings) -> ScalarColumn:
     """The new array `data` as a column of `batch`, blank in the rows that `pad_rows` added."""
     column = ScalarColumn.unchecked(data)
-    if not batch.filler_rows:
+    if batch.is_real is None:
         return column
     with (backend := backend_of(column)).active():
-        filler = backend.device.arange(batch.num_rows) >= batch.num_rows - batch.filler_rows
+        filler = backend.device.put(~batch.is_real)
         valid = backend.fill(~backend.device.zeros(data.shape, bool), filler, False)
     data = data.where(valid, "") if isinstance(data, Strings) else backend.fill(data, filler, 0)
     return ScalarColumn.unchecked(data, valid)
 
 
-def nan_under_nulls(column: Column, filler_rows: int, places: Sequence[bool] = ()) -> Column:
-    """The new floats `column`, with NaN in its nulls, or in those at `places` of its last axis."""
+def nan_under_nulls(column: Column, is_real: HostArray | None) -> Column:
+    """The new floats `column`, with NaN in its nulls, but not in rows of filler."""
     if (values := leaf(column)).valid is None:
         return column
     with (backend := backend_of(column)).active():
         nulls = ~backend.valid_values(values)
-        if places:
-            nulls = nulls & backend.device.put(np.array(places))
-        if filler_rows and column.offsets is None:  # Its weight of 0 would not undo a NaN.
-            is_real = backend.device.arange(len(column)) < len(column) - filler_rows
-            nulls = nulls & spread(is_real, nulls.shape)
+        if is_real is not None and column.offsets is None:  # A weight of 0 would not undo a NaN.
+            nulls = nulls & spread(backend.device.put(is_real), nulls.shape)
         data = backend.fill(values.stored, nulls, np.nan)
     return nest(ScalarColumn.unchecked(data, values.valid), all_offsets(column))
 

@@ -120,3 +120,50 @@ def _pad_in_numpy(
     firsts = bases[picks >> PART_SHIFT, None] + (stops - counts if last else starts) * width
     copy_items(out, np.where(is_item, firsts + items * width, filler).ravel(), width)
     items_at(mask, is_item.size, 1).view(bool)[:] = is_item.ravel()
+
+
+def pad_offsets(
+    offsets: HostArray, firsts: HostArray, counts: HostArray, size: int, added: HostArray
+) -> HostArray:
+    """The offsets of batches of `size` lists: `counts[i]` from the list `firsts[i]` on, and then
+    new ones that share `added[i]` items evenly. Trusts them all."""
+    out = empty((len(firsts) * size + 1,), np.int64)
+    _pad_offsets(np.require(offsets, np.int64, ["C", "W"]), firsts, counts, size, added, out)
+    return out
+
+
+@kernel
+def _pad_offsets(
+    offsets: HostArray,
+    firsts: HostArray,
+    counts: HostArray,
+    size: int,
+    added: HostArray,
+    out: HostArray,
+) -> None:
+    out[0] = 0
+    for batch, count in enumerate(counts):
+        old, new = offsets[firsts[batch] :], out[batch * size :]
+        shift = new[0] - old[0]
+        for row in range(count + 1):
+            new[row] = old[row] + shift
+        each, spare = divmod(added[batch], max(1, size - count))
+        new, end = new[count:], new[count]
+        for row in range(size - count + 1):
+            new[row] = end + row * each + min(row, spare)
+
+
+@stand_in(_pad_offsets)
+def _pad_offsets_in_numpy(
+    offsets: HostArray,
+    firsts: HostArray,
+    counts: HostArray,
+    size: int,
+    added: HostArray,
+    out: HostArray,
+) -> None:
+    each, spare = np.divmod(added, np.maximum(1, size - counts))
+    beyond = np.arange(size) - counts[:, None]
+    lengths = each[:, None] + (beyond < spare[:, None])
+    lengths[beyond < 0] = np.diff(offsets)[(firsts[:, None] + np.arange(size))[beyond < 0]]
+    out[0], out[1:] = 0, lengths.cumsum()

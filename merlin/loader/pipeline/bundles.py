@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -12,9 +12,11 @@ import numpy as np
 
 from merlin.loader.columns import Batch, ScalarColumn
 from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.filler import Filling
 from merlin.loader.columns.flat import ROW_MASK
 from merlin.loader.columns.leaves import owned
 from merlin.loader.columns.rows import concatenate
+from merlin.loader.kernels.pad import Pad
 from merlin.loader.pipeline.batch_format import Bundle
 from merlin.loader.pipeline.config import LoaderConfig
 from merlin.loader.pipeline.feed import Feed, PendingWindow
@@ -64,12 +66,12 @@ def _divide(
     maker: "_BundleMaker", steps: range, feed: Feed
 ) -> Iterator[tuple[range, list[PendingWindow]]]:
     """Bundles of whole batches that lie in one window. Any other batch is one by itself."""
-    config, share = maker.config, maker.share
+    share = maker.share
     while steps:
         start, stop = share.given(steps[0]), share.given(steps[0] + 1)
         windows = feed.covering(start, stop) if stop > start else []
         count = 1
-        if len(windows) == 1 and steps.step == 1 and not (config.budget and config.pad_last):
+        if len(windows) == 1 and steps.step == 1:
             count = max(1, min(maker.steps_at_once(), share.whole_steps(steps[0], windows[0].stop)))
         yield steps[:count], windows
         steps = steps[count:]
@@ -95,48 +97,45 @@ class _BundleMaker:
         return int(min(most, _APART_SECONDS / self.step_seconds)) if self.can_join else 1
 
     def make(self, steps: range, windows: list[PendingWindow]) -> Bundle:
-        config = self.config
-        start, stop = self.share.given(steps[0]), self.share.given(steps[-1] + 1)
+        config, real_rows, filling = self.config, self.share.sizes(steps), None
+        if config.pad_last and min(real_rows) < config.batch_size:
+            filling = Filling(np.array(real_rows), config.batch_size)
+        sizes = [config.batch_size] * len(steps) if filling else real_rows
         for window in windows:
             window.wait()
         started = time.perf_counter()
-        is_short = config.pad_last and stop - start < config.batch_size
-        pads = config.runner.pads if len(windows) == 1 and not is_short else {}
-        parts = [window.cut(start, stop, pads) for window in windows]
-        batch = concatenate(parts or [config.pushdown.like()] * 2)  # Twice, so that it copies.
-        # A loop still holds an epoch's last batch while the next epoch's windows fill.
-        is_last = len(parts) == 1 and steps[-1] == self.share.steps - 1
-        if is_last and 2 * batch.num_rows < windows[0].stop - windows[0].start:
-            batch = batch.with_columns({name: owned(column) for name, column in batch.items()})
-        if is_short:
-            batch = config.pushdown.padded(batch, config.batch_size)
+        pads = config.runner.pads if len(windows) == 1 and not filling else {}
+        batch = self._cut(steps, windows, pads)
+        batch = config.pushdown.padded(batch, filling) if filling else batch
         self.stats.add("mix", time.perf_counter() - started)
-        seed = (self.share.key, self.share.stage, self.share.rank)
+        seed, is_real = (self.share.key, self.share.stage, self.share.rank), batch.is_real
         randomness = Randomness((*seed, steps[0]))
-        batch = Batch.unchecked(batch.by_name, batch.num_rows, randomness, None, batch.filler_rows)
-        real_rows = self.share.sizes(steps)
-        sizes = [config.batch_size] * len(steps) if is_short else real_rows
-        apart = (
-            [
-                Batch.unchecked({}, rows, Randomness((*seed, step)))
-                for step, rows in zip(steps, sizes, strict=True)
-            ]
-            if len(steps) > 1 and not config.program.rowwise
-            else []
-        )
+        batch = Batch.unchecked(batch.by_name, batch.num_rows, randomness, None, is_real)
+        is_apart = len(steps) > 1 and not config.program.rowwise
+        apart = list(map(partial(_rows, seed), steps, sizes, real_rows)) if is_apart else []
         started = time.perf_counter()
         batch = config.runner.run(batch, self.stats.add_operator, apart, padded=pads)
         self.step_seconds = max(time.perf_counter() - started, 1e-9) / len(steps)
-        if config.budget and is_short:
-            batch = config.budget.filled(batch, config.program.output_schema)
+        if config.budget and filling:
+            batch = config.budget.filled(batch, config.program.output_schema, filling)
         elif config.budget:
             config.budget.check(batch, sizes)
         self.lookahead.measure(batch, len(steps))
         extras = [each.extras for each in apart] or [batch.extras] * len(steps)
         if config.add_mask:
-            mask = ScalarColumn.unchecked(np.arange(batch.num_rows) < stop - start)
-            batch = batch.with_columns(batch.by_name | {ROW_MASK: mask})
+            mask = np.ones(batch.num_rows, bool) if is_real is None else is_real.copy()
+            batch = batch.with_columns(batch.by_name | {ROW_MASK: ScalarColumn.unchecked(mask)})
         return config.transfer(Bundle(batch, steps, real_rows, seed, extras))
+
+    def _cut(self, steps: range, windows: list[PendingWindow], pads: Mapping[str, Pad]) -> Batch:
+        start, stop = self.share.given(steps[0]), self.share.given(steps[-1] + 1)
+        parts = [window.cut(start, stop, pads) for window in windows]
+        batch = concatenate(parts or [self.config.pushdown.like()] * 2)  # Twice, so that it copies.
+        # A loop still holds an epoch's last batch while the next epoch's windows fill.
+        is_last = len(parts) == 1 and steps[-1] == self.share.steps - 1
+        if is_last and 2 * batch.num_rows < windows[0].stop - windows[0].start:
+            return batch.with_columns({name: owned(column) for name, column in batch.items()})
+        return batch
 
     def collect(
         self, steps: range, windows: list[PendingWindow], task: Task[Bundle]
@@ -150,3 +149,9 @@ class _BundleMaker:
             # Go again a batch at a time, so that the batches before the bad one still arrive.
             bundles = (self.make(range(step, step + 1), windows) for step in steps)
         return bundles
+
+
+def _rows(seed: tuple[int, ...], step: int, rows: int, real_rows: int) -> Batch:
+    """One step of a bundle, without its columns."""
+    is_real = np.arange(rows) < real_rows if real_rows < rows else None
+    return Batch.unchecked({}, rows, Randomness((*seed, step)), None, is_real)

@@ -13,7 +13,8 @@ import numpy as np
 
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.encoded import Encoded, Unmixed
-from merlin.loader.columns.rows import concatenate, pad_rows
+from merlin.loader.columns.filler import Filling
+from merlin.loader.columns.rows import pad_rows
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.program import Program, Step, Value
@@ -50,13 +51,14 @@ class Pushdown:
         """No rows of what a window holds."""
         return self._on_rows(self._empty)
 
-    def padded(self, batch: Batch, rows: int) -> Batch:
-        """`pad_rows`, as if the filler had been there from the start."""
-        if not self._inputs:
-            return pad_rows(batch, rows)
-        missing = rows - batch.num_rows
-        filled = concatenate([batch, self._on_rows(pad_rows(self._empty, missing))])
-        return Batch.unchecked(filled.by_name, rows, filler_rows=missing)
+    def padded(self, batch: Batch, filling: Filling) -> Batch:
+        """With its filler rows, as if those had been there from the start."""
+        columns = {name: filling.with_rows(batch[name], row) for name, row in self._filler.items()}
+        return Batch.unchecked(columns, len(is_real := filling.is_real()), is_real=is_real)
+
+    @cached_property
+    def _filler(self) -> Batch:
+        return self._on_rows(pad_rows(self._empty, 1))
 
     def apply(self, group: Unmixed, rows: HostArray, record: _Record) -> tuple[Unmixed, HostArray]:
         """Also returns where the group's `rows` are in the result."""
@@ -64,20 +66,23 @@ class Pushdown:
             return group, rows
         if 2 * len(rows) < group.rows:
             group, rows = group.take(rows), np.arange(len(rows), dtype=np.uint32)
-        return group._replace(columns=self._run(group.columns, 0, record)), rows
+        return group._replace(columns=self._run(group.columns, None, record)), rows
 
     def _on_rows(self, batch: Batch) -> Batch:
-        columns = self._run(batch.by_name, batch.filler_rows, None)
+        columns = self._run(batch.by_name, batch.is_real, None)
         return Unmixed(columns, {}, batch.num_rows).expanded()
 
     def _run(
-        self, columns: Mapping[str, Column | Encoded], filler_rows: int, record: _Record | None
+        self,
+        columns: Mapping[str, Column | Encoded],
+        is_real: HostArray | None,
+        record: _Record | None,
     ) -> dict[str, Column | Encoded]:
         """The pools differ in length, which no step that moves can tell."""
         rest = dict(columns)
         given = {name: rest.pop(name) for name in self._early.program.inputs}
         pools = {name: one if isinstance(one, Column) else one.pool for name, one in given.items()}
-        rows = Batch.unchecked(pools, filler_rows, filler_rows=filler_rows)
+        rows = Batch.unchecked(pools, 0 if is_real is None else len(is_real), is_real=is_real)
         for name, pool in self._early.run(rows, record).items():
             source = given[self._inputs[name]]
             rest[name] = pool if isinstance(source, Column) else source._replace(pool=pool)

@@ -94,7 +94,7 @@ class Elementwise(Instruction):
             return [filled(step, rows, result, levels)]
         column = nest(ScalarColumn.unchecked(result, valid), levels)
         is_nan = valid is not None and self._gives_nan
-        return [nan_under_nulls(column, rows.filler_rows) if is_nan else column]
+        return [nan_under_nulls(column, step.real_rows(rows)) if is_nan else column]
 
     def _computed(
         self, step: Step, xp: Any, backend: Backend, leaves: Sequence[ScalarColumn]
@@ -189,9 +189,9 @@ def in_real_rows(
     rows: Batch, backend: Backend, valid: Array | None, shape: tuple[int, ...]
 ) -> Array | None:
     """`valid`, less the rows that `pad_last` has added, in which nothing may be an error or NaN."""
-    if not rows.filler_rows:
+    if rows.is_real is None:
         return valid
-    real = spread(backend.device.arange(rows.num_rows) < rows.num_rows - rows.filler_rows, shape)
+    real = spread(backend.device.put(rows.is_real), shape)
     return real & (real if valid is None else valid)
 
 

@@ -140,7 +140,7 @@ class Fused(Instruction):
         return self._steps_of(range(len(self._steps)))
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
-        made: list[Any] = [None] * len(self._targets) if rows.filler_rows else self._run(columns)
+        made: list[Any] = self._run(columns) if rows.is_real is None else [None] * len(step.makes)
         if declined := [number for number, column in enumerate(made) if column is None]:
             evaluation = Evaluation.of(rows, step.reads, columns)
             for each in self._steps_of(declined):

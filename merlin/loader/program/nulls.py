@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+import numpy as np
+
 from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, leaf, spread
@@ -47,11 +49,14 @@ class NullCheck(Instruction):
         is_padded = not keys and step.reads[0].schema.is_ragged and column.offsets is None
         if leaf(column).valid is None or is_padded:  # A window pads only lists without nulls.
             return []
-        real = slice(rows.num_rows - rows.filler_rows)
-        nulls = ~HOST.valid_values(column := to_host(column)[real])
+        nulls = ~HOST.valid_values(column := to_host(column))
+        if (is_real := step.real_rows(rows)) is not None:
+            for offsets in all_offsets(column):
+                is_real = is_real.repeat(np.diff(offsets))
+            nulls &= spread(is_real, nulls.shape)
         for key in keys:
             if len(all_offsets(key)) == len(all_offsets(column)):
-                nulls &= spread(HOST.valid_values(to_host(key)[real]), nulls.shape)
+                nulls &= spread(HOST.valid_values(to_host(key)), nulls.shape)
         if nulls.any():
             raise NullsError(self.message)
         return []

@@ -21,7 +21,7 @@ class ConvertText(Convert):
             column = nest(convert(leaf(column), self.dtype, exact=False), all_offsets(column))
         except ValueError as error:
             raise ValueError(f"Column {step.reads[0].name!r} has {error}. {self.remedy}") from None
-        return [column if self.blank is None else nan_under_nulls(column, rows.filler_rows)]
+        return [column if self.blank is None else nan_under_nulls(column, step.real_rows(rows))]
 
 
 class FillText(Fill):

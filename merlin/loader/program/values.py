@@ -127,6 +127,10 @@ class Step:
     def awaited(self) -> tuple[Value, ...]:
         return self.reads + self.optional + self.after
 
+    def real_rows(self, rows: Batch) -> HostArray | None:
+        """Which rows of its operands are data, if some are the filler of `pad_last`."""
+        return None if self.reads[0].per_batch else rows.is_real
+
     def without_optional(self, lost: Set[Value]) -> Self:
         optional, after = (
             tuple(v for v in each if v not in lost) for each in (self.optional, self.after)
