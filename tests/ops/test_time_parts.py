@@ -5,8 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from merlin.loader import Dataset, Workflow, ops
-from merlin.loader.graph.builtin import rebuilt
+from merlin.loader import Dataset, LoaderBase, Workflow, ops
 from tests.graph.running import apply, load, make_loader, with_nulls
 
 SECONDS = np.random.default_rng(0).integers(-(2**31), 2**31, 500)
@@ -76,27 +75,13 @@ def test_what_is_no_time_is_refused(values, parts, unit, message):
         apply(ops.TimeParts(parts, unit=unit), values)
 
 
-@pytest.mark.parametrize(
-    ("scale", "unit", "meant"), [(1, "ms", "s"), (1, "ns", "s"), (10**3, "us", "ms")]
-)
-def test_a_unit_that_is_too_fine_is_refused(scale, unit, meant):
-    times = [0, None, *((1_700_000_000 + hour * 3600) * scale for hour in range(10))]
-    with pytest.raises(ValueError, match=f"look like unit='{meant}'.*blind=True"):
-        load({"t": times}, ["t"] >> ops.TimeParts("year", unit=unit))
-    of_version_1 = rebuilt(ops.TimeParts, {"parts": "year", "unit": unit}, version=1)
-    for operator in ops.TimeParts("year", unit=unit, blind=True), of_version_1:
-        assert load({"t": times}, ["t"] >> operator)["t_year"].to_list()[2:] == [1970] * 10
-
-
-@pytest.mark.parametrize(
-    "times",
-    [
-        list(range(20)),  # Made up.
-        list(range(0, 2 * 10**9, 10**8)),  # Counted from the start of a log.
-        [1_700_000_000] * 20,  # One user's birthday, beside each candidate.
-        pa.array(range(1_700_000_000, 1_700_000_020), pa.timestamp("ms")),
-    ],
-)
-def test_times_that_may_well_be_in_1970_are_taken(times):
-    graph = ["t"] >> ops.TimeParts("year", unit="ms")
-    assert load({"t": times}, graph)["t_year"].to_list() == [1970] * 20
+@pytest.mark.parametrize("batch_size", [1, 10, 40])
+def test_a_time_has_the_same_parts_whatever_is_beside_it(batch_size):
+    """Milliseconds since the start of a log look like recent seconds from its second week on."""
+    hours = np.arange(0, 360, 9)
+    data = Dataset({"t": hours * 3_600_000})
+    workflow = Workflow(["t"] >> ops.TimeParts("hour", unit="ms")).fit(data)
+    loader = LoaderBase(data, batch_size, transforms=workflow)
+    assert [hour for batch, _ in loader for hour in batch["t_hour"].to_list()] == [*hours % 24]
+    served = workflow.transform({"t": hours[-batch_size:] * 3_600_000})
+    assert served["t_hour"].to_list() == [*hours[-batch_size:] % 24]

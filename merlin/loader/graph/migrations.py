@@ -61,7 +61,7 @@ _OPERATORS: dict[str, Callable[[Arguments], Arguments]] = {
         "keep": old["keep"] or "first",
         "axes": "ragged",
     },
-    "TimeParts": lambda old: {"null_code": 0, "zone": "UTC", "blind": True},
+    "TimeParts": lambda old: {"null_code": 0, "zone": "UTC"},
 }
 
 

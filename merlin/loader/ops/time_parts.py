@@ -38,8 +38,6 @@ _FROM_ZERO = "weekday", "hour", "minute", "second"
 DAY = 86_400
 PER_DAY = {"D": 1, "s": DAY, "ms": DAY * 10**3, "us": DAY * 10**6, "ns": DAY * 10**9}
 FIRST_DAY, LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999.
-_RECENT = 631_152_000, 4_102_444_800  # The seconds at which 1990 and 2100 begin.
-_ENOUGH_TIMES = 8  # Fewer could be birthdays in 1970, and a request must not fail for those.
 
 
 class TimeParts(DerivingOperator, builtin=True):
@@ -49,16 +47,14 @@ class TimeParts(DerivingOperator, builtin=True):
         parts: any of "year", "quarter", "month", "week" (of ISO 8601), "day" and "dayofyear",
             which count from 1, and "weekday" (from Monday), "hour", "minute" and "second", which
             count from 0.
-        unit: what plain numbers count since 1970: "D", "s", "ms", "us" or "ns". A column of
-            timestamps or dates has its own unit.
+        unit: what plain numbers count since 1970: "D", "s", "ms", "us" or "ns". One that is too
+            fine puts them all into 1970. A column of timestamps or dates has its own unit.
         columns: the names or tags of the columns of times, which then stay beside their parts. By
             default the parts take the place of all that are selected.
         null_code: what nulls and padding hold. By default it is 0 in the parts that count from 1,
             and the code after the last in the others, such as 24 for the hour.
         zone: the zone whose clocks are read, such as "Asia/Tokyo". By default it is the column's
             own. Times without one, and plain numbers, count from 1970 in UTC.
-        blind: accept plain numbers that all fall into the first weeks of 1970. By default those
-            are an error if they would be recent dates in a coarser unit.
 
     Examples:
         >>> from merlin.loader import ops
@@ -69,7 +65,7 @@ class TimeParts(DerivingOperator, builtin=True):
     """
 
     nulls = Nulls.CHOSEN
-    unshown = ("unit", "columns", "null_code", "zone", "blind")
+    unshown = ("unit", "columns", "null_code", "zone")
 
     def __init__(
         self,
@@ -79,13 +75,9 @@ class TimeParts(DerivingOperator, builtin=True):
         columns: Columns | None = None,
         null_code: int | None = None,
         zone: str | None = None,
-        blind: bool = False,
     ) -> None:
-        super().__init__(
-            columns, parts=parts, unit=unit, null_code=null_code, zone=zone, blind=blind
-        )
+        super().__init__(columns, parts=parts, unit=unit, null_code=null_code, zone=zone)
         self._parts, self._unit, self._zone = each_name(parts), unit, zone
-        self._blind = blind
         for part in self._parts or [""]:
             check_choice("Each of parts", part, PARTS)
         if unit is not None:
@@ -112,10 +104,7 @@ class TimeParts(DerivingOperator, builtin=True):
 
     def evaluate(self, step: Step, rows: Batch, *columns: Column) -> list[Column]:
         described, column = step.reads[0].schema, to_host(columns[0])
-        values, unit = host_values(column), self.unit_of(described)
-        seconds, valid = _seconds(values, unit, described.name)
-        if not self._blind and TIME_UNIT not in described.properties:
-            _check_not_coarser(values.numbers, valid, unit, described.name)
+        seconds, valid = _seconds(host_values(column), self.unit_of(described), described.name)
         times, parts = pa.array(seconds.ravel(), pa.timestamp("s")), []
         if zone := self.zone_of(described):
             times = on_clocks(times, zone)
@@ -157,24 +146,6 @@ def _check_zone(zone: str) -> None:
 def _codes_of(part: str, null_code: int | None) -> Buckets:
     is_zero_free = null_code is None and part not in _FROM_ZERO
     return Buckets.of(PARTS[part][1] + 1, 0 if is_zero_free else null_code)
-
-
-def _check_not_coarser(times: HostArray, valid: HostArray | None, unit: str, name: str) -> None:
-    """A unit that is too fine puts every time into 1970. Small made-up times are not recent."""
-    coarser = [each for each in PER_DAY if DAY <= PER_DAY[each] < PER_DAY[unit]]
-    if not coarser:
-        return
-    times = times if valid is None else times[valid]
-    for other in coarser:
-        first, last = (each * PER_DAY[other] // DAY for each in _RECENT)
-        if first <= (latest := times.max(initial=0).item()) < last:
-            known = np.unique(times[times != 0])  # 0 often stands for no time.
-            if len(known) >= _ENOUGH_TIMES and known[0].item() >= first:
-                raise ValueError(
-                    f"Column {name!r} has times such as {latest}, which in the unit {unit!r} all "
-                    f"fall into the first weeks of 1970. They look like unit={other!r}. If the "
-                    "unit is right, add blind=True."
-                )
 
 
 def _seconds(values: ScalarColumn, unit: str, name: str) -> tuple[HostArray, HostArray | None]:
