@@ -8,7 +8,17 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from merlin.loader import ColumnSelector, Dataset, LoaderBase, Operator, Workflow, col, ops, when
+from merlin.loader import (
+    ColumnSelector,
+    Dataset,
+    LoaderBase,
+    Operator,
+    Workflow,
+    col,
+    count,
+    ops,
+    when,
+)
 from tests.workflow.helpers import assert_same, lists, loaded
 
 SHOP = {"user": [1, 2], "item": [7, 9], "history": [[7, 9], []], "y": [3.0, 0.0]}
@@ -257,6 +267,40 @@ def test_a_filter_compares_computed_times_as_times(is_written, tmp_path):
     assert rows.filter(col("seen") < col("sold")).num_rows == 1
     assert rows.filter(col("seen") >= days[1]).num_rows == 2
     assert rows.filter([("sold", "=", seen[0].value * 1000)]).num_rows == 1
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_computed_times_give_what_stored_ones_do(is_written, tmp_path):
+    days = [dt.datetime(2025, 3, day) for day in (1, 2, 3)]
+    seen, sold = pa.array(days, pa.timestamp("s")), pa.array(days[::-1], pa.timestamp("ms"))
+    stored = Dataset({"user": [1, 1, 1], "seen": seen, "sold": sold})
+    graph = (["seen", "sold"] >> ops.FillMissing(0)) + ["user"]
+    rows = Workflow(graph).fit_transform(stored)
+    rows = rows.to_parquet(tmp_path / "out") if is_written else rows
+    is_early, day = col("seen") < col("sold"), dt.timedelta(days=1)
+    other = Dataset({"user": [1], "seen": sold[:1], "sold": sold[:1]})
+    for derive in [
+        lambda log: log.with_history("sold", "user", "seen", 5, where=is_early),
+        lambda log: stored.with_history("sold", "user", "seen", 5, where=is_early, events=log),
+        lambda log: log.with_aggregates({"n": count()}, "user", "seen", where=is_early),
+        lambda log: log.with_aggregates({"n": is_early.sum()}, "user", "seen", window=2 * day),
+        lambda log: log.with_labels({"n": count()}, "user", "seen", within=day, where=is_early),
+        lambda log: log.sequences("user", "seen", gap=day / 2),
+        lambda log: log.sample(1, weight="weight").filter(is_early),
+        lambda log: Dataset([log, other]),
+    ]:
+        found, expected = (LoaderBase(derive(log), 9).peek()[0] for log in (rows, stored))
+        assert_same(found, expected)
+
+
+def test_files_of_computed_times_in_two_units_are_not_mixed(tmp_path):
+    for unit in "s", "ms":
+        day = Dataset({"at": pa.array([dt.datetime(1970, 1, 2)], pa.timestamp(unit))})
+        Workflow(["at"] >> ops.Clip(0)).fit_transform(day).to_parquet(tmp_path / unit)
+    with pytest.raises(ValueError, match=r"'at' stand for timestamp\[s\] in .*Open each alone"):
+        Dataset([tmp_path / "s", tmp_path / "ms"])
+    joined = Dataset([Dataset(tmp_path / "s"), Dataset(tmp_path / "ms")])
+    assert LoaderBase(joined, 2).peek()[0]["at"].to_list() == [86_400_000] * 2
 
 
 def test_a_transformed_data_set_draws_alike_at_every_read():

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+import pyarrow as pa
+
 from merlin.loader.arrays.device import Device
-from merlin.loader.arrow.fields import Field
+from merlin.loader.arrow.fields import Field, numpy_dtype, time_type
 from merlin.loader.dataset.device_reader import DeviceReader
 from merlin.loader.dataset.inferred_schema import complete_schema, expand
 from merlin.loader.dataset.reader import Reader, Shared
@@ -104,8 +106,16 @@ class Contents:
 
     @property
     def final_fields(self) -> dict[str, Field]:
-        """The fields, in the types that the schema and `dtypes` declare."""
-        return {name: spec.final for name, spec in self.specs.items()}
+        """The fields, in the types that the schema and `dtypes` declare.
+
+        Times that a workflow has computed are stored as integers. Only the schema has their unit.
+        """
+        fields = {name: spec.final for name, spec in self.specs.items()}
+        for name, column in self.known.items():
+            times = time_type(column)
+            if times and fields[name].arrow_type == pa.from_numpy_dtype(numpy_dtype(times)):
+                fields[name] = replace(fields[name], arrow_type=times)
+        return fields
 
     @cached_property
     def known(self) -> Mapping[str, ColumnSchema]:

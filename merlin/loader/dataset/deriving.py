@@ -7,10 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-
 from merlin.loader.arguments import check_integer
-from merlin.loader.arrow.fields import Field, is_list, numpy_dtype, time_type
+from merlin.loader.arrow.fields import is_list
 from merlin.loader.dataset.contents import Contents
 from merlin.loader.events import subsets as log_subsets
 from merlin.loader.events.engine import EventEngine
@@ -38,20 +36,10 @@ def filtered(rows: Contents, conditions: Filters | None) -> Contents:
     if not conditions:
         return rows
     _refuse_redraws(rows, "filter")
-    kinds = comparable_kinds(_with_stated_times(rows), conditions.names)
+    kinds = comparable_kinds(rows.final_fields, conditions.names)
     return _chosen_by(rows, conditions.names).with_rows(
         subsets.Filtered(rows.source, conditions, kinds)
     )
-
-
-def _with_stated_times(rows: Contents) -> dict[str, Field]:
-    """Times that a workflow has computed are stored as integers. Only the schema has their unit."""
-    fields = rows.final_fields
-    for name, field in fields.items():
-        times = time_type(rows.known[name]) if name in rows.known else None
-        if times and field.arrow_type == pa.from_numpy_dtype(numpy_dtype(times)):
-            fields[name] = replace(field, arrow_type=times)
-    return fields
 
 
 def split(

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from merlin.loader.arrow.fields import time_type
 from merlin.loader.arrow.sizes import spread
 from merlin.loader.dataset.to_column import decode
 from merlin.loader.errors import IgnoredDataWarning
@@ -75,6 +78,7 @@ def stored_schema(
         _refuse_other_targets([*found, *singles])
     if not has_columns:
         _refuse_other_columns(found)
+    _refuse_other_units(found, source)
     schemas = [one.schema for one in found]
     names = each_name(name for schema in schemas for name in schema.column_names)
     columns = (merged_column([one[name] for one in schemas if name in one]) for name in names)
@@ -163,6 +167,21 @@ def _refuse_other_columns(found: Sequence[_Found]) -> None:
                 f"The schemas of {first.place} and {other.place} choose different columns: only "
                 f"one has {odd[:10]}. Choose the columns with columns=."
             )
+
+
+def _refuse_other_units(found: Sequence[_Found], source: Source) -> None:
+    """Stored times are brought to one unit, but files do not say what their integers count."""
+    first: dict[str, tuple[pa.DataType, str]] = {}
+    for one in found:
+        for name, times in ((column.name, time_type(column)) for column in one.schema):
+            if times and pa.types.is_integer(source.fields[name].arrow_type):
+                other, place = first.setdefault(name, (times, one.place))
+                if other != times:
+                    raise ValueError(
+                        f"The integers of column {name!r} stand for {other} in {place}, but for "
+                        f"{times} in {one.place}. Open each alone, and join them with "
+                        "Dataset([Dataset(one), Dataset(other)])."
+                    )
 
 
 def _fits(column: ColumnSchema, source: Source) -> bool:
