@@ -1,14 +1,13 @@
-"""The share of an epoch's CPU time in which some thread holds the GIL.
+"""The share of an epoch's CPU time in which the running thread holds the GIL.
 
-A compiled thread without the GIL asks the interpreter who holds it, some thousands of times a
-second. Only Python 3.11 answers that for the whole process.
+The profiling timer interrupts whichever thread is using the processor, and a compiled handler asks
+Python whether that thread has the GIL. So time that the holder waits for a core does not count.
 """
 
 import argparse
 import ctypes
 import importlib
-import sys
-import threading
+import signal
 import time
 
 import numba
@@ -16,50 +15,47 @@ import numpy as np
 
 from benchmarks.workloads import WORKLOADS
 
-EPOCHS = 5
+SECONDS = 8
 
 
-def sampler():
-    holder = ctypes.CFUNCTYPE(ctypes.c_int64)(("_PyThreadState_UncheckedGet", ctypes.pythonapi))
-    sleep = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint)(("usleep", ctypes.CDLL(None)))
+def start_counting():
+    """The handler, which must stay alive, and its counts: without the GIL, and with it."""
+    has_gil = ctypes.CFUNCTYPE(ctypes.c_int)(("PyGILState_Check", ctypes.pythonapi))
+    counts = np.zeros(2, np.int64)
+    place = counts.ctypes.data
+    pointer = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
+    as_pointer = pointer(("labs", ctypes.CDLL(None)))  # numba has no cast of its own for that.
 
-    @numba.njit("void(int64[:])", nogil=True)
-    def sample(counts):
-        while not counts[0]:
-            sleep(200)
-            counts[1] += 1
-            counts[2] += holder() != 0
+    @numba.cfunc("void(intc)")
+    def handler(_):
+        as_pointer(place)[has_gil()] += 1
 
-    return sample
+    ctypes.CDLL(None).signal(signal.SIGPROF, handler.ctypes)
+    return handler, counts
 
 
-def measure(epoch, sample):
-    """Nanoseconds a row with the GIL, and of CPU time."""
-    counts, own = np.zeros(3, np.int64), []
-    thread = threading.Thread(target=lambda: (sample(counts), own.append(time.thread_time())))
+def measure(epoch, counts):
+    """Nanoseconds of CPU time a row, and the share of it with the GIL."""
     sum(1 for _ in epoch())
-    wall, cpu = time.perf_counter(), time.process_time()
-    thread.start()
-    rows = sum(len(label) for _ in range(EPOCHS) for _, label in epoch())
-    counts[0] = 1
-    thread.join()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu - own[0]
-    return wall * counts[2] / counts[1] / rows * 1e9, cpu / rows * 1e9
+    counts[:], rows, started = 0, 0, time.process_time()
+    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    while (seconds := time.process_time() - started) < SECONDS:
+        rows += sum(len(label) for _, label in epoch())
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return seconds / rows * 1e9, counts[1] / counts.sum()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["clicks", "dlrm", "sessions"])
+    parser.add_argument("workloads", nargs="*", default=["clicks", "dlrm", "history"])
     parser.add_argument("--contender", choices=["ours", "release"], default="ours")
     arguments = parser.parse_args()
-    if sys.version_info[:2] != (3, 11):
-        parser.error("this needs Python 3.11")
     prepare = importlib.import_module(f"benchmarks.contenders.{arguments.contender}").prepare
-    sample = sampler()
+    _handler, counts = start_counting()
     print("| Workload | CPU, ns a row | With the GIL | Share |\n|---|--:|--:|--:|")
     for name in arguments.workloads:
-        held, cpu = measure(prepare(WORKLOADS[name]), sample)
-        print(f"| {name} | {cpu:.0f} | {held:.1f} | {held / cpu:.1%} |")
+        cpu, share = measure(prepare(WORKLOADS[name]), counts)
+        print(f"| {name} | {cpu:.0f} | {cpu * share:.1f} | {share:.1%} |")
 
 
 if __name__ == "__main__":
