@@ -159,7 +159,10 @@ class _Plan:
             return self._declined()
         pages = file.skipper.pages(number, self.positions, start, stop)
         columns["before"], columns["after"] = start - pages.first_row, pages.stop_row - stop
-        if held := store.room_for((file, number, self.positions.tobytes()), pages.dictionary_bytes):
+        # One that is stored as it is comes as quickly from a local file.
+        worth_keeping = (pages.head < pages.dictionary_bytes) | (not file.file.is_local)
+        group = file, number, self.positions.tobytes()
+        if held := store.room_for(group, pages.dictionary_bytes * worth_keeping):
             columns["dictionary"], columns["entries"] = held.addresses, held.entries
             columns["dictionary_bytes"] = pages.dictionary_bytes
         heads = pages.head * (is_readable & (columns["entries"] == 0))
