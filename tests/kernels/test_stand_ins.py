@@ -19,6 +19,7 @@ from merlin.loader.kernels import (
     events,
     hashing,
     logarithm,
+    lookup,
     mixing,
     moments,
     pad,
@@ -41,6 +42,12 @@ def shuffles(rng):
 def string_hashes(rng):
     strings = Strings.from_numpy(np.array([rng.bytes(size % 35) for size in range(99)], object))
     return hashing.hash_strings(strings.data, strings.offsets[5:], salt=3)
+
+
+def words(rng):
+    texts = [bytes(rng.choice([0, 1, 255], size % 11).tolist()) for size in range(200)]
+    strings = Strings.from_numpy(np.array(texts, object))
+    return lookup.as_words(strings.data, strings.offsets[5:])
 
 
 def mixes(rng):
@@ -169,7 +176,7 @@ def footers(rng):
     [
         *(shuffles, string_hashes, mixes, logarithms, statistics, counts),
         *(earlier_events, number_forms, pooled_vectors, kept_lists, page_marks, footers),
-        *(packed_integers, deals, padded_offsets),
+        *(packed_integers, words, deals, padded_offsets),
     ],
 )
 def test_a_stand_in_gives_what_its_kernel_gives(run):

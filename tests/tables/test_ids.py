@@ -77,3 +77,13 @@ def test_codes_are_looked_up_only_among_codes(kind):
         prices(items)
     assert prices(encoded).values.item() == 30
     assert prices(Dataset(encoded.compute()), takes_codes=True).values.item() == 30
+
+
+@pytest.mark.parametrize("extra", [[], [b"123456789"], [b"a\0"], [b"\xff" * 8]])
+def test_short_strings_are_told_from_those_that_begin_alike(extra):
+    known = [b"", b"a", b"\0a", b"1234567", b"12345678", b"\xff" * 7, *extra]
+    asked = [*known, b"\0", b"a\0", b"123456789", b"1234567\0", b"\xff" * 8, b"\xff" * 9, b"b"]
+    table = np.arange(1, len(known) + 1, dtype=np.float32)[:, None]
+    lookup = ops.EmbeddingOperator(table, "id", "row", np.array(known, object), unknown_value=0)
+    found = Workflow([lookup]).fit(Dataset({"id": asked})).transform({"id": asked})["row"]
+    assert found.to_list() == [[known.index(one) + 1 if one in known else 0] for one in asked]

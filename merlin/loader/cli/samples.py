@@ -34,7 +34,7 @@ def _log() -> pa.Table:
             "item": items,
             "word": items.astype(str),
             "items": [list(range(item % 5)) for item in items],
-            "words": [["word"] * (item % 5) for item in items],
+            "words": [["a longer word"] * (item % 5) for item in items],
             "gaps": [[1, None][: item % 3] for item in items],
             "some_word": pa.array(items.astype(str), mask=items < 9),
             **numbers,
@@ -63,7 +63,8 @@ def _operators(data: Dataset) -> None:
     _read(data, numbers >> ops.FillMissing(0) >> ops.LogOp() >> ops.Normalize() >> ops.Stack("x"))
     _read(data, ids >> ops.Categorify() >> ops.Padding(3))
     _read(data, ids >> ops.HashBucket(7))
-    Workflow(["word"] >> ops.HashBucket(7)).fit(data).transform(_log())  # Its bytes are read-only.
+    for coding in ops.HashBucket(7), ops.Categorify():  # Arrow's bytes are read-only.
+        Workflow(["word"] >> coding).fit(data).transform(_log())
     _read(data, ["items"] >> ops.ListSlice(3), max_tokens={"items": 64}, pad_last=True)
     for size in 8, 16, 32, 64:
         table = np.ones((_ITEMS, size), np.float32)

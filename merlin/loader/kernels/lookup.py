@@ -14,6 +14,9 @@ UNKNOWN = -1
 ABSENT = -2
 """In place of a row: no id at all, as for a null or padding."""
 
+TOO_LONG = -1
+"""In place of a word: a string that no word can stand for."""
+
 _AHEAD = 16
 
 
@@ -132,6 +135,40 @@ def find_into(slots: HostArray, keys: HostArray, rows: HostArray) -> None:
     for i in range(len(keys)):
         prefetch(base + 16 * rows[np.uint64(min(i + 3 * _AHEAD, len(keys) - 1))])
         rows[i] = slots[_probe(slots, keys[i], rows[i]), 1]
+
+
+def as_words(data: HostArray, offsets: HostArray) -> HostArray:
+    """Each string's bytes as an int64, filled up with zeros. Trusts the offsets.
+
+    One of over 8 bytes, or that ends with a zero, gives `TOO_LONG`.
+    """
+    words = empty((len(offsets) - 1,), np.int64)
+    _as_words(data, offsets, words)
+    return words
+
+
+@kernel
+def _as_words(data: HostArray, offsets: HostArray, words: HostArray) -> None:
+    base = np.int64(data.ctypes.data)
+    for i in range(len(words)):
+        start, size, word = offsets[i], offsets[i + 1] - offsets[i], 0
+        if size > 8 or (size and not load8(base + start + size - 1)):
+            word = TOO_LONG
+        elif size and start + 8 <= len(data):
+            word = load64(base + start) & ((2 << 8 * size - 1) - 1)
+        else:
+            for byte in range(size):
+                word |= load8(base + start + byte) << 8 * byte
+        words[i] = word
+
+
+@stand_in(_as_words)
+def _as_words_in_numpy(data: HostArray, offsets: HostArray, words: HostArray) -> None:
+    padded = np.append(data[offsets[0] : offsets[-1]], np.zeros(8, np.uint8))
+    starts, sizes = offsets[:-1] - offsets[0], np.diff(offsets)
+    words[:] = np.ndarray(len(padded) - 7, np.int64, padded.data, strides=(1,))[starts]
+    words &= (1 << 8 * sizes) - 1  # NumPy shifts all the bits out.
+    words[(sizes > 8) | (sizes > 0) & (padded[starts + sizes - 1] == 0)] = TOO_LONG
 
 
 @kernel

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Mapping, Set
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -18,7 +19,15 @@ from merlin.loader.columns.backends import Backend, backend_of
 from merlin.loader.columns.convert import all_null
 from merlin.loader.columns.leaves import leaf
 from merlin.loader.kernels.hashing import hash_strings
-from merlin.loader.kernels.lookup import ABSENT, UNKNOWN, build_slots, confirm_strings, find_rows
+from merlin.loader.kernels.lookup import (
+    ABSENT,
+    TOO_LONG,
+    UNKNOWN,
+    as_words,
+    build_slots,
+    confirm_strings,
+    find_rows,
+)
 from merlin.loader.kernels.memory import HostArray, address
 from merlin.loader.schema import ColumnSchema
 from merlin.loader.tables.adapters.numpy import load_npy
@@ -81,6 +90,12 @@ class IdIndex:
             own.flags.writeable = False
             self._ids = _ids_in_use.setdefault(own.dtype.char.encode() + _digest(own), own)
 
+    @cached_property
+    def _has_words(self) -> bool:
+        """Whether its strings are so short that they are their own keys, and need no hash."""
+        ids = self._ids
+        return isinstance(ids, Strings) and TOO_LONG not in as_words(ids.data, ids.offsets)
+
     def check(self, key: ColumnSchema) -> None:
         """Raise unless a column like `key` can be looked up."""
         ours = "strings" if isinstance(self._ids, Strings) else "integers"
@@ -115,7 +130,7 @@ class IdIndex:
     def _probe(self, column: ScalarColumn) -> HostArray:
         ids = column.stored if isinstance(column.stored, Strings) else column.numbers
         rows, known = find_rows(self._slots, self._keys(ids)), self._ids
-        if isinstance(known, Strings) and isinstance(ids, Strings):
+        if isinstance(known, Strings) and isinstance(ids, Strings) and not self._has_words:
             confirm_strings(
                 address(known.data), known.offsets, address(ids.data), ids.offsets, rows
             )
@@ -136,6 +151,8 @@ class IdIndex:
             return xp.reshape(found, ids.shape)
 
     def _keys(self, ids: HostArray | Strings) -> HostArray:
+        if isinstance(ids, Strings) and self._has_words:
+            return as_words(ids.data, ids.offsets)
         if isinstance(ids, Strings):
             return hash_strings(ids.data, ids.offsets, self._salt).view(np.int64)
         return np.ascontiguousarray(ids, np.int64).ravel()
