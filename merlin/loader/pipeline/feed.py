@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -95,7 +95,10 @@ class Feed:
         self._config, self._readers = config, readers
         config.reader.dictionaries.limit_to(_spare_bytes(config, share))
         self._filler = _Filler(config, share, stats, _turns(config))
-        self._planned = _windows(config, share, first_row)
+        planned = _windows(config, share, first_row)
+        self._planned = ((start, mix, readers.submit(mix.places)) for start, mix in planned)
+        if config.budget:  # Its places take long, and all reading waits for them. Stay one ahead.
+            self._planned = (one for one, _ in pairwise(chain(self._planned, [None])) if one)
         self._started: deque[PendingWindow] = deque()
         self._like, self._read = config.pushdown.like(), config.reader.schema.column_names
         self._streaming: tuple[Piece, _GroupStream, Task[None]] | None = None
@@ -125,10 +128,9 @@ class Feed:
     def _start_next(self) -> bool:
         if (planned := next(self._planned, None)) is None:
             return False
-        start, (rows, pieces, find_places) = planned
+        start, (rows, pieces, _), places = planned
         bounds = [0, *accumulate(piece.rows for piece in pieces)]
         window = new_window(self._like, self._read, start, rows)
-        places = self._readers.submit(find_places)
         tasks = []
         for number, bunch in enumerate(_bunches(self._config, pieces)):
             slot = _Slot(window, number, places, [slice(*bounds[at : at + 2]) for at in bunch])
