@@ -248,11 +248,18 @@ def test_pad_last_refuses_at_once_another_list_that_may_not_fit(other, batch_siz
     table = lists_of([2, 4, 4, 0, 1, 1] * 9).append_column("other", lists_of(other)["item"])
     options = {"shuffle": True, "max_tokens": {"item": 8}, "pad_last": True}
     if most:
-        with pytest.raises(ValueError, match=f"up to {most} items in 'other'.*Padding"):
+        with pytest.raises(ValueError, match=f"may have {most} items in 'other'.*Padding"):
             LoaderBase(table, batch_size, **options)
         options["transforms"], batch_size = [ops.ListSlice(2, columns="other")], 5
     loader = LoaderBase(table, batch_size, **options)
     assert {len(step["other"].values) for step, _ in loader} == {8}
+
+
+def test_pad_last_refuses_the_whole_of_a_sequence_that_is_counted_in_part():
+    data = Dataset({"user": [1] * 5 + [2] * 5, "item": range(10)}).sequences("user")
+    graph = (["item"] >> ops.Rename(name="whole")) + (["item"] >> ops.Padding(2))
+    with pytest.raises(ValueError, match="10 items in 'whole'"):
+        LoaderBase(data, 9, transforms=graph, max_tokens={"item": 8}, pad_last=True)
 
 
 def test_pad_last_refuses_lists_of_unknown_lengths_unless_they_are_cut():

@@ -85,7 +85,7 @@ class TokenBudget:
                 "transforms: look that up in the model."
             )
         counted = program.output_schema.get(self.column)
-        events = counted and counted.facts.events
+        events = counted and _is_ragged(counted) and counted.facts.events
         for column in filter(_is_ragged, program.output_schema):
             if column.name != self.column and not (events and events == column.facts.events):
                 self._check_room(column.name, program, batch_size - 1)
@@ -110,13 +110,14 @@ class TokenBudget:
         """
         other, shares = _Items(self._contents, program, name), np.array([0, 0.5, 1])
         excesses = np.zeros((len(shares), 0))
+        rows = min(rows, 2 * self.tokens + 1)  # So many excesses of half an item are too much.
         for group, count in enumerate(self._contents.source.group_rows):
             own = other.counts(group, 0, count) - shares[:, None] * self.counts(group, 0, count)
             excesses = np.append(excesses, np.maximum(own, 0), axis=1)
             if excesses.shape[1] > rows:
                 excesses = np.partition(excesses, -rows)[:, -rows:]
         if (most := int((shares * self.tokens + excesses.sum(1)).min())) > self.tokens:
-            items = f"up to {most:,}" if other.lengths else "any number of"
+            items = f"{most:,}" if other.lengths else "any number of"
             raise ValueError(
                 f"pad_last gives every ragged column the {self.tokens:,} items of max_tokens, but "
                 f"a batch may have {items} items in {name!r}. Put {name!r} through Padding, cut it "
