@@ -92,6 +92,15 @@ class Batch(Mapping[str, Column]):
         batch._randomness, batch.extras = randomness or Randomness(), extras or {}
         return batch
 
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        """A pickled operator can hold a batch of release 0.1, which counted its filler rows."""
+        of_subclass, slots = state
+        if (filler := slots.pop("_filler_rows", None)) is not None:
+            rows = slots["num_rows"]
+            slots["_is_real"] = np.arange(rows) < rows - filler if filler else None
+        for name, value in (slots | (of_subclass or {})).items():
+            setattr(self, name, value)
+
     def with_columns(self, columns: dict[str, Column]) -> Self:
         """Other columns for the same rows."""
         extras = dict(self.extras)
