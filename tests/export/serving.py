@@ -17,6 +17,13 @@ def session_of(path):
     return runtime.InferenceSession(str(path), options)
 
 
+def treat_as_wide(monkeypatch):
+    """A few small columns then get the nodes of many large ones."""
+    monkeypatch.setattr("merlin.loader.export.rows.WIDE", 1)
+    monkeypatch.setattr("merlin.loader.export.side_by_side.MANY", 2)
+    monkeypatch.setattr("merlin.loader.export.side_by_side.CACHED", 0)
+
+
 class Exported:
     def __init__(self, workflow, folder, columns=None):
         workflow.to_onnx(path := folder / "workflow.onnx", columns=columns)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import ColumnSelector, Dataset, Workflow, col, lit, ops, when
-from tests.export.serving import FAILURES, Exported, assert_same
+from tests.export.serving import FAILURES, Exported, assert_same, treat_as_wide
 
 GRAPHS = int(os.environ.get("EXPORTED_GRAPHS", 60))
 REQUESTS = (0, 0, 0), (1, 0, 0), (6, 0, 0), (6, 0.2, 0), (4, 0.1, 0.5), (0, 0, 0.3)
@@ -178,9 +178,11 @@ def random_workflow(rng):
 
 
 @pytest.mark.filterwarnings("ignore::merlin.loader.errors.UsageWarning")
-def test_the_runtime_answers_as_the_workflow_does(tmp_path):
+def test_the_runtime_answers_as_the_workflow_does(tmp_path, monkeypatch):
     answered = 0
     for seed in range(GRAPHS):
+        if seed == GRAPHS // 2:
+            treat_as_wide(monkeypatch)
         workflow = random_workflow(rng := random.Random(seed))
         try:
             answered += compared(rng, workflow, tmp_path)

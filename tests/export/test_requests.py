@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from merlin.loader import Dataset, Workflow, col, count, ops
-from tests.export.serving import FAILURES, Exported, onnx, session_of
+from tests.export.serving import FAILURES, Exported, onnx, session_of, treat_as_wide
 
 LOG = {
     "user": [1, 1, 1, 2, 2, 2],
@@ -18,12 +18,15 @@ LOG = {
 }
 
 
-@pytest.fixture(scope="module")
-def ranking(tmp_path_factory):
+@pytest.fixture(scope="module", params=["narrow", "wide"])
+def ranking(request, tmp_path_factory):
     data = Dataset(LOG, targets="label").with_history("item", "user", "time", 2)
     items = ["item", "item_history"] >> ops.Categorify() >> ops.NegativeSampler(k=2, name="others")
     graph = items + (["price"] >> ops.LogOp()) + (["user"] >> ops.Rename(name="who"))
-    return Exported(Workflow(graph).fit(data), tmp_path_factory.mktemp("ranking"))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if request.param == "wide":
+            treat_as_wide(monkeypatch)
+        return Exported(Workflow(graph).fit(data), tmp_path_factory.mktemp("ranking"))
 
 
 def request(**changes):

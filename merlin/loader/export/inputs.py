@@ -9,7 +9,8 @@ from merlin.loader.arrow.fields import time_unit
 from merlin.loader.columns.convert import holds
 from merlin.loader.columns.flat import flat_names
 from merlin.loader.export import array_api as xp
-from merlin.loader.export.columns import Column, lengths_of, sliced
+from merlin.loader.export.checks import after, check
+from merlin.loader.export.columns import Column, sliced
 from merlin.loader.export.shaping import (
     concat,
     expand,
@@ -30,7 +31,7 @@ from merlin.loader.export.tensor import (
     constant,
     taken_in,
 )
-from merlin.loader.export.translation import Translation, after, check
+from merlin.loader.export.translation import Translation
 from merlin.loader.request import Input
 from merlin.loader.request.inputs import OTHER_UNIT
 from merlin.loader.schema.shapes import held_shape
@@ -58,11 +59,11 @@ def read(each: Input, graph: Translation) -> Column:
         )
     values = taken_in(given)
     valid = ~xp.isnan(values) if spec.dtype.kind == "f" else levels.pop()
-    graph.row_counts[name] = length(levels[0]) - 1 if levels else length(given)
+    graph.rows.counts[name] = length(levels[0]) - 1 if levels else length(given)
     if valid.op == "Input" and (levels or given.ndim > 1):  # A longer one would lengthen them.
         valid = reshape(expand(valid, *sizes_of(given)), *sizes_of(given))
     elif valid.op == "Input":
-        graph.masks.append(valid)
+        graph.rows.masks.append(valid)
     for null in _spelled_nulls(each):
         valid = valid & (values != null)
     column = Column(values, valid, _checked(levels, given, name), frozenset([name]))
@@ -90,8 +91,10 @@ def _checked(levels: list[Tensor], values: Tensor, name: str) -> tuple[Tensor, .
     counts = [*(length(offsets) - 1 for offsets in levels[1:]), length(values)]
     checked = []
     for offsets, count in zip(levels, counts, strict=False):
-        ends = take(offsets, integers(0, -1)) != integers(0, count)
-        checked.append(after(offsets, [check(concat([ends, lengths_of(offsets) < 0]), message)]))
+        ends, proper = take(offsets, integers(0, -1)), [integers(0), count]
+        # None is less than the one before it, and the ends are neither less nor more than proper.
+        later, earlier = [offsets, count, ends, *proper], [integers(0), offsets, *proper, ends]
+        checked.append(after(offsets, [check(concat(later) < concat(earlier), message)]))
     return tuple(checked)
 
 

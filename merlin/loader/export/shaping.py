@@ -77,9 +77,19 @@ def tile(x: Tensor, times: Tensor) -> Tensor:
     return Tensor("Tile", [x, integers(times, *[1] * (x.ndim - 1))], x.dtype, (None, *x.shape[1:]))
 
 
+def split(x: Tensor, count: int, size: Tensor) -> list[Tensor]:
+    """`count` parts, each of that `size`."""
+    node = Tensor("Split", [x, expand(size, count)], x.dtype, x.shape, outputs=count)
+    return [Tensor("Output", [node], x.dtype, (None, *x.shape[1:]), at=at) for at in range(count)]
+
+
 def take(x: Tensor, rows: Tensor) -> Tensor:
     """A negative row counts from the end."""
-    return Tensor("Gather", [x, rows], x.dtype, rows.shape + x.shape[1:])
+    if x.ndim > 1 or rows.shape.count(None) != 1 or 0 in rows.shape:
+        return Tensor("Gather", [x, rows], x.dtype, rows.shape + x.shape[1:])
+    if rows.ndim > 1:
+        return reshape(take(x, reshape(rows, -1)), *(size or -1 for size in rows.shape))
+    return Tensor("GatherElements", [x, rows], x.dtype, rows.shape)  # It is five times as quick.
 
 
 def take_from(table: HostArray, rows: Tensor) -> Tensor:
@@ -121,4 +131,4 @@ def add_up(parts: Tensor, rows: Tensor, count: Size) -> Tensor:
 
 
 def _shape(sizes: Sequence[Size]) -> tuple[int | None, ...]:
-    return tuple(None if isinstance(size, Tensor) else size for size in sizes)
+    return tuple(None if isinstance(size, Tensor) or size == -1 else size for size in sizes)

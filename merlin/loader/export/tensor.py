@@ -255,6 +255,8 @@ def where(condition: Tensor, if_true: Any, if_false: Any, /) -> Tensor:
         condition, x, y = condition.inputs[0], y, x
     if y.op == "Where" and y.inputs[0].key == condition.key:
         y = y.inputs[2].viewed_as(y.dtype)
+    if x.op == "Where" and x.inputs[2].key == y.key:
+        condition, x = condition & x.inputs[0], x.inputs[1].viewed_as(x.dtype)
     if x.dtype == BOOL:
         return astype(where(condition, astype(x, INT64), astype(y, INT64)), BOOL)
     return pointwise("Where", condition, x, y)

@@ -1,17 +1,17 @@
 """A program on its way to tensors: its columns so far, their rows, and what makes a run fail."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
-from functools import cached_property, singledispatch
+from functools import singledispatch
 
 import numpy as np
 
-from merlin.loader.export.array_api import abs
+from merlin.loader.export.checks import after, check
 from merlin.loader.export.columns import Column, repeated
 from merlin.loader.export.lookup import look_up
-from merlin.loader.export.shaping import concat, integers, length, reduced, with_axes
+from merlin.loader.export.rows import Rows
 from merlin.loader.export.side_by_side import SideBySide
-from merlin.loader.export.tensor import INT64, Tensor, UnexportableError, where
+from merlin.loader.export.tensor import INT64, Tensor, UnexportableError
 from merlin.loader.kernels.lookup import UNKNOWN
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.program import Instruction, Program, Step, Value
@@ -19,27 +19,14 @@ from merlin.loader.program.codes import Index
 
 
 class Translation:
-    """`most_hashed` is that of `look_up`."""
+    """`most_hashed` is that of `look_up`, and `apart` that of `SideBySide`."""
 
-    def __init__(self, program: Program, most_hashed: int) -> None:
+    def __init__(self, program: Program, most_hashed: int, apart: Set[bytes]) -> None:
         self.program, self._most_hashed = program, most_hashed
         self.columns: dict[Value, Column] = {}
-        self.row_counts: dict[str, Tensor] = {}  # By input.
-        self.masks: list[Tensor] = []  # The inputs `name__valid` of columns of single values.
+        self.rows = Rows()
+        self.side_by_side = SideBySide(self.rows, apart)
         self._faults: dict[tuple[str, bool], list[tuple[str, Tensor]]] = {}
-
-    @cached_property
-    def sources(self) -> frozenset[str]:
-        return frozenset(self.row_counts)
-
-    @cached_property
-    def rows(self) -> Tensor:
-        """Those of the answer."""
-        return self._rows_of(self.sources)
-
-    @cached_property
-    def side_by_side(self) -> SideBySide:
-        return SideBySide(self.rows)
 
     def maker(self, value: Value) -> Step | None:
         place = self.program.makers.get(value)
@@ -47,7 +34,7 @@ class Translation:
 
     def in_full(self, column: Column) -> Column:
         """With the rows of the answer."""
-        return _with_rows(column, self.rows, self.sources)
+        return _with_rows(column, self.rows.count, self.rows.sources)
 
     def together(self, columns: Sequence[Column]) -> list[Column]:
         """With one number of rows. Lists keep a single row while all the others have one too."""
@@ -56,7 +43,7 @@ class Translation:
         if all(not each.levels and each.values.ndim == 1 for each in columns):
             return list(map(self.in_full, columns))
         sources = frozenset[str]().union(*(each.sources for each in columns))
-        rows = self._rows_of(sources)
+        rows = self.rows.of(sources)
         return [_with_rows(each, rows, sources) for each in columns]
 
     def aligned(self, values: Sequence[Value], columns: Sequence[Column]) -> list[Column]:
@@ -84,25 +71,21 @@ class Translation:
             self._faults.setdefault((message, by_row), []).append((name, wrong))
 
     def checks(self) -> Iterable[Tensor]:
-        if self.masks:  # With any other number of rows, a wrong one cannot be broadcast.
-            is_wrong = (self.rows == 1) & (length(concat(self.masks)) != len(self.masks))
-            yield check(is_wrong, "An input name__valid must be as long as its column.")
+        yield from self.rows.checks()
         for (message, by_row), faults in self._faults.items():
-            masks = [wrong for _, wrong in faults]
-            groups = self.side_by_side.like(masks) if by_row else [[n] for n in range(len(masks))]
-            for group in groups:
-                names = " or ".join(dict.fromkeys(repr(faults[at][0]) for at in group))
-                wrong = self.side_by_side.matrix([masks[at] for at in group])
-                yield check(wrong, message.replace("{}", names, 1))
+            alone = [((name,), wrong) for name, wrong in faults]
+            for names, wrong in self._merged(faults) if by_row else alone:
+                listed = " or ".join(map(repr, dict.fromkeys(names)))
+                yield check(wrong, message.replace("{}", listed, 1))
 
-    def _rows_of(self, sources: frozenset[str]) -> Tensor:
-        counts = concat([self.row_counts[name] for name in sorted(sources)])
-        if len(sources) == 1:
-            return counts
-        # A single row goes with any number, even with none.
-        rows = abs(reduced("Max", many := where(counts == 1, -1, counts), 0))
-        message = "The columns of a request must have the same number of rows, or one."
-        return after(rows, [check((many >= 0) & (many != rows), message)])
+    def _merged(self, faults: list[tuple[str, Tensor]]) -> Iterable[tuple[tuple[str, ...], Tensor]]:
+        """Like faults as one matrix, and one matrix for all that are in the same columns."""
+        merged: dict[tuple[str, ...], Tensor] = {}
+        for group in self.side_by_side.like([wrong for _, wrong in faults]):
+            names, masks = zip(*(faults[at] for at in group), strict=True)
+            wrong = self.side_by_side.matrix(masks)
+            merged[names] = merged.get(names, wrong) | wrong
+        return merged.items()
 
 
 @singledispatch
@@ -113,18 +96,6 @@ def translate(
     raise UnexportableError(
         f"ONNX has no form for {type(instruction).__name__}. Do that step outside the workflow."
     )
-
-
-def check(wrong: Tensor, message: str) -> Tensor:
-    """An empty vector. If anything is `wrong`, the run fails in a node that is named `message`."""
-    # ONNX has no assertion, but it is an error to give some values the shape of none.
-    places = Tensor("NonZero", [with_axes(wrong, max(1, wrong.ndim))], INT64, (None, None))
-    return Tensor("Reshape", [places, integers(0)], INT64, (0,), allowzero=1, name=message)
-
-
-def after(x: Tensor, checks: Sequence[Tensor]) -> Tensor:
-    """`x`, once `checks` have passed. A tool may remove a node on which nothing depends."""
-    return Tensor("Expand", [x, concat(checks)], x.dtype, x.shape) if checks else x
 
 
 def _with_rows(column: Column, rows: Tensor, sources: frozenset[str]) -> Column:

@@ -1,9 +1,10 @@
 """Tensors as the nodes of an ONNX model, and that model as a file."""
 
+import itertools
 import re
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -35,6 +36,7 @@ class Draft:
         self._names = {each.key: each.attributes["name"] for each in inputs}
         self._arrays: list[tuple[onnx.TensorProto, HostArray]] = []
         self._taken, self._node_names = set[str](), Counter[str]()
+        self._new_names = (f"workflow/{number}" for number in itertools.count())
         for each in inputs:
             name = self._claim(each.attributes["name"])
             self.graph.input.append(_described(name, each))
@@ -52,11 +54,11 @@ class Draft:
         return self._claim(f"{name}__out" if name in self._taken else name)
 
     def assign(self, name: str, tensor: Tensor) -> None:
-        is_new = tensor.key not in self._names and tensor.value is None
-        for each in _in_order([tensor], self._names):
-            self._add(each, name if each is tensor and is_new else f"workflow/{len(self._names)}")
-        if not is_new:
-            self.graph.node.append(helper.make_node("Identity", [self._names[tensor.key]], [name]))
+        self._assign(name, tensor, self.graph, self._names)
+
+    def add_choices(self, outputs: Iterable[Tensor]) -> None:
+        """The `If` that some of them depend on. It must come before any of them is assigned."""
+        self._choose(outputs, self.graph, self._names)
 
     def add_array(self, name: str, array: HostArray) -> None:
         if array.dtype == TEXT or array.nbytes < _SMALL:
@@ -104,17 +106,56 @@ class Draft:
         self._taken.add(name)
         return name
 
-    def _add(self, tensor: Tensor, name: str) -> None:
-        self._names[tensor.key] = name
+    def _choose(
+        self, outputs: Iterable[Tensor], graph: onnx.GraphProto, names: dict[bytes, str]
+    ) -> None:
+        """The outermost `If`s before `outputs` have one condition, and become one node."""
+        needed = in_order(outputs, names, lambda each: () if each.op == "If" else each.inputs)
+        if not (choices := [each for each in needed if each.op == "If"]):
+            return
+        conditions, *sides = zip(*(each.inputs for each in choices), strict=True)
+        self._assign(condition := next(self._new_names), conditions[0], graph, names)
+        yes, no = (self._branch(side, dict(names)) for side in sides)
+        made = {each.key: next(self._new_names) for each in choices}
+        graph.node.append(
+            helper.make_node("If", [condition], [*made.values()], then_branch=yes, else_branch=no)
+        )
+        names |= made
+
+    def _branch(self, outputs: Sequence[Tensor], names: dict[bytes, str]) -> onnx.GraphProto:
+        self._choose(outputs, branch := onnx.GraphProto(name=next(self._new_names)), names)
+        for tensor in outputs:
+            self._assign(name := next(self._new_names), tensor, branch, names)
+            branch.output.append(
+                helper.make_tensor_value_info(name, onnx_type(tensor.stored), None)
+            )
+        return branch
+
+    def _assign(
+        self, name: str, tensor: Tensor, graph: onnx.GraphProto, names: dict[bytes, str]
+    ) -> None:
+        is_new = tensor.key not in names and tensor.value is None
+        for each in in_order([tensor], names):
+            names[each.key] = name if each is tensor and is_new else next(self._new_names)
+            self._add(each, graph, names)
+        if not is_new:
+            graph.node.append(helper.make_node("Identity", [names[tensor.key]], [name]))
+
+    def _add(self, tensor: Tensor, graph: onnx.GraphProto, names: dict[bytes, str]) -> None:
+        name, inputs = names[tensor.key], [names[each.key] for each in tensor.inputs]
         if tensor.value is not None:
             self.add_array(name, tensor.value)
             return
         attributes = dict(tensor.attributes)
-        node = self.graph.node.add(op_type=tensor.op, name=attributes.pop("name", name))
+        if tensor.op == "Output":  # One of a node's several. A runtime drops the copy.
+            part = f"{inputs[0]}/{attributes['at']}"
+            graph.node.append(helper.make_node("Identity", [part], [name]))
+            return
+        outputs = [f"{name}/{at}" for at in range(attributes.pop("outputs", 0))] or [name]
+        node = graph.node.add(op_type=tensor.op, input=inputs, output=outputs)
+        node.name = attributes.pop("name", name)
         node.name += " " * self._node_names[node.name]  # A message may repeat, and a name may not.
         self._node_names[node.name.rstrip()] += 1
-        node.input.extend(self._names[each.key] for each in tensor.inputs)
-        node.output.append(name)
         for key, value in attributes.items():
             is_array = isinstance(value, np.ndarray | pa.Array)
             node.attribute.append(
@@ -125,19 +166,23 @@ class Draft:
             self.use_opset(ML, ML_OPSET)
 
 
-def hashed_sizes(outputs: Iterable[Tensor]) -> list[int]:
-    """The size of each hash table of integers that they need."""
-    tables = (each.attributes.get("keys_tensor") for each in _in_order(outputs, {}))
-    return [len(keys) for keys in tables if isinstance(keys, np.ndarray)]
+def hashed_sizes(outputs: Iterable[Tensor]) -> dict[bytes, int]:
+    """The size of each of the runtime's hash tables of integers that they need, by its key."""
+    tables = {each.key: each.attributes.get("keys_tensor") for each in in_order(outputs, {})}
+    return {key: len(ids) for key, ids in tables.items() if isinstance(ids, np.ndarray)}
 
 
-def _in_order(tensors: Iterable[Tensor], done: Iterable[bytes]) -> Iterator[Tensor]:
+def in_order(
+    tensors: Iterable[Tensor],
+    done: Iterable[bytes],
+    inputs: Callable[[Tensor], Sequence[Tensor]] = lambda each: each.inputs,
+) -> Iterator[Tensor]:
     """Each once, after its inputs. A graph may be deeper than Python's stack."""
     seen, waiting = set(done), list(tensors)
     while waiting:
         if (last := waiting[-1]).key in seen:
             waiting.pop()
-        elif new := [each for each in last.inputs if each.key not in seen]:
+        elif new := [each for each in inputs(last) if each.key not in seen]:
             waiting += reversed(new)
         else:
             seen.add(last.key)
