@@ -22,6 +22,7 @@ from merlin.loader import (
 )
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import UsageWarning
+from merlin.loader.graph import summaries
 from tests.processes import dask_client
 from tests.workflow.helpers import assert_same, lists, loaded
 
@@ -54,14 +55,14 @@ def pairs(vocabulary):
 @pytest.fixture
 def passes(monkeypatch):
     """The columns of each pass over the rows."""
-    seen, stream = [], Reader.stream
+    seen, stream = [], Reader.stream_encoded
 
     def spy(self, group, rows):
         if group == 0 and rows > 100:
             seen.append(self.schema.column_names)
         return stream(self, group, rows)
 
-    monkeypatch.setattr(Reader, "stream", spy)
+    monkeypatch.setattr(Reader, "stream_encoded", spy)
     return seen
 
 
@@ -75,6 +76,29 @@ def test_ids_are_ordered_by_count_then_value_whatever_the_layout(tmp_path, kind,
     pq.write_table(pa.table({"id": ids}), tmp_path / "a.parquet", row_group_size=group_rows)
     workflow = Workflow(["id"] >> ops.Categorify()).fit(tmp_path / "a.parquet")
     assert pairs(workflow.vocabulary("id")) == ranked(ids.to_pylist())
+
+
+@pytest.mark.parametrize("written", [{}, {"dictionary_pagesize_limit": 200}])
+@pytest.mark.parametrize("task_rows", [700, 5000])
+def test_strings_are_counted_in_their_dictionaries(tmp_path, monkeypatch, written, task_rows):
+    class Seeing(ops.Categorify):
+        def summarize(self, col_selector, batch):
+            assert len(batch["word"].values) == batch.num_rows
+            return super().summarize(col_selector, batch)
+
+    monkeypatch.setattr(summaries, "_TASK_ROWS", task_rows)
+    words = [None if one % 7 == 0 else str(one) for one in np.random.default_rng(0).zipf(1.3, 3000)]
+    bags = [words[row : row + row % 4] for row in range(3000)]
+    table, path = pa.table({"word": words, "filled": words, "bag": bags}), tmp_path / "a.parquet"
+    pq.write_table(table, path, data_page_size=100, write_batch_size=100, **written)
+    whole = Dataset(path, fill_null={"filled": "1"})
+    some = [row for row, word in enumerate(words) if word not in (None, "2")]
+    for data, rows in (whole, range(3000)), (whole.filter([("word", "!=", "2")]), some):
+        workflow = Workflow(table.column_names >> ops.Categorify()).fit(data)
+        assert pairs(workflow.vocabulary("word")) == ranked(words[row] for row in rows)
+        assert pairs(workflow.vocabulary("filled")) == pairs(workflow.vocabulary("word"))
+        assert pairs(workflow.vocabulary("bag")) == ranked(one for at in rows for one in bags[at])
+    assert pairs(Workflow(["word"] >> Seeing()).fit(whole).vocabulary("word")) == ranked(words)
 
 
 def test_limits_apply_by_column():

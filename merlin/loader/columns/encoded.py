@@ -1,6 +1,6 @@
 """Columns that repeat themselves, held as a pool of values and the places of each row's in it.
 
-They pass only from a reader to a window. On the way, an operator can run on the pool alone.
+They pass only from a reader to a window or a fit. On the way, an operator can run on the pool.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from merlin.loader.columns.backends.host import Parts
 from merlin.loader.columns.batch import Batch
-from merlin.loader.columns.column import Column, ListColumn
+from merlin.loader.columns.column import Column, ListColumn, ScalarColumn
 from merlin.loader.columns.leaves import all_offsets, innermost, nest
 from merlin.loader.kernels.gather import PART_SHIFT
 from merlin.loader.kernels.memory import HostArray
@@ -25,6 +25,21 @@ class Picked(NamedTuple):
     def expanded(self) -> Column:
         picks = np.asarray(innermost(self.picks), np.int64)
         return nest(Parts([self.pool]).take(picks), all_offsets(self.picks))
+
+    def tallied(self) -> "Tally":
+        counts = np.bincount(np.ravel(innermost(self.picks)), minlength=len(self.pool))
+        kept = np.flatnonzero(counts if self.pool.valid is None else counts * self.pool.valid)
+        # A copy, since a view would keep the pools of all the other columns alive.
+        tally = Tally.unchecked(innermost(Parts([self.pool]).take(kept)))
+        tally.counts = counts[kept]
+        return tally
+
+
+class Tally(ScalarColumn):
+    """The values that a column has, less nulls. Each stands for as many as `counts` says."""
+
+    __slots__ = ("counts",)
+    counts: HostArray
 
 
 class Spans(NamedTuple):

@@ -7,13 +7,15 @@ floats come out the same to the last bit on any number of threads, and on a clus
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from merlin.loader.cluster import check_client, map_on_cluster
-from merlin.loader.columns import Batch
+from merlin.loader.columns import Batch, Column
 from merlin.loader.columns.batch import Randomness
+from merlin.loader.columns.encoded import Picked, Unmixed
 from merlin.loader.columns.leaves import read_only
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.graph.learning import LearningOperator
@@ -30,6 +32,12 @@ _TASK_ROWS = 1 << 17
 _TASK_BYTES = 1 << 25
 
 
+def only_counts(summarize: Item) -> Item:
+    """Marks a `summarize` that takes a `Tally` for a column. An override loses the mark."""
+    summarize.only_counts = True  # type: ignore[attr-defined]
+    return summarize
+
+
 @dataclass(frozen=True)
 class Learner:
     """An operator, and the program that makes its input from the columns that are read."""
@@ -37,6 +45,13 @@ class Learner:
     operator: LearningOperator
     selector: BoundSelector
     runner: Runner
+
+    @property
+    def takes_tallies(self) -> bool:
+        program = self.runner.program
+        is_as_read = not program.steps and not program.null_checks
+        is_as_read &= len(set(program.outputs.values())) == len(program.outputs)  # No copies.
+        return is_as_read and hasattr(self.operator.summarize, "only_counts")
 
     def summarize(self, rows: Batch) -> Any:
         batch = self.runner.run(rows)
@@ -78,18 +93,26 @@ class _Pass:
 
     def run(self, groups: list[int]) -> list[Any]:
         return self.merged(
-            self.summaries(batch, (group, part))
+            self.summaries(rows, (group, part))
             for group in groups
-            for part, batch in enumerate(self.reader.stream(group, self.batch_rows))
+            for part, rows in enumerate(self.reader.stream_encoded(group, self.batch_rows))
         )
 
-    def summaries(self, batch: Batch, key: tuple[int, int]) -> list[Any]:
-        # The reader may keep these arrays, or they may be the user's own.
-        columns = {name: read_only(column) for name, column in batch.by_name.items()}
-        return [
-            learner.summarize(Batch.unchecked(columns, batch.num_rows, Randomness(key)))
-            for learner in self.learners
-        ]
+    def summaries(self, rows: Unmixed, key: tuple[int, int]) -> list[Any]:
+        @cache
+        def column(name: str, takes_tally: bool) -> Column:
+            one = rows.columns[name]
+            if takes_tally and isinstance(one, Picked):
+                return one.tallied()
+            # The reader may keep these arrays, or they may be the user's own.
+            return read_only(one if isinstance(one, Column) else one.expanded())
+
+        def summary(learner: Learner) -> Any:
+            takes_tallies = learner.takes_tallies
+            columns = {name: column(name, takes_tallies) for name in learner.runner.program.inputs}
+            return learner.summarize(Batch.unchecked(columns, rows.rows, Randomness(key)))
+
+        return list(map(summary, self.learners))
 
     def merged(self, summaries: Iterator[list[Any]]) -> list[Any]:
         total = next(summaries)
@@ -104,7 +127,7 @@ def summarize(
     """Each learner's summary. With a Dask `client`, its workers read and summarize."""
     job = _Pass(reader, learners, max(1, min(_TASK_ROWS, _TASK_BYTES // reader.row_bytes)))
     if not (tasks := job.tasks()):
-        return job.summaries(reader.empty(), (0, 0))
+        return job.summaries(Unmixed.of(reader.empty()), (0, 0))
     if client is None:
         results = stream_in_threads(job.run, tasks, max(_threads(), reader.concurrency))
     else:

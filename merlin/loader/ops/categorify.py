@@ -13,7 +13,7 @@ from merlin.loader.arrays.libraries import is_instance
 from merlin.loader.columns import Batch
 from merlin.loader.graph import BoundSelector, Columns, ColumnSelector, LearningOperator
 from merlin.loader.graph.node import as_selector
-from merlin.loader.graph.summaries import in_threads
+from merlin.loader.graph.summaries import in_threads, only_counts
 from merlin.loader.kernels.lookup import ABSENT
 from merlin.loader.ops.base import ValueOperator, portable_ids, selector_schema
 from merlin.loader.ops.codes import Coding, lower_as_ids
@@ -161,6 +161,7 @@ class Categorify(ValueOperator[Coding], LearningOperator, builtin=True):
             raise ValueError(f"count_columns selects none of the columns {names}.")
         return counted
 
+    @only_counts
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Summary:
         schema, names = self._to_count(selector_schema(col_selector, batch)), col_selector.names
         if self.shared and names:

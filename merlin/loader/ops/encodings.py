@@ -13,6 +13,7 @@ from merlin.loader.columns import Batch, Column, ScalarColumn
 from merlin.loader.columns.backends import HOST, to_host
 from merlin.loader.columns.leaves import all_offsets, nest
 from merlin.loader.graph import Columns, ColumnSelector, LearningOperator, Operator
+from merlin.loader.graph.summaries import only_counts
 from merlin.loader.kernels.memory import HostArray
 from merlin.loader.ops.base import (
     Derived,
@@ -94,6 +95,7 @@ class CountEncoding(_Encoding, builtin=True):
         super().__init__(columns, share_histories=share_histories)
         self._shares = share_histories
 
+    @only_counts
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> _Counted:
         schema = selector_schema(col_selector, batch)
         schema = schema if self._shares else without_histories(schema)

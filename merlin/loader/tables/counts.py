@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from merlin.loader.arrays import Strings
 from merlin.loader.columns import Batch, Column, ScalarColumn
+from merlin.loader.columns.encoded import Tally
 from merlin.loader.columns.leaves import leaf, valid_values
 from merlin.loader.graph import BoundSelector, ColumnSelector, LearningOperator
-from merlin.loader.graph.summaries import in_threads
+from merlin.loader.graph.summaries import in_threads, only_counts
 from merlin.loader.kernels.count import CountTable
 from merlin.loader.kernels.count_strings import StringCountTable, sort_strings
 from merlin.loader.kernels.memory import HostArray
@@ -44,6 +45,8 @@ class Counts:
     @classmethod
     def of(cls, column: Column, name: str) -> Self:
         """The innermost values of a column of ids, less nulls and padding."""
+        if isinstance(column, Tally):
+            return cls(valid_ids(column), column.counts)
         return cls(valid_ids(as_ids(leaf(column.cpu()), name)))
 
     @classmethod
@@ -170,6 +173,7 @@ def merge_by_name(first: dict[Key, Counts], second: dict[Key, Counts]) -> dict[K
 class CountIds(LearningOperator):
     """Counts the ids of all the selected columns together."""
 
+    @only_counts
     def summarize(self, col_selector: ColumnSelector, batch: Batch) -> Counts:
         assert isinstance(col_selector, BoundSelector)
         return Counts.together(batch, col_selector.schema.select_by_name(col_selector.names))

@@ -28,6 +28,7 @@ from merlin.loader.sources.source import Group, Leaf, Source, located
 from merlin.loader.sources.specs import ColumnSpec
 
 _VARIABLE = "MERLIN_LOADER_DECODER"
+_MOST_RUNS = 16  # Each decompresses the dictionaries again.
 
 
 class Decoded(NamedTuple):
@@ -77,18 +78,35 @@ class PageReader:
             if isinstance(found.leaf, ParquetSource) and _is_worth_decoding(found, bool(span)):
                 stored.append(_Stored(group, found.leaf, found.number, found.rows))
                 layouts.add((found.leaf.column_map, found.stored_names(self._names)))
-        if len(stored) == len(groups) and len(layouts) == 1:
-            if (plan := self._plans.get(layout := layouts.pop())) is None:
-                plan = self._plans[layout] = _Plan(*layout, self._specs)
-            if plan.specs:
-                if span:
-                    with located(self._source, groups[0]):
-                        decoded = plan.decode_run(stored[0], self._store, destination)
-                else:
-                    with self._opened(stored, plan.positions) as (descriptor, chunks):
-                        decoded = plan.decode_groups(descriptor, chunks, stored, destination)
-                return decoded._replace(constants=constants)
-        return Decoded({}, {}, self._specs, constants)
+        is_whole = len(stored) == len(groups) and len(layouts) == 1
+        if not is_whole or not (plan := self._plan(layouts.pop())).specs:
+            return Decoded({}, {}, self._specs, constants)
+        if span:
+            with located(self._source, groups[0]):
+                decoded = plan.decode_run(stored[0], self._store, destination)
+        else:
+            with self._opened(stored, plan.positions) as (descriptor, chunks):
+                decoded = plan.decode_groups(descriptor, chunks, stored, destination)
+        return decoded._replace(constants=constants)
+
+    def cuts_well(self, group: int, rows: int) -> bool:
+        """Whether to read a group in runs of `rows`: it is local, not huge, and has small pages."""
+        if not self.is_useful or self._source.stored_rows(group) > _MOST_RUNS * rows:
+            return False
+        with located(self._source, group):
+            found = self._source.resolve(group).innermost()
+            file, names = found.leaf, found.stored_names(self._names)
+            if not (isinstance(file, ParquetSource) and _is_parquet(file) and file.file.is_local):
+                return False
+            if not (plan := self._plan((file.column_map, names))).specs:
+                return False
+            first = file.skipper.pages(found.number, plan.positions, 0, 1)
+            return int(first.stop_row.max()) <= 2 * rows
+
+    def _plan(self, layout: tuple[ColumnMap, tuple[str | None, ...]]) -> "_Plan":
+        if (plan := self._plans.get(layout)) is None:
+            plan = self._plans[layout] = _Plan(*layout, self._specs)
+        return plan
 
     @contextlib.contextmanager
     def _opened(
