@@ -166,3 +166,15 @@ def test_a_request_gets_the_codes_that_training_got(path):
     ((batch, _),), served = loader, workflow.transform(pq.read_table(path))
     assert all(batch[name].to_list() == served[name].to_list() for name in ("word", "tags"))
     assert "Categorify" in str(loader.stats())
+
+
+def test_a_batch_is_padded_alike_from_windows_with_and_without_nulls(tmp_path):
+    lists = [[row, None if row < 50 else 1, 2][: row % 4] for row in range(ROWS)]
+    path = write(tmp_path / "a.parquet", {"row": range(ROWS), "ids": lists}, row_group_size=50)
+    loader = LoaderBase(path, 70, False, transforms=[ops.Padding(3, -1)], buffer_size="16KB")
+    padded = [batch["ids"] for batch, _ in loader]
+    expected = [[one is not None for one in row] + [False] * (3 - len(row)) for row in lists]
+    assert [row for column in padded for row in column.valid.tolist()] == expected
+    assert [row[0] for column in padded for row in column.to_list()] == [
+        row[0] if row else -1 for row in lists
+    ]

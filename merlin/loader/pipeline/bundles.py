@@ -104,7 +104,7 @@ class _BundleMaker:
         for window in windows:
             window.wait()
         started = time.perf_counter()
-        pads = config.runner.pads if len(windows) == 1 and not filling else {}
+        pads = {} if filling else config.runner.pads
         batch = self._cut(steps, windows, pads)
         batch = config.pushdown.padded(batch, filling) if filling else batch
         self.stats.add("mix", time.perf_counter() - started)
@@ -130,6 +130,8 @@ class _BundleMaker:
     def _cut(self, steps: range, windows: list[PendingWindow], pads: Mapping[str, Pad]) -> Batch:
         start, stop = self.share.given(steps[0]), self.share.given(steps[-1] + 1)
         parts = [window.cut(start, stop, pads) for window in windows]
+        if any(len({part[name].offsets is None for part in parts}) > 1 for name in pads):
+            return self._cut(steps, windows, {})  # A window with nulls has left its lists unpadded.
         batch = concatenate(parts or [self.config.pushdown.like()] * 2)  # Twice, so that it copies.
         # A loop still holds an epoch's last batch while the next epoch's windows fill.
         is_last = len(parts) == 1 and steps[-1] == self.share.steps - 1
