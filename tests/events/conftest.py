@@ -1,6 +1,8 @@
+import functools
+
 import pytest
 
-from merlin.loader.events import lists, sorting, windows
+from merlin.loader.events import cached_files, lists, sorting, windows
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +22,15 @@ def tiny_groups(monkeypatch):
     monkeypatch.setattr(sorting, "_READ_BYTES", 500)
     monkeypatch.setattr(windows, "_TASK_GROUPS", 3)
     monkeypatch.setattr(lists, "_GROUP_BYTES", 150)
+
+
+@pytest.fixture
+def read_once(monkeypatch):
+    """Tiny groups are read thousands of times. Not for a test that changes or removes the cache."""
+    read = functools.cache(cached_files._CachedFile.read)
+    monkeypatch.setattr(
+        cached_files._CachedFile, "read", lambda file, group, names: read(file, group, (*names,))
+    )
 
 
 @pytest.fixture(params=["kernel", "duckdb"])

@@ -9,7 +9,7 @@ from tests.dataset.reading import read
 from tests.events import logs
 from tests.events.logs import KEYS, in_files, random_log, rows_of
 
-pytestmark = pytest.mark.usefixtures("tiny_groups")
+pytestmark = pytest.mark.usefixtures("tiny_groups", "read_once")
 CLICKS = [("click", "=", 1)]
 
 

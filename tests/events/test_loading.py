@@ -11,7 +11,7 @@ from merlin.loader import Dataset, LoaderBase, col, count, ops
 from tests.dataset.reading import read, values_of
 from tests.events.logs import in_files, random_log, rows_of
 
-pytestmark = pytest.mark.usefixtures("tiny_groups")
+pytestmark = pytest.mark.usefixtures("tiny_groups", "read_once")
 
 
 def histories(log):

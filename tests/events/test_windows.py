@@ -12,7 +12,7 @@ import pytest
 from merlin.loader import Dataset, LoaderBase, Workflow, col, count, ops
 from tests.events.logs import KEYS, listed, random_log
 
-pytestmark = pytest.mark.usefixtures("tiny_groups")
+pytestmark = pytest.mark.usefixtures("tiny_groups", "read_once")
 
 WILD = [1e300, -1e300, 1e-300, 5e-324, 2.0**53, math.inf, -math.inf, math.nan]
 

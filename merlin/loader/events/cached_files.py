@@ -92,7 +92,9 @@ class _CachedFile(Computed):
         return self._table(group, names, None)
 
     def take(self, group: int, names: Sequence[str], rows: HostArray) -> pa.Table:
-        return self._table(group, names, None if len(rows) == self.group_rows[group] else rows)
+        if self.group_rows[group] <= max(len(rows), BLOCK_ROWS):  # There is nothing to skip.
+            return super().take(group, names, rows)
+        return self._table(group, names, rows)
 
     def files(self) -> Sequence[FileSource]:
         return [self._rest]
