@@ -1,10 +1,10 @@
 """Ways to run a graph, and to compare what comes out."""
 
-import numpy as np
 import pyarrow as pa
 
 from merlin.loader import Batch, ColumnSelector, Dataset, LoaderBase
 from merlin.loader.columns.leaves import all_offsets, leaf, valid_values
+from tests.equality import assert_equal
 
 
 def with_nulls(column):
@@ -45,5 +45,5 @@ def apply(operator, values):
 
 def assert_same(left, right):
     assert (left.dtype, left.shape) == (right.dtype, right.shape)
-    np.testing.assert_equal(left.to_list(), right.to_list())
-    np.testing.assert_equal(with_nulls(left), with_nulls(right))
+    assert_equal(left.to_list(), right.to_list())
+    assert_equal(with_nulls(left), with_nulls(right))

@@ -2,6 +2,7 @@ import numpy as np
 
 from merlin.loader import Batch, LoaderBase
 from merlin.loader.columns.leaves import valid_values
+from tests.equality import assert_equal
 
 
 def loaded(dataset, transforms):
@@ -21,6 +22,6 @@ def assert_same(served, trained):
     for name, theirs in trained.items():
         ours = served[name]
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), name
-        np.testing.assert_equal(ours.to_list(), theirs.to_list(), name)
+        assert_equal(ours.to_list(), theirs.to_list(), name)
         valid = [valid_values(each) for each in (ours, theirs)]
         assert len({() if v is None else tuple(np.flatnonzero(~v)) for v in valid}) == 1, name

@@ -19,6 +19,7 @@ from merlin.loader import (
     ops,
     when,
 )
+from tests.equality import assert_equal
 from tests.workflow.helpers import assert_same, lists, loaded
 
 SHOP = {"user": [1, 2], "item": [7, 9], "history": [[7, 9], []], "y": [3.0, 0.0]}
@@ -456,7 +457,7 @@ def test_a_saved_workflow_serves_what_the_loader_gave(tmp_path, name, fill_null)
         with pytest.raises(ValueError, match="has nulls"):  # They would be stored as padding.
             loaded(workflow.transform(data), None)
     else:
-        np.testing.assert_equal(lists(loaded(workflow.transform(data), None)), lists(expected))
+        assert_equal(lists(loaded(workflow.transform(data), None)), lists(expected))
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars"])
