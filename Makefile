@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 LATEST_PYTHON ?= python3.13
 PINS := requirements/constraints.txt
-# tests/conftest.py orders the files.
+# tests/sharing.py groups and orders the files.
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+# Named, or each process would rewrite the assertions of every package that has a plugin.
+PARALLEL += --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
 
 .PHONY: docs demo test test-quick test-merlin test-latest test-installs test-gpu test-wheel lint bench
 
@@ -12,7 +14,7 @@ demo: .venv/.demo
 
 # Compiled beforehand, or under PYTHONDONTWRITEBYTECODE each new process would compile the package.
 test: .venv/.dev
-	$(BIN)/python -m compileall -q merlin
+	$(BIN)/python -m compileall -q merlin tests
 	$(BIN)/pytest $(PARALLEL)
 
 # Leaves out the tests that need a framework, a server or several processes.

@@ -1,8 +1,8 @@
+import atexit
 import gc
 import logging
 import os
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from merlin.loader.arrays.device import DEVICE_FINDERS
 from tests.device.strict import StrictDevice
+from tests.sharing import put_in_order, share_of
 from tests.xla import compile_quickly
 
 # Set before any framework is imported: no test may look for a TPU or a cloud's credentials.
@@ -69,12 +70,20 @@ def pytest_configure(config):
             config.addinivalue_line("filterwarnings", rf"default::{category}:{library}(\.|$)")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByShare(LoadFileScheduling):
+        _split_scope = staticmethod(share_of)
+
+    return ByShare(config, log) if config.getoption("dist") == "loadfile" else None
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Long files first, so that workers end together. A heavy file may have but one test."""
     if hasattr(config, "workerinput"):
-        lengths = Counter(item.path for item in items)
-        heavy = {item.path for item in items if item.get_closest_marker("heavy")}
-        items.sort(key=lambda item: -lengths[item.path] - 30 * (item.path in heavy))
+        put_in_order(items)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -84,8 +93,16 @@ def _spare_the_collector():
     gc.freeze()
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # Or libraries would report leaks at exit.
+def pytest_unconfigure(config):
+    """Libraries would report the objects that are still frozen at exit as leaks."""
+    atexit.register(_leave if hasattr(config, "workerinput") else gc.unfreeze)
+
+
+def _leave():
+    """A worker has reported all by now, and would take seconds to free the frameworks' objects."""
+    atexit.unregister(_leave)
+    atexit._run_exitfuncs()
+    os._exit(0)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ with suppress(ModuleNotFoundError):
     import jax
     import pytest
     import torch._dynamo  # Every optimizer imports this.
+    import torch.distributed.checkpoint
     from numba.core.registry import cpu_target
 
     import merlin.loader.torch

@@ -19,7 +19,8 @@ def test_the_layer_on_jax_and_its_files_on_tensorflow(tmp_path):
     pytest.importorskip("merlin.loader.sharded.keras")
     tests = sorted(Path(__file__).parents[1].glob("*/keras_on_jax.py"))
     assert len(tests) >= 3
-    run("-m", "pytest", "-q", *tests, KERAS_BACKEND="jax", SAVED_ON_JAX=str(tmp_path))
+    flags = "-q", "--disable-plugin-autoload", "-p", "timeout"
+    run("-m", "pytest", *flags, *tests, KERAS_BACKEND="jax", SAVED_ON_JAX=str(tmp_path))
     reference = ShardedEmbedding(click_features())
     reference.load(tmp_path / "tables", weights_only=True)
     model = keras.saving.load_model(tmp_path / "model.keras")
