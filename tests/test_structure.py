@@ -4,13 +4,17 @@ import ast
 import graphlib
 import re
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TREES = {
-    path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.glob("merlin/**/*.py")
-}
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
+
+
+@cache
+def trees():
+    paths = ROOT.glob("merlin/**/*.py")
+    return {path.relative_to(ROOT): ast.parse(path.read_text()) for path in paths}
 
 
 def is_private(name):
@@ -35,11 +39,11 @@ def module_name(path):
 
 def test_an_underscore_is_private_to_its_folder():
     homes = defaultdict(set)
-    for path, tree in TREES.items():
+    for path, tree in trees().items():
         for name in filter(is_private, defined_names(tree)):
             homes[name].add(path.parent)
     reached = []
-    for path, tree in TREES.items():
+    for path, tree in trees().items():
         for node in ast.walk(tree):
             names = [alias.name for alias in node.names] if isinstance(node, ast.ImportFrom) else []
             names += [node.attr] if isinstance(node, ast.Attribute) else []
@@ -50,9 +54,9 @@ def test_an_underscore_is_private_to_its_folder():
 
 def test_no_modules_import_each_other_in_a_circle():
     """Imports inside functions, and those for type checkers, count too."""
-    modules = set(map(module_name, TREES))
+    modules = set(map(module_name, trees()))
     imports = defaultdict(set)
-    for path, tree in TREES.items():
+    for path, tree in trees().items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
                 inner = [f"{node.module}.{alias.name}" for alias in node.names]
@@ -63,7 +67,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_the_architecture_page_names_every_folder_and_only_files_that_exist():
     page = (ROOT / "docs" / "architecture.md").read_text()
-    paths = [f"/{path.as_posix()}" for path in [*TREES, *ROOT.glob("tests/*.py")]]
+    paths = [f"/{path.as_posix()}" for path in [*trees(), *ROOT.glob("tests/*.py")]]
     named = set(re.findall(r"`([\w/]+(?:\.py|/))`", page))
     assert [name for name in named if not any(f"/{name}" in path for path in paths)] == []
-    assert {f"{path.parts[2]}/" for path in TREES if len(path.parts) > 3} <= named
+    assert {f"{path.parts[2]}/" for path in trees() if len(path.parts) > 3} <= named
