@@ -45,7 +45,7 @@ def spoil_dictionaries(path):
                 file.write(b"spoilt")
 
 
-@pytest.mark.parametrize("codec", ["none", "snappy", "zstd"])
+@pytest.mark.parametrize("codec", ["snappy", "zstd"])
 def test_only_the_dictionaries_that_do_not_fit_are_read_again(codec, tmp_path, monkeypatch):
     monkeypatch.setattr(File, "check_unchanged", lambda file: None)
     table = write(path := tmp_path / "a.parquet", compression=codec, write_page_checksum=True)
@@ -60,6 +60,12 @@ def test_only_the_dictionaries_that_do_not_fit_are_read_again(codec, tmp_path, m
     reader.dictionaries.limit_to(400_000)
     with pytest.raises(OSError, match="CRC"):
         run(reader, 1, 9000)
+
+
+def test_a_dictionary_that_is_stored_as_it_is_takes_no_room(tmp_path, monkeypatch):
+    table = write(path := tmp_path / "a.parquet", compression="none")
+    monkeypatch.delattr(dictionaries, "reserve")
+    assert run(reader_of(path, 2**30), 0, 9000) == table.slice(9000, 1500).to_pydict()
 
 
 def test_a_damaged_dictionary_is_never_kept(tmp_path):
