@@ -20,6 +20,7 @@ from merlin.loader import (
     Workflow,
     ops,
 )
+from merlin.loader.dataset.dataset import contents_of
 from merlin.loader.dataset.reader import Reader
 from merlin.loader.errors import UsageWarning
 from merlin.loader.graph import summaries
@@ -99,6 +100,31 @@ def test_strings_are_counted_in_their_dictionaries(tmp_path, monkeypatch, writte
         assert pairs(workflow.vocabulary("filled")) == pairs(workflow.vocabulary("word"))
         assert pairs(workflow.vocabulary("bag")) == ranked(one for at in rows for one in bags[at])
     assert pairs(Workflow(["word"] >> Seeing()).fit(whole).vocabulary("word")) == ranked(words)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda rows: rows,
+        lambda rows: rows.filter([("row", "not in", list(range(600, 1500)))]),
+        lambda rows: rows.split([0.7, 0.3], seed=1)[0].filter([("row", ">", 9)]),
+        lambda rows: rows.sample(0.6, seed=1),
+        lambda rows: rows.head(2500),
+    ],
+)
+def test_a_fit_has_the_same_batches_whichever_decoder_reads(tmp_path, monkeypatch, choose):
+    """Or its last bits would depend on whether the kernels are compiled yet."""
+    table, path = pa.table({"row": range(3000), "word": ["a", "b"] * 1500}), tmp_path / "a.parquet"
+    pq.write_table(table, path, data_page_size=100, write_batch_size=100)
+
+    def batches(decoder):
+        monkeypatch.setenv("MERLIN_LOADER_DECODER", decoder)
+        data = choose(Dataset(path))
+        parts = contents_of(data).reader(data.schema).stream_encoded(0, 700)
+        return [part.expanded()["row"].to_list() for part in parts]
+
+    assert len(ours := batches("auto")) > 2
+    assert ours == batches("pyarrow")
 
 
 def test_limits_apply_by_column():

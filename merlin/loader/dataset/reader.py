@@ -169,15 +169,18 @@ class Reader:
             check_rows(seen, total)
 
     def stream_encoded(self, group: int, rows: int) -> Iterator[Unmixed]:
-        """As `stream`, but strings stay in their dictionaries where that costs no more."""
-        total, has_text = self.group_rows[group], any(one.dtype == object for one in self._specs)
-        is_plain = self.on_device or self.is_cached or not has_text
-        if is_plain or not (total <= rows or (self.seeks and self._pages.cuts_well(group, rows))):
+        """As `stream`, but strings stay in their dictionaries where that costs no more.
+
+        The batches have the same rows either way, since a fit's last bits depend on that.
+        """
+        has_text = any(one.dtype == object for one in self._specs)
+        is_encoded = has_text and not (self.on_device or self.is_cached)
+        if is_encoded and self.group_rows[group] <= rows:
+            yield self._read_pages([group], self._pages)
+        elif is_encoded and self.seeks and (runs := self._pages.runs(group, rows)):
+            yield from (self._read_pages([group], self._pages, None, run) for run in runs)
+        else:
             yield from map(Unmixed.of, self.stream(group, rows))
-            return
-        for start in range(0, total, rows):
-            span = range(start, min(start + rows, total)) if total > rows else None
-            yield self._read_pages([group], self._pages, None, span)
 
     def empty(self) -> Batch:
         """A batch of no rows, made without reading."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -89,19 +89,26 @@ class PageReader:
                 decoded = plan.decode_groups(descriptor, chunks, stored, destination)
         return decoded._replace(constants=constants)
 
-    def cuts_well(self, group: int, rows: int) -> bool:
-        """Whether to read a group in runs of `rows`: it is local, not huge, and has small pages."""
+    def runs(self, group: int, rows: int) -> list[range]:
+        """The rows of each table of the source's `stream`, if they are as well read apart.
+
+        They are if the group is local, is not huge, and has small pages.
+        """
         if not self.is_useful or self._source.stored_rows(group) > _MOST_RUNS * rows:
-            return False
+            return []
         with located(self._source, group):
             found = self._source.resolve(group).innermost()
             file, names = found.leaf, found.stored_names(self._names)
             if not (isinstance(file, ParquetSource) and _is_parquet(file) and file.file.is_local):
-                return False
+                return []
             if not (plan := self._plan((file.column_map, names))).specs:
-                return False
-            first = file.skipper.pages(found.number, plan.positions, 0, 1)
-            return int(first.stop_row.max()) <= 2 * rows
+                return []
+            if file.skipper.pages(found.number, plan.positions, 0, 1).stop_row.max() > 2 * rows:
+                return []
+        stored = file.group_rows[found.number]
+        cuts = np.append(np.arange(0, stored, rows), stored)
+        cuts = cuts if found.rows is None else found.rows.searchsorted(cuts)
+        return [range(start, stop) for start, stop in pairwise(cuts.tolist()) if start < stop]
 
     def _plan(self, layout: tuple[ColumnMap, tuple[str | None, ...]]) -> "_Plan":
         if (plan := self._plans.get(layout)) is None:
